@@ -1,0 +1,64 @@
+# The one description of the build. mesh/_build.py drives it for the installed torch.
+cmake_minimum_required(VERSION 3.22)
+project(mesh CXX)
+
+option(MESH_WERROR "Treat warnings as errors" OFF)
+set(MESH_TORCH_DIR "" CACHE PATH "The torch package to build the extension for")
+set(MESH_PYTHON_INCLUDE "" CACHE PATH "The folder that has Python.h")
+set(MESH_SANITIZE "" CACHE STRING "Build the C++ tests with these sanitizers")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+find_package(Threads REQUIRED)
+
+add_compile_options(-Wall -Wextra $<$<BOOL:${MESH_WERROR}>:-Werror>)
+if(MESH_SANITIZE)
+  add_compile_options(-O1 -g -fsanitize=${MESH_SANITIZE} -fno-sanitize-recover=all)
+  # Our fences only order wake-ups, so it does not matter that TSan cannot see them.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  add_link_options(-fsanitize=${MESH_SANITIZE})
+else()
+  add_compile_options(-O2 -fno-plt)
+endif()
+include_directories(csrc)
+
+# The same kernels once per instruction set; reduce.cpp picks one at run time.
+function(add_kernels name)
+  add_library(kernels_${name} OBJECT csrc/core/reduce_kernels.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE MESH_FIND_KERNEL=find_kernel_${name})
+  # No fused multiply-add, so that every instruction set gives the same bits.
+  target_compile_options(kernels_${name} PRIVATE
+    $<$<NOT:$<BOOL:${MESH_SANITIZE}>>:-O3> -ffp-contract=off -fno-trapping-math ${ARGN})
+  target_sources(engine PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+# Everything that needs neither torch nor Python.
+file(GLOB engine_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/shm/*.cpp csrc/net/*.cpp csrc/comm/*.cpp)
+list(FILTER engine_sources EXCLUDE REGEX reduce_kernels)
+add_library(engine STATIC ${engine_sources})
+target_link_libraries(engine PUBLIC Threads::Threads)
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mf16c -mprefer-vector-width=512)
+endif()
+
+if(MESH_TORCH_DIR)
+  file(GLOB torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
+  add_library(_C MODULE ${torch_sources})
+  set_target_properties(_C PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
+  target_include_directories(_C SYSTEM PRIVATE
+    ${MESH_TORCH_DIR}/include ${MESH_TORCH_DIR}/include/torch/csrc/api/include ${MESH_PYTHON_INCLUDE})
+  # Linked by name, since find_package(Torch) would want a CUDA toolkit for a CUDA build of torch.
+  # They are loaded already when the extension is imported.
+  target_link_directories(_C PRIVATE ${MESH_TORCH_DIR}/lib)
+  target_link_libraries(_C PRIVATE engine c10 torch_cpu torch_python)
+endif()
+
+if(MESH_SANITIZE)
+  add_subdirectory(tests/cpp)
+endif()

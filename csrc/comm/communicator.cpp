@@ -1,0 +1,332 @@
+#include "comm/communicator.h"
+
+#include "shm/algorithms.h"
+
+namespace mesh {
+namespace {
+
+// The communicator whose worker this thread is.
+thread_local const Communicator* worked_for = nullptr;
+
+// Runs a job on a thread that waits for it: the job's timeout, the waiter's GIL and signals.
+class BorrowedCaller final : public Caller {
+ public:
+  BorrowedCaller(Duration timeout, Caller* waiting) : Caller(timeout), waiting_(waiting) {}
+  void release() override {
+    if (waiting_) waiting_->release();
+  }
+  void check_interrupt() override {
+    if (waiting_) waiting_->check_interrupt();
+  }
+  bool in_background() const override { return !waiting_ || waiting_->in_background(); }
+
+ private:
+  Caller* waiting_;
+};
+
+}  // namespace
+
+class Communicator::Job final : public Work {
+ public:
+  Job(Communicator& owner, std::unique_ptr<Procedure> given, Duration timeout)
+      : procedure(*given),
+        signature(given->signature()),
+        timeout(timeout),
+        owner_(owner.weak_from_this()) {
+    attachment = std::move(given);
+  }
+
+  void wait(Caller& caller) override {
+    if (const auto owner = done() ? nullptr : owner_.lock()) owner->await_job(caller, *this);
+    settle(&caller);
+    rethrow();
+  }
+  bool poll(Caller&) override { return done(); }
+
+  Procedure& procedure;  // Until the job is settled.
+  const Signature signature;
+  const Duration timeout;
+
+ private:
+  std::weak_ptr<Communicator> owner_;
+};
+
+// Holds the group's turn, and not its lock, for one collective.
+class Communicator::Turn {
+ public:
+  Turn(Communicator& owner, std::unique_lock<std::mutex>& lock, bool for_job)
+      : owner_(owner), lock_(lock) {
+    owner.runner_ = std::this_thread::get_id();
+    owner.running_job_ = for_job;
+    lock.unlock();
+  }
+  ~Turn() {
+    lock_.lock();
+    owner_.runner_ = {};
+    owner_.running_job_ = false;
+    owner_.announce_change();
+  }
+
+ private:
+  Communicator& owner_;
+  std::unique_lock<std::mutex>& lock_;
+};
+
+Communicator::Communicator(std::shared_ptr<Engine> engine, Group group, Duration timeout)
+    : engine_(std::move(engine)),
+      messenger_(engine_->messenger()),
+      group_(std::make_shared<const Group>(std::move(group))),
+      members_(engine_->world_size(), -1),
+      timeout_(timeout),
+      board_(*group_, *group_, engine_->host(), messenger_) {
+  for (int member = 0; member < group_->size(); ++member)
+    members_.at(group_->ranks[member]) = member;
+}
+
+void Communicator::announce_change() {
+  if (sleepers_ != 0) changed_.notify_all();
+  if (front_job_can_run() || stopped_.load(std::memory_order_relaxed)) worker_needed_.notify_one();
+}
+
+void Communicator::run(Caller& caller, Procedure& procedure) {
+  require_open();
+  std::unique_lock lock(mutex_);
+  if (runner_ != std::thread::id() || !line_.empty())
+    await_turn(caller, lock, procedure.signature());
+  require_in_step();
+  const Turn turn(*this, lock, false);
+  execute(caller, procedure);
+}
+
+const Group& Steps::group() const { return communicator_.group(); }
+
+void Steps::run(const Collective& call) {
+  Board& board = communicator_.board_;
+  try {
+    board.begin(caller_, call.signature);
+    run_on_board(board, call);
+  } catch (const Error& error) {
+    if (error.failure != Failure::mismatch) caller_.release(), board.abandon();
+    throw;
+  } catch (...) {
+    caller_.release(), board.abandon();
+    throw;
+  }
+}
+
+void Communicator::execute(Caller& caller, Procedure& procedure) {
+  const Signature signature = procedure.signature();
+  caller.before_copy(signature.count * size_of(signature.dtype));
+  Steps steps(*this, caller);
+  try {
+    procedure.perform(steps);
+  } catch (const Error& error) {
+    // After a mismatch all members stop at the same point.
+    if (error.failure != Failure::mismatch) give_up(signature, &error);
+    throw;
+  } catch (...) {
+    give_up(signature, nullptr);
+    throw;
+  }
+}
+
+void Communicator::give_up(const Signature& call, const Error* error) {
+  Departure departure{Departure::interrupted, -1};
+  if (error) {
+    departure = {error->failure == Failure::peer_died ? Departure::lost_peer
+                 : error->failure == Failure::timeout ? Departure::timed_out
+                                                      : Departure::failed,
+                 error->rank};
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    if (out_of_step_) return;
+    const bool lost_peer = departure.cause == Departure::lost_peer;
+    out_of_step_ = Error(
+        lost_peer ? Failure::peer_died : Failure::other,
+        concat("this group can run no more collectives, because an earlier one ended half-way (",
+               error ? error->what() : describe(call, *group_) + " was interrupted",
+               "). Messages still work. Make a new group, or shut down and init again"),
+        departure.culprit);
+  }
+  messenger_.give_up(*group_, departure);
+}
+
+void Communicator::require_in_step() const {
+  if (const char* why = stopped_.load(std::memory_order_relaxed)) fail(Failure::other, why);
+  if (out_of_step_) throw *out_of_step_;
+}
+
+// The thread that has the turn takes in this rank's messages meanwhile, so this one can just sleep.
+template <class Ready>
+bool Communicator::sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, Ready ready) {
+  if (runner_ == std::this_thread::get_id()) {
+    fail(Failure::other,
+         "a signal handler cannot wait for a collective of a group that the interrupted call is "
+         "using");
+  }
+  caller.release();
+  while (!ready()) {
+    // A callback that waits on the worker thread must do the worker's job.
+    if (worked_for == this && front_job_can_run()) {
+      const std::shared_ptr<Job> job = run_front_job(lock, nullptr);
+      messenger_.settle_later(job);
+      continue;
+    }
+    lock.unlock();
+    const Instant now = Clock::now();
+    bool expired;
+    try {
+      expired = caller.expired(now);
+    } catch (...) {
+      lock.lock();
+      throw;
+    }
+    lock.lock();
+    if (ready()) break;
+    if (expired) return false;
+    ++sleepers_;
+    changed_.wait_for(lock, caller.nap(now));
+    --sleepers_;
+  }
+  return true;
+}
+
+void Communicator::await_turn(Caller& caller, std::unique_lock<std::mutex>& lock,
+                              const Signature& call) {
+  const auto place = line_.emplace(line_.end());
+  const auto drop_out = [&](const Error* error) {
+    // Our place is kept until the group is marked, so that no later call takes this one's turn.
+    lock.unlock();
+    give_up(call, error);
+    lock.lock();
+    line_.erase(place);
+    announce_change();
+  };
+  try {
+    if (!sleep_until(caller, lock,
+                     [&] { return runner_ == std::thread::id() && line_.begin() == place; })) {
+      fail(Failure::timeout, "rank ", engine_->rank(), " timed out after ",
+           to_seconds(caller.timeout()), " s in ", describe(call, *group_),
+           ", waiting for its earlier collectives on this group");
+    }
+  } catch (const Error& error) {
+    drop_out(&error);
+    throw;
+  } catch (...) {
+    drop_out(nullptr);
+    throw;
+  }
+  line_.erase(place);
+  // Should this call now be refused, the next in line must still wake up.
+  announce_change();
+}
+
+std::shared_ptr<Work> Communicator::start(Caller& caller, std::unique_ptr<Procedure> procedure) {
+  require_open();
+  const auto job = std::make_shared<Job>(*this, std::move(procedure), caller.timeout());
+  std::unique_lock lock(mutex_);
+  require_in_step();
+  if (!worker_.joinable())
+    worker_ = start_thread("mesh-group", [self = shared_from_this()] { self->work(); });
+  line_.push_back(job);
+  if (worked_for == this) {
+    // A callback may go on to wait for this job's future, which only this thread could complete.
+    Caller patient;
+    sleep_until(patient, lock, [&] { return job->done(); });
+    lock.unlock();
+    job->settle();
+  } else {
+    announce_change();
+  }
+  return job;
+}
+
+std::shared_ptr<Communicator::Job> Communicator::run_front_job(std::unique_lock<std::mutex>& lock,
+                                                               Caller* waiting) {
+  std::shared_ptr<Job> job = std::move(line_.front());
+  line_.pop_front();
+  BorrowedCaller caller(job->timeout, waiting);
+  std::exception_ptr error, interrupt;
+  try {
+    require_in_step();
+    const Turn turn(*this, lock, true);
+    execute(caller, job->procedure);
+  } catch (const Error&) {
+    error = std::current_exception();
+  } catch (...) {
+    // The interrupt belongs to the waiting thread, not to the job.
+    if (waiting) interrupt = std::current_exception();
+    error = waiting ? std::make_exception_ptr(*out_of_step_) : std::current_exception();
+  }
+  job->finish(std::move(error));
+  announce_change();
+  if (interrupt) {
+    messenger_.settle_later(std::move(job));
+    std::rethrow_exception(interrupt);
+  }
+  return job;
+}
+
+void Communicator::await_job(Caller& caller, Job& job) {
+  messenger_.require_own_process();
+  std::unique_lock lock(mutex_);
+  // Running it here saves two thread switches. With a timeout it must be left able to go on.
+  const auto can_run_here = [&] {
+    return !caller.has_timeout() && front_job_can_run() && line_.front().get() == &job;
+  };
+  if (!can_run_here() && !sleep_until(caller, lock, [&] { return job.done() || can_run_here(); })) {
+    fail(Failure::timeout, "rank ", engine_->rank(), " timed out after ",
+         to_seconds(caller.timeout()), " s waiting for ", describe(job.signature, *group_),
+         ", which goes on. Check that every member makes this call");
+  }
+  if (!job.done()) run_front_job(lock, &caller);
+}
+
+void Communicator::work() {
+  worked_for = this;
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    worker_needed_.wait(lock,
+                        [&] { return front_job_can_run() || (stopped_.load() && line_.empty()); });
+    if (line_.empty()) return;
+    std::shared_ptr<Job> job = run_front_job(lock, nullptr);
+    lock.unlock();
+    job->settle();
+    job.reset();
+    lock.lock();
+  }
+}
+
+void Communicator::finish_pending(Caller& caller) {
+  std::unique_lock lock(mutex_);
+  // Called by a signal handler that interrupted a collective, which cannot go on until we return.
+  if (runner_ == std::this_thread::get_id()) return;
+  sleep_until(caller, lock, [&] {
+    return !running_job_ && std::ranges::count(line_, nullptr) == std::ssize(line_);
+  });
+}
+
+size_t Communicator::stop(const char* why) {
+  std::unique_lock lock(mutex_);
+  stopped_.store(why, std::memory_order_release);
+  const size_t dropped = running_job_ + line_.size() - std::ranges::count(line_, nullptr);
+  const bool own_turn = runner_ == std::this_thread::get_id();
+  if (runner_ != std::thread::id()) {
+    // This ends the running collective at its next look around.
+    lock.unlock();
+    messenger_.give_up(*group_, {Departure::closed, -1});
+    lock.lock();
+  }
+  Caller patient;
+  if (!own_turn)
+    sleep_until(patient, lock, [&] { return runner_ == std::thread::id() && line_.empty(); });
+  worker_needed_.notify_one();
+  std::thread worker = std::move(worker_);
+  lock.unlock();
+  if (own_turn && worker.joinable()) worker.detach();
+  end_thread(worker);
+  return dropped;
+}
+
+}  // namespace mesh

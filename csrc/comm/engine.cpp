@@ -1,0 +1,93 @@
+#include "comm/engine.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "comm/communicator.h"
+
+namespace mesh {
+namespace {
+
+// Ctrl-C ends the lingering, but must not skip the tearing down that follows.
+template <class Linger, class TearDown>
+void linger_then(Linger linger, TearDown tear_down) {
+  try {
+    linger();
+  } catch (...) {
+    tear_down();
+    throw;
+  }
+  tear_down();
+}
+
+}  // namespace
+
+Engine::Engine(int rank, int world_size, std::map<int, Descriptor> sockets,
+               const Settings& settings, Caller& caller)
+    : rank_(rank),
+      world_size_(world_size),
+      host_(shared_heap(), std::move(sockets), settings, caller) {
+  Peers peers(world_size);
+  for (const auto& [peer, local] : host_.peers()) peers.at(peer) = local;
+  messenger_ = std::make_shared<Messenger>(rank, std::move(peers), host_.doorbell(), settings);
+}
+
+std::shared_ptr<Communicator> Engine::open(uint64_t context, std::vector<int> ranks,
+                                           Duration timeout) {
+  messenger_->require_own_process();
+  const auto me = std::ranges::find(ranks, rank_) - ranks.begin();
+  if (me == std::ssize(ranks))
+    fail(Failure::bad_value, "rank ", rank_, " is not a member of this group");
+  const std::lock_guard lock(mutex_);
+  if (shut_down_) fail(Failure::other, "mesh has been shut down");
+  if (communicators_.contains(context)) fail(Failure::bad_value, "this group exists already");
+  return communicators_[context] = std::make_shared<Communicator>(
+             shared_from_this(), Group{context, std::move(ranks), static_cast<int>(me)}, timeout);
+}
+
+void Engine::close(Communicator& communicator, Caller& caller) {
+  if (messenger_->inherited()) return;
+  caller.release();
+  std::unique_lock lock(mutex_);
+  const auto kept = communicators_.extract(communicator.group().context);
+  lock.unlock();
+  if (!kept) return;
+  linger_then(
+      [&] {
+        communicator.finish_pending(caller);
+        messenger_->flush(caller, &communicator.group());
+      },
+      [&] {
+        communicator.stop("this group has been destroyed");
+        messenger_->leave(communicator.group(), communicator.shared_memory());
+      });
+}
+
+std::vector<std::string> Engine::shutdown(Caller& caller, Fate fate) {
+  if (messenger_->inherited()) return {};
+  caller.release();
+  std::unique_lock lock(mutex_);
+  shut_down_ = true;
+  const auto communicators = std::exchange(communicators_, {});
+  lock.unlock();
+
+  std::vector<std::string> warnings;
+  size_t dropped = 0;
+  linger_then(
+      [&] {
+        for (const auto& entry : communicators) entry.second->finish_pending(caller);
+        messenger_->flush(caller);
+      },
+      [&] {
+        host_.arena().keep_contents();
+        for (const auto& entry : communicators)
+          dropped += entry.second->stop("mesh has been shut down");
+        warnings = messenger_->close(fate);
+      });
+  if (dropped != 0)
+    warnings.push_back(concat("rank ", rank_, " dropped ", dropped,
+                              " collective(s) that the other members never joined"));
+  return warnings;
+}
+
+}  // namespace mesh

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "core/messenger.h"
+#include "shm/host.h"
+
+namespace mesh {
+
+class Communicator;
+
+// One rank's part in one world, from init() to shutdown().
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  // `sockets` has a connected Unix socket for each other rank of this host.
+  Engine(int rank, int world_size, std::map<int, Descriptor> sockets, const Settings& settings,
+         Caller& caller);
+
+  // Waits for nobody. The engine keeps the communicator until it is closed.
+  std::shared_ptr<Communicator> open(uint64_t context, std::vector<int> ranks, Duration timeout);
+  // Lets the group's pending work finish, for as long as the caller's timeout allows, and leaves
+  // it.
+  void close(Communicator& communicator, Caller& caller);
+  // The same for all groups and messages. Returns a warning for each kind of thing that was
+  // dropped.
+  std::vector<std::string> shutdown(Caller& caller, Fate fate);
+
+  int rank() const { return rank_; }
+  int world_size() const { return world_size_; }
+  const Host& host() const { return host_; }
+  Messenger& messenger() const { return *messenger_; }
+
+ private:
+  const int rank_;
+  const int world_size_;
+  Host host_;
+  std::shared_ptr<Messenger> messenger_;
+  std::mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Communicator>> communicators_;
+  bool shut_down_ = false;
+};
+
+}  // namespace mesh

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "core/clock.h"
+
+namespace mesh {
+
+// The thread inside a mesh call. Python's subclass deals with the GIL and with signals.
+class Caller {
+ public:
+  explicit Caller(Duration timeout = kForever) : timeout_(timeout) {}
+  Caller(const Caller&) = delete;
+  virtual ~Caller() = default;
+
+  // The call is about to wait or copy for more than a few microseconds.
+  virtual void release() {}
+  // Called every tick of a wait. Throws to end the call.
+  virtual void check_interrupt() {}
+  // mesh's own threads share their cores with the user's computation, so they do not spin.
+  virtual bool in_background() const { return false; }
+
+  void before_copy(size_t bytes) {
+    if (bytes > (64 << 10)) release();
+  }
+
+  Duration timeout() const { return timeout_; }
+  bool has_timeout() const { return timeout_ != kForever; }
+
+  // Throws if interrupted, and returns true past the deadline. The time runs from the first
+  // question, so that a call which never waits never reads the clock.
+  bool expired(Instant now) {
+    if (next_tick_ == Instant{}) {
+      deadline_ = deadline_after(timeout_, now);
+      next_tick_ = now + kTick;
+    }
+    if (now >= next_tick_) {
+      next_tick_ = now + kTick;
+      check_interrupt();
+    }
+    return now >= deadline_;
+  }
+
+  // How long the thread may sleep before it asks expired() again.
+  Duration nap(Instant now) const { return std::min(next_tick_, deadline_) - now; }
+
+ private:
+  Duration timeout_;
+  Instant deadline_ = kNever;
+  Instant next_tick_{};
+};
+
+class BackgroundCaller : public Caller {
+ public:
+  using Caller::Caller;
+  bool in_background() const override { return true; }
+};
+
+}  // namespace mesh

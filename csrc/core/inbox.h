@@ -1,0 +1,122 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <tuple>
+#include <unordered_map>
+
+#include "core/outbox.h"
+
+namespace mesh {
+
+// Matches what arrives, from all peers, with what is received. Used under the messenger's lock.
+class Inbox {
+ public:
+  Inbox(const Peers& peers, std::span<std::unique_ptr<Outbox>> outboxes, const Settings& settings,
+        Completions& completions);
+
+  void receive(Request& request);
+  // Handles a peer's `message`, `more`, `offer`, `data` or `withdraw`.
+  void on_frame(int source, const Frame& frame);
+  // A send to oneself. It is always taken, since nobody else could make room.
+  void deliver_own(const Request& send);
+  // The rank whose message a receive would get, or -1.
+  int probe(uint64_t context, int tag, int source);
+
+  // Copies one chunk of each direct transfer; true if anything moved.
+  bool progress();
+  bool busy() const { return !pulling_.empty(); }
+  // Starts to buffer offers that nobody has asked for, as far as the limit allows.
+  bool take_in();
+  // Whether a message that was taken in is still on its way.
+  bool taking_in() const { return taking_in_ != 0; }
+  bool holds_offers() const { return held_count_ != 0; }
+
+  // Ends the request with `reason`, keeping its message for the next receive. Returns false, and
+  // leaves it running, if it is in a direct copy: that ends soon, and the peer may be writing.
+  bool cancel(Request& request, std::exception_ptr reason);
+  // Receives that have no message yet, oldest first.
+  const std::vector<Request*>& posted() const { return posted_; }
+  std::vector<Request*> receives() const;
+
+  void drop_incomplete_from(int source);
+  void drop_unreceived(uint64_t context);
+  // How many messages of each rank nobody has received.
+  std::map<int, size_t> unreceived() const;
+
+ private:
+  // Context, tag, source and order of arrival.
+  using Key = std::tuple<uint64_t, int32_t, int, uint64_t>;
+
+  // A message that could not be handed over in one step.
+  struct Arrival {
+    enum class Stage : uint8_t { held, moving, complete, dropped };
+
+    int source;
+    FrameHeader header;
+    uint64_t order;
+    size_t bytes;
+    Offer offer{kEagerId, Offer::kNoTicket, {}};
+    Stage stage = Stage::moving;
+    Request* receive = nullptr;
+    Bytes storage{};
+    Block target{};       // `storage`, or the receive's buffer.
+    size_t received = 0;  // Bytes, from the front.
+    size_t charged = 0;   // What it counts against the buffer limit.
+    uint64_t pulled = 0;  // Chunks that we copied.
+    bool taken_in = false;
+    bool all_claimed = false;
+    int copy_error = 0;
+
+    bool direct() const { return offer.ticket != Offer::kNoTicket; }
+    Key key() const { return {header.context, header.tag, source, order}; }
+  };
+  using ArrivalPtr = std::shared_ptr<Arrival>;
+
+  // A peer has at most one eager message in transit, filed under this id.
+  static constexpr uint64_t kEagerId = ~uint64_t{0};
+
+  struct Source {
+    std::unordered_map<uint64_t, ArrivalPtr> incomplete;  // By id.
+    std::deque<ArrivalPtr> held;                          // Offers, oldest first.
+    size_t buffered_messages = 0;
+    bool throttled = false;
+  };
+
+  void on_message(int source, const FrameHeader& header, const std::byte* payload, size_t bytes);
+  void on_offer(int source, const Frame& frame);
+  void on_data(int source, uint64_t id, const Frame& frame);
+  ArrivalPtr make_arrival(int source, const FrameHeader& header);
+
+  Request* take_posted(int source, const FrameHeader& header);
+  ArrivalPtr find_unexpected(uint64_t context, int tag, int source);
+  void match(Request& request);
+  void bind(const ArrivalPtr& arrival, Request& request);
+  void buffer(Arrival& arrival);
+  void start(const ArrivalPtr& arrival);
+  bool pull(const ArrivalPtr& arrival);
+  void complete(const ArrivalPtr& arrival);
+  void hand_over(Arrival& arrival);
+  void drop(ArrivalPtr arrival);
+  void end_transfer(Arrival& arrival, Arrival::Stage stage);
+
+  void charge(Arrival& arrival);
+  void refund(Arrival& arrival);
+
+  const Peers& peers_;
+  std::span<std::unique_ptr<Outbox>> outboxes_;
+  const Settings& settings_;
+  Completions& completions_;
+  std::vector<Source> sources_;
+  std::vector<Request*> posted_;
+  std::map<Key, ArrivalPtr> unexpected_;
+  std::vector<ArrivalPtr> pulling_;
+  uint64_t next_order_ = 0;
+  size_t held_count_ = 0;
+  size_t taking_in_ = 0;
+  size_t buffered_bytes_ = 0;
+  bool throttling_ = false;
+};
+
+}  // namespace mesh

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <span>
+
+namespace mesh {
+
+inline constexpr size_t kCacheLine = 64;
+inline constexpr size_t kPage = 4096;
+
+using Block = std::span<std::byte>;
+
+constexpr uint64_t divide_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit; }
+constexpr uint64_t round_up(uint64_t value, uint64_t unit) { return divide_up(value, unit) * unit; }
+constexpr uint64_t round_down(uint64_t value, uint64_t unit) { return value / unit * unit; }
+
+// The part of `block` in [offset, offset + bytes); empty beyond its end.
+inline Block clip(Block block, size_t offset, size_t bytes) {
+  if (offset >= block.size()) return {};
+  return block.subspan(offset, bytes < block.size() - offset ? bytes : block.size() - offset);
+}
+
+inline bool overlap(Block a, Block b) {
+  return !a.empty() && !b.empty() && a.data() < b.data() + b.size() &&
+         b.data() < a.data() + a.size();
+}
+
+// memcpy that allows the null pointers of empty tensors.
+inline void copy_bytes(void* to, const void* from, size_t bytes) {
+  if (bytes != 0) std::memcpy(to, from, bytes);
+}
+
+// Uninitialised private memory.
+class Bytes {
+ public:
+  Bytes() = default;
+  explicit Bytes(size_t size);
+
+  std::byte* data() const { return data_.get(); }
+  size_t size() const { return data_ ? size_ : 0; }
+  Block block() const { return {data(), size()}; }
+
+ private:
+  struct Free {
+    void operator()(std::byte* data) const { std::free(data); }
+  };
+  std::unique_ptr<std::byte, Free> data_;
+  size_t size_ = 0;
+};
+
+}  // namespace mesh

@@ -1,0 +1,257 @@
+#include "core/messenger.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/messenger_lock.h"
+
+namespace mesh {
+
+Messenger::Messenger(int rank, Peers peers, std::shared_ptr<Doorbell> doorbell,
+                     const Settings& settings)
+    : rank_(rank),
+      settings_(settings),
+      peers_(std::move(peers)),
+      doorbell_(std::move(doorbell)),
+      outboxes_(peers_.size()),
+      inbox_(peers_, outboxes_, settings_, completions_),
+      roster_(peers_.size()),
+      undelivered_(peers_.size()),
+      progress_thread_([this] { return background_step(); }) {
+  for (size_t peer = 0; peer < peers_.size(); ++peer) {
+    if (peers_[peer])
+      outboxes_[peer] = std::make_unique<Outbox>(*peers_[peer], settings_.tuning, completions_);
+  }
+}
+
+void Messenger::fail_inherited() {
+  fail(Failure::other,
+       "a forked child, such as a DataLoader worker, cannot use its parent's mesh connections. "
+       "Communicate from the process that called init()");
+}
+
+void Messenger::run(Caller& caller, Request& request, Request* second) {
+  caller.before_copy(request.data.size() + (second ? second->data.size() : 0));
+  const auto ended = [&] { return request.done() && (!second || second->done()); };
+  const auto cancel_both = [&](std::exception_ptr reason) {
+    caller.release();
+    cancel(request, reason);
+    if (second) cancel(*second, reason);
+  };
+  request.has_timeout = caller.has_timeout();
+  if (second) second->has_timeout = caller.has_timeout();
+  try {
+    {
+      const Lock lock(*this, &caller);
+      post(request);
+      if (second) post(*second);
+    }
+    if (!ended() && !wait(caller, ended, [] {})) {
+      const Request& late = request.done() ? *second : request;
+      cancel_both(std::make_exception_ptr(late.timeout_error(caller.timeout())));
+    }
+  } catch (...) {
+    cancel_both(std::current_exception());
+    throw;
+  }
+  request.rethrow();
+  if (second) second->rethrow();
+}
+
+void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request,
+                      std::shared_ptr<const Group> group) {
+  if (request->peer == rank_ || !request->is_send()) caller.before_copy(request->data.size());
+  request->held_group = std::move(group);
+  request->messenger = weak_from_this();
+  if (caller.has_timeout()) {
+    request->has_timeout = true;
+    request->timeout = caller.timeout();
+    request->deadline = deadline_after(caller.timeout(), Clock::now());
+  }
+  {
+    const Lock lock(*this, &caller);
+    has_deadlines_ |= caller.has_timeout();
+    request->self = request;
+    ++completions_.pending;
+    post(*request);
+    // Most small sends end here, and then need no other thread.
+    if (request->done()) std::erase(completions_.unsettled, request);
+  }
+  if (request->done()) request->settle();
+}
+
+void Messenger::post(Request& request) {
+  if (closed_) return completions_.fail(request, Error(Failure::other, "mesh has been shut down"));
+  if (!request.is_send()) {
+    inbox_.receive(request);
+    if (!roster_.complete()) fail_hopeless_receives();
+    return;
+  }
+  if (request.peer == rank_) {
+    try {
+      inbox_.deliver_own(request);
+    } catch (const Error& error) {
+      return completions_.fail(request, error);
+    }
+    return completions_.finish(request);
+  }
+  Outbox& outbox = *outboxes_[request.peer];
+  if (!roster_.complete() && roster_.is_absent(request.group->context, request.peer)) {
+    // Whether the peer's orderly exit has been noticed yet is chance, so it must not decide whether
+    // a send raises. One that would not have waited is dropped, with a warning at shutdown.
+    if (roster_.fate(request.peer) == Fate::shut_down && outbox.try_send_eagerly(request)) return;
+    if (request.self) ++undelivered_[request.peer];
+    return completions_.fail(request,
+                             *roster_.absence(*request.group, request.peer, request.describe()));
+  }
+  outbox.send(request);
+}
+
+bool Messenger::cancel_locked(Request& request, std::exception_ptr reason) {
+  if (request.done()) return true;
+  if (!request.is_send()) return inbox_.cancel(request, std::move(reason));
+  const int peer = request.peer;
+  const std::shared_ptr<Request> asynchronous = request.self;
+  if (peer == rank_) return completions_.finish(request, std::move(reason)), true;
+  outboxes_[peer]->cancel(request, std::move(reason));
+  if (asynchronous && asynchronous->error()) ++undelivered_[peer];
+  return true;
+}
+
+void Messenger::repeat_until_cancelled(FunctionRef<bool> cancel_step) {
+  Caller patient;
+  for (;;) {
+    {
+      const Lock lock(*this);
+      if (cancel_step()) return;
+      // What is left is in a direct copy, which ends with the sender's chunk or with its death.
+      if (inbox_.progress()) continue;
+    }
+    tick(patient, Clock::now());
+    std::this_thread::sleep_for(50us);
+  }
+}
+
+void Messenger::cancel(Request& request, std::exception_ptr reason) {
+  repeat_until_cancelled([&] { return cancel_locked(request, reason); });
+}
+
+std::vector<Request*> Messenger::requests() const {
+  std::vector<Request*> all = inbox_.receives();
+  for (const auto& outbox : outboxes_) {
+    if (!outbox) continue;
+    const std::vector<Request*> sends = outbox->sends();
+    all.insert(all.end(), sends.begin(), sends.end());
+  }
+  return all;
+}
+
+void Messenger::cancel_all(const Group* group, const std::string& why) {
+  repeat_until_cancelled([&] {
+    bool all_ended = true;
+    // Posted receives come first in the list, so that no cancelled message passes to another.
+    for (Request* request : requests()) {
+      if (group && request->group->context != group->context) continue;
+      const Error error(Failure::other, concat(request->describe(), " did not finish: ", why));
+      all_ended &= cancel_locked(*request, std::make_exception_ptr(error));
+    }
+    return all_ended;
+  });
+}
+
+int Messenger::probe(Caller& caller, const Group& group, int source, int tag) {
+  poll(caller);
+  const Lock lock(*this, &caller);
+  const int found = inbox_.probe(group.context, tag, source);
+  if (found < 0 && source != kAnySource) {
+    const Fate fate = roster_.fate(source);
+    // A loop that polls for a dead rank's message would never end.
+    if (fate == Fate::died || fate == Fate::crashed) {
+      throw *roster_.absence(group, source, concat("probe(src=", source, ", tag=", tag, ")"));
+    }
+  }
+  return found;
+}
+
+void Messenger::lose(int rank, Fate fate) {
+  roster_.note_gone(rank, fate);
+  inbox_.drop_incomplete_from(rank);
+  for (Request* send : outboxes_[rank]->sends()) {
+    cancel_locked(*send,
+                  std::make_exception_ptr(*roster_.absence(*send->group, rank, send->describe())));
+  }
+  outboxes_[rank]->clear();
+  forget_dissolved_groups();
+}
+
+void Messenger::fail_hopeless_receives() {
+  for (size_t i = 0; i < inbox_.posted().size();) {
+    Request& receive = *inbox_.posted()[i];
+    if (const auto error = roster_.hopeless(receive)) {
+      inbox_.cancel(receive, std::make_exception_ptr(*error));
+    } else {
+      ++i;
+    }
+  }
+}
+
+void Messenger::settle_later(std::shared_ptr<Work> work) {
+  const Lock lock(*this);
+  completions_.unsettled.push_back(std::move(work));
+}
+
+void Messenger::flush(Caller& caller, const Group* group) {
+  const auto handed_over = [&] {
+    Lock lock(*this, &caller);
+    lock.changed = false;
+    return std::ranges::all_of(outboxes_, [&](const auto& outbox) {
+      if (!outbox) return true;
+      if (!group) return !outbox->owes_frames() && outbox->sends().empty();
+      return std::ranges::none_of(
+          outbox->sends(), [&](Request* send) { return send->group->context == group->context; });
+    });
+  };
+  wait(caller, handed_over, [] {});
+}
+
+std::vector<std::string> Messenger::close(Fate own_fate) {
+  {
+    const Lock lock(*this);
+    if (std::exchange(closed_, true)) return {};
+  }
+  cancel_all(nullptr, "mesh has been shut down");
+  stopping_.store(true);
+  doorbell_->ring();
+  progress_thread_.stop();
+
+  std::vector<std::string> warnings;
+  std::vector<std::shared_ptr<Work>> unsettled;
+  {
+    const Lock lock(*this);
+    // Hanging up first means that a late message is seen either here or by its sender.
+    for (const auto& peer : peers_) {
+      if (peer) peer->hang_up(own_fate);
+    }
+    for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+      if (!peers_[rank]) continue;
+      const bool gone = peers_[rank]->fate() != Fate::alive;
+      if (undelivered_[rank] != 0) {
+        warnings.push_back(concat("rank ", rank_, " dropped ", undelivered_[rank],
+                                  " message(s) that rank ", rank, " never took"));
+      } else if (gone && outboxes_[rank]->has_unread_messages()) {
+        warnings.push_back(concat("rank ", rank_, " dropped what it last sent to rank ", rank,
+                                  ", which had shut down or died"));
+      }
+      if (roster_.fate(rank) == Fate::alive) drain(rank, Drain::all);
+    }
+    for (const auto& [rank, count] : inbox_.unreceived()) {
+      warnings.push_back(concat("rank ", rank_, " dropped ", count, " message(s) from rank ", rank,
+                                " that it never received"));
+    }
+    unsettled = std::exchange(completions_.unsettled, {});
+  }
+  for (const auto& work : unsettled) work->settle();
+  return warnings;
+}
+
+}  // namespace mesh

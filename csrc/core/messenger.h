@@ -1,0 +1,131 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "core/collective.h"
+#include "core/descriptor.h"
+#include "core/doorbell.h"
+#include "core/function_ref.h"
+#include "core/inbox.h"
+#include "core/progress_thread.h"
+#include "core/roster.h"
+
+namespace mesh {
+
+// One rank's messages, for all its groups, and the one loop in which that rank waits.
+//
+// Whichever thread waits also moves everybody's messages along. One lock guards the state; a thread
+// that has nothing to do polls the rings without it.
+class Messenger : public std::enable_shared_from_this<Messenger> {
+ public:
+  Messenger(int rank, Peers peers, std::shared_ptr<Doorbell> doorbell, const Settings& settings);
+
+  // Carries out one request, or a send and a receive together. On any error both have ended.
+  void run(Caller& caller, Request& request, Request* second = nullptr);
+  // The request ends by itself, also if the handle is dropped. The caller's timeout applies to it.
+  void start(Caller& caller, const std::shared_ptr<Request>& request,
+             std::shared_ptr<const Group> group);
+  // Returns once the request has ended and no peer can touch its buffer.
+  void cancel(Request& request, std::exception_ptr reason);
+  // The rank whose message a receive would get, or -1.
+  int probe(Caller& caller, const Group& group, int source, int tag);
+
+  // Waits until `ready`; false if the caller's timeout passed first. Once the wait has grown long,
+  // `check` is called now and then, and may throw.
+  bool wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> check);
+  // Does what can be done without waiting.
+  void poll(Caller& caller);
+
+  // Waits inside the collective `call`, and throws if it times out or can no longer finish.
+  // `awaited` lists the ranks that it still needs.
+  void wait_for_members(Caller& caller, const Group& group, const Signature& call,
+                        FunctionRef<bool> ready, FunctionRef<std::vector<int>> awaited);
+  struct Swap {
+    int rank;
+    Block outgoing;
+    Block incoming;
+  };
+  // Inside the collective `call`: one message to and one from each of these ranks.
+  void swap_with_members(Caller& caller, const Group& group, const Signature& call, int tag,
+                         std::span<const Swap> swaps);
+  // Tells the other members that this rank has given up on the group's collectives.
+  void give_up(const Group& group, Departure departure);
+  // Ends this rank's part in the group. `memory` is kept until no member can be reading it.
+  void leave(const Group& group, std::shared_ptr<void> memory);
+  // Has the progress thread settle the work.
+  void settle_later(std::shared_ptr<Work> work);
+
+  // Waits until what was sent, in one group or in all, has been taken or cannot be.
+  void flush(Caller& caller, const Group* group = nullptr);
+  // Ends all requests and hangs up. Returns a warning for each kind of message that was dropped.
+  std::vector<std::string> close(Fate own_fate);
+
+  bool inherited() const { return fork_depth_ != fork_depth(); }
+  void require_own_process() const {
+    if (inherited()) fail_inherited();
+  }
+  const Settings& settings() const { return settings_; }
+
+ private:
+  class Lock;
+  class Waiting;
+
+  [[noreturn]] static void fail_inherited();
+
+  void post(Request& request);
+  bool cancel_locked(Request& request, std::exception_ptr reason);
+  void repeat_until_cancelled(FunctionRef<bool> cancel_step);
+  void cancel_all(const Group* group, const std::string& why);
+  std::vector<Request*> requests() const;
+
+  std::optional<Error> obstacle(const Group& group, std::span<const int> awaited,
+                                const Signature& call);
+
+  bool has_news(bool take_in) const;
+  bool try_progress(bool take_in);
+  bool progress(Caller& caller, bool take_in);
+  bool advance(bool take_in);
+  enum class Drain { all, until_a_call_ends };
+  bool drain(int source, Drain how_far);
+  bool expire_requests(Instant now);
+  void on_leave(int source, const Frame& frame);
+  void tick(Caller& caller, Instant now);
+  void lose(int rank, Fate fate);
+  void fail_hopeless_receives();
+  void notify_members(const Group& group, Departure departure);
+  void forget_dissolved_groups();
+  void publish_state();
+  bool background_step();
+
+  const int rank_;
+  const uint32_t fork_depth_ = fork_depth();
+  const Settings settings_;
+  const Peers peers_;
+  const std::shared_ptr<Doorbell> doorbell_;
+
+  std::mutex mutex_;
+  Completions completions_;
+  std::vector<std::unique_ptr<Outbox>> outboxes_;
+  Inbox inbox_;
+  Roster roster_;
+  std::vector<size_t> undelivered_;  // Asynchronous sends that failed, by rank.
+  bool has_deadlines_ = false;
+  bool closed_ = false;
+
+  // Hints about the state under the lock, so that idle threads need not take it.
+  std::atomic<bool> busy_{false};
+  std::atomic<bool> holds_offers_{false};
+  std::atomic<bool> unattended_{false};  // There is work that no blocking call is responsible for.
+  std::atomic<bool> unsettled_{false};
+  std::atomic<bool> stopping_{false};
+  std::atomic<int> lock_waiters_{0};
+  std::atomic<int> waiters_{0};
+  std::atomic<Instant> next_tick_{};
+
+  ProgressThread progress_thread_;
+};
+
+}  // namespace mesh

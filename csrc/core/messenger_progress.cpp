@@ -1,0 +1,240 @@
+// How the messenger waits, and what it does meanwhile.
+
+#include <sched.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "core/messenger_lock.h"
+
+namespace mesh {
+namespace {
+
+// A wait spins, then yields its core, then sleeps. Waking a sleeper takes tens of microseconds, so
+// the yielding lasts long enough to bridge the usual skew between ranks.
+constexpr int kSpinsPerClockRead = 64;
+constexpr Duration kSpinFor = 20us;
+constexpr Duration kYieldFor = 2ms;
+constexpr Duration kBackgroundYieldFor = 50us;
+// An offer is buffered only by a wait that is not about to end: its receive may be the next call.
+constexpr Duration kTakeInAfter = 50us;
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+// Counts a waiting thread. While there is one, the progress thread stands by.
+class Messenger::Waiting {
+ public:
+  explicit Waiting(Messenger& messenger) : messenger_(messenger) {
+    messenger.waiters_.fetch_add(1);
+  }
+  ~Waiting() {
+    messenger_.waiters_.fetch_sub(1);
+    if (messenger_.unattended_.load()) messenger_.progress_thread_.kick();
+  }
+
+ private:
+  Messenger& messenger_;
+};
+
+bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> check) {
+  if (ready()) return true;
+  const Waiting waiting(*this);
+  const bool may_spin = !settings_.crowded && !caller.in_background();
+  const Duration yield_for = caller.in_background() ? kBackgroundYieldFor : kYieldFor;
+  int spins = may_spin ? kSpinsPerClockRead : 0;
+  bool take_in = false;
+  Instant started{}, idle_since{}, next_check{};
+
+  for (;;) {
+    const bool moved = try_progress(take_in);
+    if (ready()) return true;
+    if (moved) idle_since = {};
+    if (spins > 0) {
+      --spins;
+      if (!moved) relax();
+      continue;
+    }
+
+    const Instant now = Clock::now();
+    if (started == Instant{}) started = now, next_check = now + kTick;
+    if (idle_since == Instant{}) idle_since = now;
+    const Duration idle = now - idle_since;
+    take_in = take_in || idle >= kTakeInAfter || now - started >= kTick;
+    if (!may_spin || now - started >= kSpinFor) caller.release();
+
+    const bool expired = caller.expired(now);
+    const bool sleepy = idle >= yield_for;
+    if (expired || sleepy || now >= next_check) {
+      next_check = now + kTick;
+      const uint32_t armed = sleepy ? doorbell_->arm() : 0;
+      tick(caller, now);
+      const bool moved_at_last = progress(caller, take_in);
+      if (ready()) return true;
+      check();
+      if (expired) return ready();
+      if (moved_at_last) {
+        idle_since = {};
+      } else if (sleepy) {
+        doorbell_->sleep(
+            armed, std::min(caller.nap(now), next_tick_.load(std::memory_order_relaxed) - now));
+      }
+    } else if (may_spin && idle < kSpinFor) {
+      spins = moved ? 0 : kSpinsPerClockRead;
+    } else if (!moved) {
+      sched_yield();
+    }
+  }
+}
+
+void Messenger::poll(Caller& caller) {
+  require_own_process();
+  tick(caller, Clock::now());
+  if (has_news(false)) progress(caller, false);
+}
+
+bool Messenger::has_news(bool take_in) const {
+  if (busy_.load(std::memory_order_relaxed)) return true;
+  if (take_in && holds_offers_.load(std::memory_order_relaxed)) return true;
+  return std::ranges::any_of(peers_, [](const auto& peer) { return peer && peer->in.has_frame(); });
+}
+
+bool Messenger::try_progress(bool take_in) {
+  if (!has_news(take_in) || lock_waiters_.load(std::memory_order_relaxed) != 0 ||
+      !mutex_.try_lock())
+    return false;
+  Lock lock(*this, std::adopt_lock);
+  lock.own_waits = 1;
+  return lock.changed = advance(take_in);
+}
+
+bool Messenger::progress(Caller& caller, bool take_in) {
+  Lock lock(*this, &caller);
+  return lock.changed = advance(take_in);
+}
+
+bool Messenger::advance(bool take_in) {
+  const uint64_t finished = completions_.blocking_finished;
+  bool moved = false;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (!peers_[rank] || roster_.fate(rank) != Fate::alive) continue;
+    if (peers_[rank]->in.has_frame()) moved |= drain(rank, Drain::until_a_call_ends);
+    if (outboxes_[rank]->busy()) moved |= outboxes_[rank]->progress();
+  }
+  if (completions_.blocking_finished != finished) return true;
+  if (take_in && inbox_.holds_offers()) moved |= inbox_.take_in();
+  return inbox_.progress() || moved;
+}
+
+bool Messenger::drain(int source, Drain how_far) {
+  RingReader& ring = peers_[source]->in;
+  const uint64_t finished = completions_.blocking_finished;
+  size_t frames = 0;
+  // Bounded, so that a fast sender cannot keep us here.
+  while (frames < Ring::kSlots && ring.has_frame()) {
+    const Frame frame = ring.front();
+    switch (frame.header.kind) {
+      case FrameKind::request:
+      case FrameKind::help:
+      case FrameKind::done: outboxes_[source]->on_reply(frame); break;
+      case FrameKind::leave: on_leave(source, frame); break;
+      default: inbox_.on_frame(source, frame);
+    }
+    ring.pop(frame);
+    ++frames;
+    // The next message stays in the ring, from where the next receive copies it only once.
+    if (how_far == Drain::until_a_call_ends && completions_.blocking_finished != finished) break;
+  }
+  if (frames != 0 && ring.take_waiting_writer()) peers_[source]->wake();
+  return frames != 0;
+}
+
+void Messenger::tick(Caller& caller, Instant now) {
+  if (now < next_tick_.load(std::memory_order_relaxed)) return;
+  Lock lock(*this, &caller);
+  next_tick_.store(now + kTick, std::memory_order_relaxed);
+  lock.changed = false;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (!peers_[rank] || roster_.fate(rank) != Fate::alive) continue;
+    const Fate fate = peers_[rank]->fate();
+    if (fate == Fate::alive) continue;
+    drain(rank, Drain::all);  // What it had finished sending still arrives.
+    lose(rank, fate);
+    lock.changed = true;
+  }
+  if (lock.changed) fail_hopeless_receives();
+  if (has_deadlines_) lock.changed |= expire_requests(now);
+}
+
+bool Messenger::expire_requests(Instant now) {
+  bool expired = false;
+  has_deadlines_ = false;
+  // Only asynchronous requests have deadlines, and those outlive this lock even if they end.
+  std::vector<Request*> timed = requests();
+  std::erase_if(timed, [](const Request* request) { return request->deadline == kNever; });
+  for (Request* request : timed) {
+    if (request->deadline <= now &&
+        cancel_locked(*request,
+                      std::make_exception_ptr(request->timeout_error(request->timeout)))) {
+      expired = true;
+    } else {
+      has_deadlines_ = true;
+    }
+  }
+  return expired;
+}
+
+void Messenger::publish_state() {
+  bool busy = inbox_.busy();
+  bool owes_frames = false;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (!outboxes_[rank] || !outboxes_[rank]->busy() || roster_.fate(rank) != Fate::alive) continue;
+    busy = true;
+    owes_frames |= outboxes_[rank]->owes_frames();
+  }
+  busy_.store(busy, std::memory_order_relaxed);
+  holds_offers_.store(inbox_.holds_offers(), std::memory_order_relaxed);
+
+  // A peer may be waiting for a frame in the backlog, or for the end of a copy that we began.
+  const bool unattended = completions_.pending != 0 || owes_frames || inbox_.taking_in();
+  const bool unsettled = !completions_.unsettled.empty();
+  if (unattended != unattended_.load(std::memory_order_relaxed)) unattended_.store(unattended);
+  if (unsettled != unsettled_.load(std::memory_order_relaxed)) unsettled_.store(unsettled);
+  if (unsettled || (unattended && waiters_.load() == 0)) progress_thread_.kick();
+}
+
+bool Messenger::background_step() {
+  const bool drive = unattended_.load() && waiters_.load() == 0;
+  if (!drive && !unsettled_.load()) return false;
+  if (drive) {
+    BackgroundCaller caller;
+    try {
+      wait(
+          caller,
+          [&] {
+            return !unattended_.load() || waiters_.load() > 1 || unsettled_.load() ||
+                   stopping_.load();
+          },
+          [] {});
+    } catch (const std::exception&) {
+      // Out of memory, or a broken frame. The next call of the user's meets the same error.
+    }
+  }
+  std::vector<std::shared_ptr<Work>> unsettled;
+  {
+    Lock lock(*this);
+    lock.changed = false;
+    unsettled = std::exchange(completions_.unsettled, {});
+  }
+  for (const auto& work : unsettled) work->settle();
+  return true;
+}
+
+}  // namespace mesh

@@ -1,0 +1,227 @@
+#include "core/outbox.h"
+
+#include <algorithm>
+
+#include "core/direct_copy.h"
+
+namespace mesh {
+
+Outbox::Outbox(Peer& peer, const Tuning& tuning, Completions& completions)
+    : peer_(peer),
+      tuning_(tuning),
+      completions_(completions),
+      frame_bytes_(std::min<size_t>(tuning.frame_bytes, peer.out.largest_payload())),
+      // An eager message must fit into the ring whole, so that it never has to be taken back.
+      eager_bytes_(std::min<size_t>(
+          {tuning.eager_bytes, peer.out.capacity() / 2, frame_bytes_ * Ring::kSlots / 2})) {}
+
+void Outbox::send(Request& request) {
+  if (backlog_.empty() && try_send(request)) return peer_.wake();
+  backlog_.push_back({&request, {}, {}, 0});
+}
+
+void Outbox::notify(const FrameHeader& header, const void* payload, size_t bytes) {
+  Queued queued{nullptr, header, {}, bytes};
+  copy_bytes(queued.payload.data(), payload, bytes);
+  backlog_.push_back(queued);
+  if (flush_backlog()) peer_.wake();
+}
+
+bool Outbox::try_send(Request& request) {
+  // The flag is only advice: what slips past it is bounded by the size of the ring.
+  const bool throttled =
+      request.tag >= 0 && peer_.out.shared().throttled.load(std::memory_order_relaxed);
+  return throttled || request.data.size() > eager_bytes_ ? try_offer(request)
+                                                         : try_send_eagerly(request);
+}
+
+bool Outbox::try_send_eagerly(Request& request) {
+  RingWriter& ring = peer_.out;
+  const Block data = request.data;
+  if (data.size() > eager_bytes_) return false;
+  FrameHeader header = request.header(FrameKind::message);
+  const size_t first = std::min(data.size(), frame_bytes_);
+  if (!ring.has_room(first == data.size() ? 1 : divide_up(data.size(), first), first)) return false;
+  ring.push(header, data.data(), first);
+  // In several frames, so that the receiver copies out while we copy in.
+  header.kind = FrameKind::more;
+  for (size_t offset = first; offset < data.size(); offset += frame_bytes_) {
+    const Block piece = clip(data, offset, frame_bytes_);
+    ring.push(header, piece.data(), piece.size());
+  }
+  if (request.tag >= 0) last_message_frame_ = ring.frames_written();
+  completions_.finish(request);
+  return true;
+}
+
+bool Outbox::try_offer(Request& request) {
+  if (!peer_.out.has_room(1, sizeof(Offer))) return false;
+  Offer offer{next_id_++, Offer::kNoTicket, {}};
+  if (peer_.direct && request.data.size() > eager_bytes_) {
+    offer.source = peer_.direct->locate(request.data);
+    if (peer_.direct->reaches(offer.source)) offer.ticket = take_ticket();
+  }
+  offers_.emplace(offer.id, Offered{&request, offer.ticket});
+  peer_.out.push(request.header(FrameKind::offer), &offer, sizeof offer);
+  return true;
+}
+
+uint64_t Outbox::take_ticket() {
+  for (size_t index = 0; index < Ring::kTickets; ++index) {
+    if (tickets_in_use_[index]) continue;
+    tickets_in_use_[index] = true;
+    // Relaxed: the offer's frame publishes these.
+    Ticket& ticket = peer_.out.shared().tickets[index];
+    ticket.state.store(Ticket::open, std::memory_order_relaxed);
+    ticket.claimed.store(0, std::memory_order_relaxed);
+    ticket.pushed.store(0, std::memory_order_relaxed);
+    return index;
+  }
+  return Offer::kNoTicket;
+}
+
+void Outbox::on_reply(const Frame& frame) {
+  const uint64_t id = frame.header.count;
+  const auto found = offers_.find(id);
+  if (found == offers_.end()) return;  // Withdrawn while the reply was on its way.
+  Offered& offered = found->second;
+  const bool direct = offered.ticket != Offer::kNoTicket;
+  if (frame.header.kind == FrameKind::request && !direct) {
+    streams_.push_back(id);
+  } else if (frame.header.kind == FrameKind::help && direct && frame.bytes == sizeof(Location)) {
+    std::memcpy(&offered.target, frame.payload, sizeof(Location));
+    helping_.push_back(id);
+  } else if (frame.header.kind == FrameKind::done && direct) {
+    const auto& state = peer_.out.shared().tickets[offered.ticket].state;
+    const bool taken = state.load(std::memory_order_acquire) == Ticket::taken;
+    tickets_in_use_[offered.ticket] = false;
+    if (offered.request && taken) {
+      completions_.finish(*offered.request);
+    } else if (offered.request) {
+      completions_.fail(
+          *offered.request,
+          Error(Failure::other,
+                concat("rank ", offered.request->peer, " discarded ", offered.request->describe(),
+                       ": it destroyed the group, or its copy failed")));
+    }
+    offers_.erase(found);
+  } else {
+    fail(Failure::other, "a reply does not fit its offer");
+  }
+}
+
+bool Outbox::progress() {
+  const bool moved = flush_backlog() || (backlog_.empty() && (help() || stream()));
+  if (moved) peer_.wake();
+  return moved;
+}
+
+bool Outbox::flush_backlog() {
+  bool moved = false;
+  for (; !backlog_.empty(); backlog_.pop_front(), moved = true) {
+    const Queued& queued = backlog_.front();
+    if (queued.request) {
+      if (!try_send(*queued.request)) break;
+    } else {
+      if (!peer_.out.has_room(1, queued.bytes)) break;
+      peer_.out.push(queued.header, queued.payload.data(), queued.bytes);
+    }
+  }
+  return moved;
+}
+
+bool Outbox::stream() {
+  bool moved = false;
+  for (size_t sent = 0; !streams_.empty() && sent < peer_.out.capacity(); sent += frame_bytes_) {
+    const auto found = offers_.find(streams_.front());
+    if (found == offers_.end()) {
+      streams_.pop_front();
+      moved = true;
+      continue;
+    }
+    Offered& offered = found->second;
+    const Block piece = clip(offered.request->data, offered.moved, frame_bytes_);
+    if (!peer_.out.has_room(1, piece.size())) break;
+    peer_.out.push({.kind = FrameKind::data, .count = found->first}, piece.data(), piece.size());
+    moved = true;
+    offered.moved += piece.size();
+    if (offered.moved == offered.request->data.size()) {
+      last_message_frame_ = peer_.out.frames_written();
+      completions_.finish(*offered.request);
+      offers_.erase(found);
+    }
+  }
+  return moved;
+}
+
+bool Outbox::help() {
+  if (helping_.empty()) return false;
+  const auto found = offers_.find(helping_.front());
+  if (found != offers_.end() && found->second.request) {
+    Offered& offered = found->second;
+    const Block data = offered.request->data;
+    Ticket& ticket = peer_.out.shared().tickets[offered.ticket];
+    const Chunks chunks(data.size(), tuning_);
+    // Relaxed: the claim only divides the work. The receiver waits for every chunk claimed here.
+    if (ticket.claimed.fetch_add(1, std::memory_order_relaxed) < chunks.count) {
+      const size_t offset = (chunks.count - ++offered.moved) * chunks.bytes;
+      const int code =
+          peer_.direct->write(offered.target, offset, clip(data, offset, chunks.bytes));
+      if (code == 0) {
+        ticket.pushed.fetch_add(1, std::memory_order_release);
+        return true;
+      }
+      // If the receiver is gone, the messenger will end the request with that news.
+      if (code != ESRCH) {
+        cancel(*offered.request,
+               std::make_exception_ptr(direct_copy_error(offered.request->peer, code)));
+      }
+    }
+  }
+  helping_.pop_front();
+  return true;
+}
+
+std::vector<Request*> Outbox::sends() const {
+  std::vector<Request*> requests;
+  for (const Queued& queued : backlog_) {
+    if (queued.request) requests.push_back(queued.request);
+  }
+  for (const auto& [id, offered] : offers_) {
+    if (offered.request) requests.push_back(offered.request);
+  }
+  return requests;
+}
+
+void Outbox::cancel(Request& request, std::exception_ptr reason) {
+  const auto found = std::ranges::find_if(
+      offers_, [&](const auto& entry) { return entry.second.request == &request; });
+  if (found == offers_.end()) {
+    std::erase_if(backlog_, [&](const Queued& queued) { return queued.request == &request; });
+    return completions_.finish(request, std::move(reason));
+  }
+  const uint64_t id = found->first;
+  if (const uint64_t ticket = found->second.ticket; ticket == Offer::kNoTicket) {
+    offers_.erase(found);
+  } else {
+    found->second.request = nullptr;
+    // Acquire: if the receiver won, its reads of the buffer are over. If we win, it discards them.
+    auto state = Ticket::open;
+    if (!peer_.out.shared().tickets[ticket].state.compare_exchange_strong(
+            state, Ticket::withdrawn, std::memory_order_acq_rel)) {
+      return completions_.finish(request);
+    }
+  }
+  completions_.finish(request, std::move(reason));
+  // Only queued: flushing here could finish other sends that our caller is about to cancel.
+  backlog_.push_back({nullptr, {.kind = FrameKind::withdraw, .count = id}, {}, 0});
+}
+
+void Outbox::clear() {
+  backlog_.clear();
+  offers_.clear();
+  streams_.clear();
+  helping_.clear();
+}
+
+}  // namespace mesh

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <bitset>
+#include <deque>
+#include <functional>
+#include <unordered_map>
+
+#include "core/peer.h"
+#include "core/request.h"
+#include "core/settings.h"
+
+namespace mesh {
+
+// Everything on its way to one peer. Used under the messenger's lock.
+class Outbox {
+ public:
+  Outbox(Peer& peer, const Tuning& tuning, Completions& completions);
+
+  void send(Request& request);
+  // Puts the whole message into the ring and ends the request, if it is small and there is room.
+  bool try_send_eagerly(Request& request);
+  // Sends a frame with at most Slot::kInline bytes, after all that was sent before it.
+  void notify(const FrameHeader& header, const void* payload = nullptr, size_t bytes = 0);
+  // Handles the peer's `request`, `help` or `done`.
+  void on_reply(const Frame& frame);
+
+  // Does a bounded amount of the pending work; true if anything moved.
+  bool progress();
+  bool busy() const { return !backlog_.empty() || !streams_.empty() || !helping_.empty(); }
+  bool owes_frames() const { return !backlog_.empty(); }
+  std::vector<Request*> sends() const;
+
+  // Ends the request: with `reason` if the message can still be taken back, else with success.
+  void cancel(Request& request, std::exception_ptr reason);
+  // Forgets what is left for a peer that is gone. Its sends must have been cancelled.
+  void clear();
+  bool has_unread_messages() const { return peer_.out.frames_read() < last_message_frame_; }
+
+ private:
+  struct Queued {
+    Request* request;  // Null for a notification.
+    FrameHeader header;
+    std::array<std::byte, Slot::kInline> payload;
+    size_t bytes;
+  };
+
+  struct Offered {
+    Request* request;  // Null once withdrawn, while the peer may still touch the ticket.
+    uint64_t ticket;
+    uint64_t moved = 0;  // Bytes streamed, or chunks pushed.
+    Location target{};
+  };
+
+  bool try_send(Request& request);
+  bool try_offer(Request& request);
+  bool flush_backlog();
+  bool stream();
+  bool help();
+  uint64_t take_ticket();
+
+  Peer& peer_;
+  const Tuning& tuning_;
+  Completions& completions_;
+  size_t frame_bytes_;
+  size_t eager_bytes_;
+  uint64_t next_id_ = 0;
+  uint64_t last_message_frame_ = 0;
+  std::deque<Queued> backlog_;  // Waiting for room in the ring.
+  std::unordered_map<uint64_t, Offered> offers_;
+  std::deque<uint64_t> streams_;
+  std::deque<uint64_t> helping_;
+  std::bitset<Ring::kTickets> tickets_in_use_;
+};
+
+}  // namespace mesh

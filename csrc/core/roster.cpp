@@ -1,0 +1,118 @@
+#include "core/roster.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace mesh {
+
+void Roster::note_gone(int rank, Fate fate) {
+  fates_[rank] = fate;
+  ++gone_;
+  for (const auto& [context, state] : groups_) changed_.insert(context);
+}
+
+void Roster::note_departure(uint64_t context, int rank, Departure departure) {
+  GroupState& state = groups_[context];
+  if (departure.cause == Departure::destroyed) {
+    state.destroyed.insert(rank);
+    changed_.insert(context);
+  } else if (!state.first_to_give_up) {
+    state.first_to_give_up = {rank, departure};
+  }
+}
+
+void Roster::note_own_departure(const Group& group, std::shared_ptr<void> memory) {
+  note_departure(group.context, group.ranks[group.me], {Departure::destroyed, -1});
+  GroupState& state = groups_[group.context];
+  state.members = group.ranks;
+  state.memory = std::move(memory);
+}
+
+std::vector<uint64_t> Roster::take_dissolved() {
+  std::vector<uint64_t> dissolved;
+  for (const uint64_t context : std::exchange(changed_, {})) {
+    const std::vector<int>& members = groups_[context].members;
+    if (!members.empty() &&
+        std::ranges::all_of(members, [&](int rank) { return is_absent(context, rank); })) {
+      groups_.erase(context);
+      dissolved.push_back(context);
+    }
+  }
+  return dissolved;
+}
+
+bool Roster::is_absent(uint64_t context, int rank) const {
+  if (fates_[rank] != Fate::alive) return true;
+  const auto found = groups_.find(context);
+  return found != groups_.end() && found->second.destroyed.contains(rank);
+}
+
+std::optional<Error> Roster::absence(const Group& group, int rank, const std::string& call) const {
+  if (!is_absent(group.context, rank)) return std::nullopt;
+  const std::string stuck =
+      concat("rank ", group.ranks[group.me], " cannot finish ", call, ": rank ", rank);
+  switch (fates_[rank]) {
+    case Fate::alive: return Error(Failure::other, stuck + " has destroyed this group", rank);
+    case Fate::shut_down:
+      return Error(Failure::peer_died,
+                   stuck + " has shut down or exited. Check that it makes the matching call first",
+                   rank);
+    case Fate::crashed:
+      return Error(Failure::peer_died, stuck + " exited with an exception; see its traceback",
+                   rank);
+    default:
+      return Error(Failure::peer_died,
+                   stuck + " died. It was killed, crashed or ran out of memory; see its output",
+                   rank);
+  }
+}
+
+std::optional<Error> Roster::abandonment(const Group& group, const std::string& call) const {
+  const auto found = groups_.find(group.context);
+  if (found == groups_.end() || !found->second.first_to_give_up) return std::nullopt;
+  const auto [rank, departure] = *found->second.first_to_give_up;
+  const std::string stuck =
+      concat("rank ", group.ranks[group.me], " cannot finish ", call, ": rank ", rank);
+  if (departure.cause == Departure::lost_peer) {
+    return Error(Failure::peer_died,
+                 concat(stuck, " gave up because rank ", departure.culprit, " is gone"),
+                 departure.culprit);
+  }
+  if (departure.cause == Departure::closed) {
+    return Error(Failure::other,
+                 stuck + " shut down or destroyed the group in the middle of a collective", rank);
+  }
+  const bool timed_out = departure.cause == Departure::timed_out;
+  const char* what = timed_out                                   ? " timed out"
+                     : departure.cause == Departure::interrupted ? " was interrupted"
+                                                                 : " failed";
+  return Error(timed_out ? Failure::timeout : Failure::other,
+               concat(stuck, what,
+                      " in a collective of this group, which is now out of step. "
+                      "Make a new group, or shut down and init again"),
+               rank);
+}
+
+std::optional<Error> Roster::hopeless(const Request& receive) {
+  const Group& group = *receive.group;
+  if (receive.peer != kAnySource) {
+    if (!is_absent(group.context, receive.peer)) return std::nullopt;
+    return absence(group, receive.peer, receive.describe());
+  }
+  // A rank that shut down in good order is no news while others may still send.
+  int last_absent = -1;
+  int absent = 0;
+  for (const int rank : group.ranks) {
+    if (!is_absent(group.context, rank)) continue;
+    ++absent;
+    last_absent = rank;
+    const bool dead = fates_[rank] == Fate::died || fates_[rank] == Fate::crashed;
+    if (dead && groups_[group.context].reported_dead.insert(rank).second) {
+      return absence(group, rank, receive.describe());
+    }
+  }
+  if (absent == 0 || absent < group.size() - 1) return std::nullopt;
+  return absence(group, last_absent, receive.describe() + ", with nobody left to send");
+}
+
+}  // namespace mesh

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+namespace mesh {
+
+// Sizes that choose a route or an algorithm. All ranks of a job must agree on them.
+// The defaults and meanings are in mesh/_settings.py.
+struct Tuning {
+  uint64_t ring_bytes;
+  uint64_t eager_bytes;
+  uint64_t frame_bytes;
+  uint64_t chunk_bytes;
+  uint64_t stage_bytes;
+  uint64_t slice_bytes;
+  uint64_t direct_bytes;
+  uint64_t shared_bytes;
+
+  bool operator==(const Tuning&) const = default;
+};
+
+struct Settings {
+  Tuning tuning;
+  uint64_t buffer_limit;
+  bool direct_copy;
+  bool crowded;  // This host has more ranks than usable cores.
+};
+
+}  // namespace mesh

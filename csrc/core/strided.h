@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace mesh {
+
+// Elements scattered in memory, and their copy to and from row-major order.
+class Strided {
+ public:
+  Strided(std::byte* base, size_t element_bytes) : base_(base), run_(element_bytes) {}
+
+  // Adds the next dimension, innermost first. The stride is in bytes and may be negative.
+  void add_outer(int64_t size, int64_t stride);
+
+  // True if a dimension repeats its elements, as after expand().
+  bool repeats() const;
+
+  void pack(std::byte* packed) const;
+  void unpack(const std::byte* packed) const;
+
+  struct Dimension {
+    int64_t size, stride, packed_stride;
+  };
+
+ private:
+  std::byte* base_;
+  size_t run_;                         // Bytes that lie together.
+  std::vector<Dimension> dimensions_;  // Innermost first.
+};
+
+}  // namespace mesh

@@ -1,0 +1,29 @@
+#include "core/work.h"
+
+#include <utility>
+
+namespace mesh {
+
+void Work::then(std::function<void()> callback) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!done()) return callbacks_.push_back(std::move(callback));
+  }
+  callback();
+}
+
+void Work::settle(Caller* caller) {
+  std::unique_lock settling(settling_, std::try_to_lock);
+  if (!settling) {
+    if (!caller) return;
+    caller->release();
+    settling.lock();
+  }
+  std::unique_lock lock(mutex_);
+  const auto callbacks = std::exchange(callbacks_, {});
+  const auto released = std::move(attachment);
+  lock.unlock();
+  for (const auto& callback : callbacks) callback();
+}
+
+}  // namespace mesh

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <algorithm>
+
+#include "shm/board.h"
+
+namespace mesh {
+
+// Runs a collective among the members of a board. Roots and lists are by board member.
+void run_on_board(Board& board, const Collective& call);
+
+// broadcast, all_gather, gather, scatter and all_to_all.
+void exchange(Board& board, const Collective& call);
+// all_reduce and reduce.
+void all_reduce(Board& board, const Collective& call);
+void reduce_scatter(Board& board, const Collective& call);
+
+// Bits of Signature::flags.
+inline constexpr uint8_t kSendsNothing = 1;
+inline constexpr uint8_t kPostsLocations = 2;  // Its buffer says where the data is, and holds none.
+inline constexpr uint8_t kHasTimeout = 4;      // So it must not depend on a peer to finish writing.
+
+// A stage buffer's share for each of `lanes` blocks of up to `bytes`.
+inline size_t lane_bytes(const Board& board, size_t lanes, size_t bytes) {
+  return std::min<size_t>(bytes, round_down(board.capacity() / lanes, kCacheLine));
+}
+
+inline int count_with_flag(const Board& board, uint8_t flag) {
+  int members = 0;
+  for (int member = 0; member < board.size(); ++member)
+    members += (board.signature(member).flags & flag) != 0;
+  return members;
+}
+
+inline LocalPeer& any_peer(const Board& board) { return board.peer(board.me() == 0 ? 1 : 0); }
+
+inline Location posted_location(const Board& board, int member, size_t index, size_t count) {
+  Location location;
+  std::memcpy(&location, board.posted(member, count * sizeof location) + index * sizeof location,
+              sizeof location);
+  return location;
+}
+
+// Puts where each block lies into the next buffer.
+inline void post_locations(Board& board, std::span<const Block> blocks) {
+  std::byte* buffer = board.next(blocks.size() * sizeof(Location));
+  for (const Block block : blocks) {
+    const Location location = any_peer(board).locate(block);
+    std::memcpy(buffer, &location, sizeof location);
+    buffer += sizeof location;
+  }
+}
+
+inline bool all_shared(const Board& board, std::span<const Block> blocks) {
+  return std::ranges::all_of(
+      blocks, [&](Block block) { return block.empty() || any_peer(board).locate(block).shared(); });
+}
+
+}  // namespace mesh

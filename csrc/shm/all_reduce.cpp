@@ -1,0 +1,162 @@
+// all_reduce and reduce. Every algorithm folds the members in order, so all give the same bits.
+
+#include "shm/algorithms.h"
+
+namespace mesh {
+namespace {
+
+class AllReduce {
+ public:
+  AllReduce(Board& board, const Collective& call)
+      : board_(board),
+        call_(call),
+        input_(call.inputs[0]),
+        output_(call.outputs.empty() ? Block{} : call.outputs[0]),
+        members_(board.size()),
+        me_(board.me()) {}
+
+  void run() {
+    Signature own = call_.signature;
+    const Tuning& tuning = board_.tuning();
+    const bool in_place = call_.outputs.empty() || output_.data() == input_.data();
+    if (input_.size() >= tuning.shared_bytes && in_place && all_shared(board_, call_.inputs)) {
+      own.flags = kPostsLocations | (board_.caller().has_timeout() ? kHasTimeout : 0);
+      board_.open_to_writes = !board_.caller().has_timeout();
+      post_locations(board_, call_.inputs);
+    } else {
+      stage(0);
+    }
+    board_.open(own);
+
+    const int sharing = count_with_flag(board_, kPostsLocations);
+    if (sharing == members_) return in_shared_buffers();
+    if (sharing != 0) stage(0), board_.sync();
+    is_small() ? in_one_round() : in_slices();
+  }
+
+ private:
+  // Reducing everything on every member saves a round, which outweighs the extra reading.
+  bool is_small() const {
+    return input_.size() <= board_.capacity() &&
+           input_.size() * (members_ - 1) <= board_.tuning().slice_bytes;
+  }
+
+  // Each member reduces one slice of the tensor.
+  size_t slice_bytes() const { return round_up(divide_up(input_.size(), members_), kCacheLine); }
+  Block slice(Block whole, int member) const {
+    return clip(whole, member * slice_bytes(), slice_bytes());
+  }
+  size_t lane() const { return lane_bytes(board_, members_, slice_bytes()); }
+
+  void fold(int target_count, size_t bytes) {
+    call_.kernel({board_.targets.data(), target_count, board_.sources.data(), members_,
+                  bytes / size_of(call_.signature.dtype), members_});
+  }
+
+  void stage(size_t chunk) {
+    if (is_small()) return copy_bytes(board_.next(input_.size()), input_.data(), input_.size());
+    const size_t stride = lane();
+    std::byte* buffer = board_.next(stride * members_);
+    for (int member = 0; member < members_; ++member) {
+      const Block piece = clip(slice(input_, member), chunk * stride, stride);
+      if (member != me_) copy_bytes(buffer + member * stride, piece.data(), piece.size());
+    }
+  }
+
+  void in_one_round() {
+    if (output_.empty()) return;
+    for (int member = 0; member < members_; ++member) {
+      board_.sources[member] = member == me_ ? input_.data() : board_.posted(member, input_.size());
+    }
+    board_.targets[0] = output_.data();
+    fold(1, input_.size());
+  }
+
+  // A pipeline with one round per chunk. In a member's buffer, its own lane has its result for the
+  // previous chunk, and every other lane has its input for that member's slice of this chunk.
+  void in_slices() {
+    const size_t stride = lane();
+    const size_t staged = stride * members_;
+    const size_t chunks = divide_up(slice_bytes(), stride);
+    for (size_t chunk = 0; chunk < chunks; ++chunk) {
+      const Block own = clip(slice(input_, me_), chunk * stride, stride);
+      for (int member = 0; member < members_; ++member) {
+        board_.sources[member] =
+            member == me_ ? own.data() : board_.posted(member, staged) + me_ * stride;
+      }
+      int targets = 0;
+      if (call_.signature.root != me_)
+        board_.targets[targets++] = board_.next(staged) + me_ * stride;
+      if (!output_.empty())
+        board_.targets[targets++] = clip(slice(output_, me_), chunk * stride, stride).data();
+      fold(targets, own.size());
+      if (chunk + 1 < chunks) stage(chunk + 1);
+      board_.sync();
+
+      for (int member = 0; member < members_; ++member) {
+        const Block piece = clip(slice(output_, member), chunk * stride, stride);
+        if (member != me_)
+          copy_bytes(piece.data(), board_.posted(member, staged) + member * stride, piece.size());
+      }
+    }
+  }
+
+  // All buffers come from mon.empty, so nothing is staged.
+  void in_shared_buffers() {
+    std::vector<std::byte*>& buffers = board_.buffers;
+    for (int member = 0; member < members_; ++member) {
+      buffers[member] = member == me_
+                            ? input_.data()
+                            : board_.peer(member).heap().at(
+                                  posted_location(board_, member, 0, 1).heap_offset, input_.size());
+    }
+    const int root = call_.signature.root;
+    const bool pushes = count_with_flag(board_, kHasTimeout) == 0;
+    if (!pushes && root >= 0) {
+      // Only the root's buffer may change, and nobody else may write it.
+      if (root == me_) fold_shared(0, input_.size(), root, root + 1);
+    } else if (pushes) {
+      // In chunks, because a member that is interrupted waits for the current one.
+      const Block own = slice(input_, me_);
+      for (size_t done = 0; done < own.size(); done += board_.tuning().chunk_bytes) {
+        const Block piece = clip(own, done, board_.tuning().chunk_bytes);
+        board_.begin_writing();
+        fold_shared(piece.data() - input_.data(), piece.size(), std::max(root, 0),
+                    root < 0 ? members_ : root + 1);
+        board_.end_writing();
+      }
+    } else {
+      if (const Block own = slice(input_, me_); !own.empty())
+        fold_shared(own.data() - input_.data(), own.size(), me_, me_ + 1);
+      board_.sync();
+      for (int member = 0; member < members_; ++member) {
+        const Block piece = slice(output_, member);
+        if (member != me_ && !piece.empty())
+          copy_bytes(piece.data(), buffers[member] + member * slice_bytes(), piece.size());
+      }
+    }
+    board_.sync_after_direct_reads();
+  }
+
+  // Reduces a range of the shared buffers into those of the members [first, last).
+  void fold_shared(size_t offset, size_t bytes, int first, int last) {
+    for (int member = 0; member < members_; ++member)
+      board_.sources[member] = board_.buffers[member] + offset;
+    for (int member = first; member < last; ++member)
+      board_.targets[member - first] = board_.buffers[member] + offset;
+    fold(last - first, bytes);
+  }
+
+  Board& board_;
+  const Collective& call_;
+  const Block input_;
+  const Block output_;
+  const int members_;
+  const int me_;
+};
+
+}  // namespace
+
+void all_reduce(Board& board, const Collective& call) { AllReduce(board, call).run(); }
+
+}  // namespace mesh

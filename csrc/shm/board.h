@@ -1,0 +1,117 @@
+#pragma once
+
+#include <vector>
+
+#include "core/collective.h"
+#include "core/messenger.h"
+#include "shm/host.h"
+
+namespace mesh {
+
+// Where the members of a group that share a host show each other their data.
+//
+// Each member owns two buffers and uses them in turn. In a round, everyone fills a buffer, posts
+// the round's number, waits for all the others' numbers, and reads their buffers. Having seen
+// everyone post round r + 1 proves that they have all finished reading round r, so that buffer is
+// free again.
+//
+// The release store of the number publishes the buffer and ends this member's reads of the previous
+// round. It pairs with the acquire loads of those who wait.
+class Board {
+ public:
+  // One per buffer. A tiny payload shares the cache line of the number that announces it.
+  struct alignas(2 * kCacheLine) Post {
+    static constexpr size_t kInline = 32;
+
+    std::atomic<uint64_t> round;
+    Signature signature;
+    alignas(16) std::byte payload[kInline];
+  };
+
+  // The stage buffers follow it.
+  struct alignas(kPage) Header {
+    Post posts[2];
+    // The round in which the owner gave up, or zero. From then on its user's buffers are void.
+    alignas(2 * kCacheLine) std::atomic<uint64_t> abandoned_in;
+    // Set while the owner writes into other members' buffers.
+    alignas(2 * kCacheLine) std::atomic<bool> writing;
+  };
+
+  // `members` has the context of `whole`, the group, and those of its ranks that are on this host.
+  Board(const Group& whole, Group members, const Host& host, Messenger& messenger);
+
+  int size() const { return members_.size(); }
+  int me() const { return members_.me; }
+  const Tuning& tuning() const { return messenger_.settings().tuning; }
+  size_t capacity() const { return capacity_; }
+  LocalPeer& peer(int member) const { return *peers_[member]; }
+  int rank_of(int member) const { return members_.ranks[member]; }
+
+  // Starts a call. `reported` is what errors say that this rank was doing.
+  void begin(Caller& caller, const Signature& reported) {
+    caller_ = &caller;
+    reported_ = &reported;
+    open_to_writes = false;
+    if (!connected_) connect();
+  }
+  Caller& caller() const { return *caller_; }
+
+  // This member's buffer for the coming round, and a member's for the round just passed. `bytes`,
+  // the size of all that the owner puts in, decides where the buffer lies.
+  std::byte* next(size_t bytes) const { return buffer(me(), round_ + 1, bytes); }
+  const std::byte* posted(int member, size_t bytes) const { return buffer(member, round_, bytes); }
+
+  // The first round of a collective. Throws on every member, leaving them in step, if they
+  // disagree.
+  void open(const Signature& signature);
+  const Signature& signature(int member) const { return signatures_[member]; }
+  void sync();
+  // A round that also vouches for what this member read straight from the others' own buffers.
+  void sync_after_direct_reads();
+
+  // Brackets writes into the other members' own buffers. Throws if one has given up on them.
+  void begin_writing();
+  void end_writing() { headers_[me()]->writing.store(false, std::memory_order_release); }
+
+  // Throws why a direct copy from `member` failed with this errno.
+  [[noreturn]] void fail_copy(int member, int code);
+  // Call when leaving a collective half-way. On return no member touches this one's user buffers.
+  void abandon();
+
+  std::shared_ptr<void> memory() const { return memory_; }
+
+  // Whether the current call lets other members write into this one's user buffers.
+  bool open_to_writes = false;
+
+  // Room for an algorithm's pointers, so that it need not allocate.
+  std::vector<const std::byte*> sources;
+  std::vector<std::byte*> targets;
+  std::vector<std::byte*> buffers;
+
+ private:
+  std::byte* buffer(int member, uint64_t round, size_t bytes) const {
+    Header* header = headers_[member];
+    if (bytes <= Post::kInline) return header->posts[round & 1].payload;
+    return reinterpret_cast<std::byte*>(header + 1) + (round & 1) * capacity_;
+  }
+
+  void connect();
+  [[noreturn]] void fail_because_of(int member);
+  std::vector<int> late_ranks() const;
+
+  const Group& whole_;
+  const Group members_;
+  const Host& host_;
+  Messenger& messenger_;
+  const size_t capacity_;
+  std::vector<LocalPeer*> peers_;  // Null for this member.
+  std::shared_ptr<Arena::Allocation> memory_;
+  std::vector<Header*> headers_;
+  std::vector<Signature> signatures_;
+  bool connected_ = false;
+  uint64_t round_ = 0;
+  Caller* caller_ = nullptr;
+  const Signature* reported_ = nullptr;
+};
+
+}  // namespace mesh

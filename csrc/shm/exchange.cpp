@@ -1,0 +1,122 @@
+// The collectives that only move data. Each sender decides for itself: small blocks go through its
+// stage buffer, a lane for each, and large ones are read straight from where they lie.
+
+#include "shm/algorithms.h"
+
+namespace mesh {
+namespace {
+
+class Exchange {
+ public:
+  Exchange(Board& board, const Collective& call)
+      : board_(board),
+        call_(call),
+        personal_(call.signature.kind == Kind::scatter || call.signature.kind == Kind::all_to_all),
+        lanes_(personal_ ? board.size() : 1) {}
+
+  void run() {
+    Signature own = call_.signature;
+    own.flags = !sends() ? kSendsNothing : prefers_direct() ? kPostsLocations : 0;
+    if (own.flags == kPostsLocations) post_locations(board_, call_.inputs);
+    if (own.flags == 0) stage(0);
+    board_.open(own);
+
+    size_t rounds = 1;
+    bool any_direct = false;
+    for (int member = 0; member < board_.size(); ++member) {
+      const Signature& theirs = board_.signature(member);
+      any_direct |= theirs.flags == kPostsLocations;
+      if (theirs.flags == 0 && lane(theirs) < bytes(theirs))
+        rounds = std::max(rounds, divide_up(bytes(theirs), lane(theirs)));
+    }
+    for (size_t round = 0;;) {
+      collect(round);
+      if (++round == rounds) break;
+      if (own.flags == 0) stage(round);
+      board_.sync();
+    }
+    // A sender must stay until its buffer has been read.
+    if (any_direct) board_.sync_after_direct_reads();
+  }
+
+ private:
+  static size_t bytes(const Signature& signature) {
+    return signature.count * size_of(signature.dtype);
+  }
+  size_t lane(const Signature& signature) const {
+    return lane_bytes(board_, lanes_, bytes(signature));
+  }
+
+  bool sends() const {
+    const Signature& signature = call_.signature;
+    return !call_.inputs.empty() &&
+           !(signature.kind == Kind::gather && signature.root == board_.me());
+  }
+
+  bool prefers_direct() const {
+    const size_t size = bytes(call_.signature);
+    if (size >= board_.tuning().shared_bytes && all_shared(board_, call_.inputs)) return true;
+    if (size < board_.tuning().direct_bytes) return false;
+    // A root with nothing else to do halves its readers' work by staging while they copy out.
+    if (call_.signature.kind == Kind::broadcast) return false;
+    for (int member = 0; member < board_.size(); ++member) {
+      if (member != board_.me() && !board_.peer(member).copies_directly) return false;
+    }
+    return true;
+  }
+
+  // Where the block from `member` goes; empty if there is none.
+  Block output_from(int member) const {
+    if (call_.outputs.size() == size_t(board_.size())) return call_.outputs[member];
+    return !call_.outputs.empty() && member == call_.signature.root ? call_.outputs[0] : Block{};
+  }
+
+  void stage(size_t round) {
+    const size_t stride = lane(call_.signature);
+    std::byte* buffer = board_.next(stride * lanes_);
+    for (size_t index = 0; index < lanes_; ++index) {
+      if (personal_ && index == size_t(board_.me())) continue;
+      const Block piece = clip(call_.inputs[index], round * stride, stride);
+      copy_bytes(buffer + index * stride, piece.data(), piece.size());
+    }
+  }
+
+  void collect(size_t round) {
+    const size_t index = personal_ ? board_.me() : 0;
+    // Starting at our own block spreads the readers over the senders.
+    for (int step = 0, member = board_.me(); step < board_.size();
+         ++step, member = member + 1 == board_.size() ? 0 : member + 1) {
+      const Block output = output_from(member);
+      if (output.empty()) continue;
+      const Signature& theirs = board_.signature(member);
+      if (member == board_.me()) {
+        const Block input = call_.inputs[index];
+        // Along with the staging, while that piece of the input is in cache.
+        const size_t stride = theirs.flags == 0 ? lane(theirs) : output.size();
+        const Block piece = clip(output, round * stride, stride);
+        if (input.data() != output.data() && !piece.empty())
+          copy_bytes(piece.data(), input.data() + round * stride, piece.size());
+      } else if (theirs.flags == 0) {
+        const size_t stride = lane(theirs);
+        const Block piece = clip(output, round * stride, stride);
+        copy_bytes(piece.data(), board_.posted(member, stride * lanes_) + index * stride,
+                   piece.size());
+      } else if (round == 0) {
+        const Location source = posted_location(board_, member, index, lanes_);
+        if (const int code = board_.peer(member).read(source, 0, output))
+          board_.fail_copy(member, code);
+      }
+    }
+  }
+
+  Board& board_;
+  const Collective& call_;
+  const bool personal_;  // Each member gets a block of its own.
+  const size_t lanes_;
+};
+
+}  // namespace
+
+void exchange(Board& board, const Collective& call) { Exchange(board, call).run(); }
+
+}  // namespace mesh

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+
+#include "core/caller.h"
+#include "core/settings.h"
+#include "shm/local_peer.h"
+
+namespace mesh {
+
+// This rank's shared memory, and its connections to the other ranks of its host.
+class Host {
+ public:
+  // Shakes hands over a connected Unix socket to each of those ranks.
+  Host(std::shared_ptr<Arena> heap, std::map<int, Descriptor> sockets, const Settings& settings,
+       Caller& caller);
+  Host(const Host&) = delete;
+  ~Host() { arena_->keep_contents(); }
+
+  Arena& arena() const { return *arena_; }
+  std::shared_ptr<Doorbell> doorbell() const;
+  const std::map<int, std::shared_ptr<LocalPeer>>& peers() const { return peers_; }
+
+ private:
+  std::shared_ptr<Arena> arena_;
+  std::shared_ptr<Arena::Allocation> state_;
+  std::map<int, std::shared_ptr<LocalPeer>> peers_;
+};
+
+}  // namespace mesh

@@ -1,0 +1,86 @@
+#include "shm/local_peer.h"
+
+#include <poll.h>
+#include <sys/uio.h>
+
+#include <cerrno>
+
+namespace mesh {
+
+LocalPeer::LocalPeer(Connection connection, std::shared_ptr<Arena> own_heap,
+                     std::shared_ptr<Arena::Allocation> own_state,
+                     std::unique_ptr<Arena::Allocation> inbound_ring)
+    : socket_(std::move(connection.socket)),
+      arena_(std::move(connection.arena)),
+      heap_(std::move(connection.heap)),
+      pid_(connection.pid),
+      state_(reinterpret_cast<RankState*>(
+          arena_.at(round_down(connection.state_offset, kPage), sizeof(RankState)))),
+      own_heap_(std::move(own_heap)),
+      own_state_(std::move(own_state)),
+      inbound_ring_(std::move(inbound_ring)) {
+  in = RingReader(inbound_ring_->block.data(), inbound_ring_->block.size() - sizeof(Ring));
+  direct = this;
+}
+
+bool LocalPeer::process_exists() const {
+  pollfd lifeline{socket_.get(), POLLRDHUP, 0};
+  return poll(&lifeline, 1, 0) <= 0;
+}
+
+Fate LocalPeer::fate() {
+  // In this order: a peer that shuts down states its fate before its socket closes.
+  const bool exists = process_exists();
+  const Fate stated = state_->fate.load();
+  return stated == Fate::alive && !exists ? Fate::died : stated;
+}
+
+void LocalPeer::hang_up(Fate own_fate) {
+  reinterpret_cast<RankState*>(own_state_->block.data())->fate.store(own_fate);
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // Before our last look at the rings.
+}
+
+Location LocalPeer::locate(Block own) const {
+  return {reinterpret_cast<uintptr_t>(own.data()),
+          own_heap_->segment().find(own).value_or(Location::kPrivate)};
+}
+
+int LocalPeer::read(const Location& from, size_t offset, Block to) {
+  if (to.empty()) return 0;
+  if (from.shared())
+    return copy_bytes(to.data(), heap_.at(from.heap_offset + offset, to.size()), to.size()), 0;
+  const int code = transfer(false, from.address + offset, to);
+  // Had the peer ended, its pid might by now be a stranger's.
+  return process_exists() ? code : ESRCH;
+}
+
+int LocalPeer::write(const Location& to, size_t offset, Block from) {
+  if (from.empty()) return 0;
+  if (to.shared())
+    return copy_bytes(heap_.at(to.heap_offset + offset, from.size()), from.data(), from.size()), 0;
+  return process_exists() ? transfer(true, to.address + offset, from) : ESRCH;
+}
+
+int LocalPeer::transfer(bool writing, uint64_t address, Block local) {
+  // One call moves at most 2 GiB.
+  while (!local.empty()) {
+    const iovec here{local.data(), local.size()};
+    const iovec there{reinterpret_cast<void*>(address), local.size()};
+    const ssize_t moved =
+        (writing ? process_vm_writev : process_vm_readv)(pid_, &here, 1, &there, 1, 0);
+    if (moved <= 0) return moved < 0 ? errno : EFAULT;
+    address += moved;
+    local = local.subspan(moved);
+  }
+  return 0;
+}
+
+bool LocalPeer::probe(uint64_t address, uint64_t expected) {
+  // The word also proves the pid, which means another process if we are in different containers.
+  uint64_t word = 0;
+  const Block block = std::as_writable_bytes(std::span(&word, 1));
+  return transfer(false, address, block) == 0 && word == expected &&
+         transfer(true, address, block) == 0;
+}
+
+}  // namespace mesh

@@ -1,0 +1,310 @@
+#include "torch/backend.h"
+
+#include <pybind11/functional.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <deque>
+
+#include "torch/backend_work.h"
+#include "torch/bindings.h"
+#include "torch/message_call.h"
+
+namespace mesh {
+namespace {
+
+using c10d::OpType;
+
+// Several collectives that torch asked for in one call.
+class Batch final : public Procedure {
+ public:
+  Signature signature() const override { return calls.front().signature(); }
+  void perform(Steps& steps) override {
+    for (CollectiveCall& call : calls) call.perform(steps);
+  }
+
+  std::deque<CollectiveCall> calls;
+};
+
+Reduction to_reduction(const c10d::ReduceOp& op) {
+  static_assert(int{c10d::ReduceOp::AVG} == static_cast<int>(Reduction::avg) &&
+                int{c10d::ReduceOp::BXOR} == static_cast<int>(Reduction::bxor));
+  if (op.op_ > c10d::ReduceOp::BXOR)
+    fail(Failure::bad_value, "PREMUL_SUM is NCCL's own; multiply first, and then sum");
+  return static_cast<Reduction>(op.op_);
+}
+
+template <class Item>
+Item& only(std::vector<Item>& items) {
+  if (items.size() != 1)
+    fail(Failure::bad_value, "the backend takes one tensor, or one list, per rank, but got ",
+         items.size());
+  return items[0];
+}
+
+void require_same_length(size_t outputs, size_t inputs) {
+  if (outputs != inputs)
+    fail(Failure::bad_value, "got ", outputs, " outputs for ", inputs, " inputs");
+}
+
+Arrays to_arrays(const Backend::Tensors& tensors) { return Arrays(tensors.begin(), tensors.end()); }
+
+Backend::Tensors flatten(const Backend::TensorLists& lists) {
+  Backend::Tensors flat;
+  for (const auto& list : lists) flat.insert(flat.end(), list.begin(), list.end());
+  return flat;
+}
+
+// torch cannot say "no timeout", so init() gives it a century.
+Duration to_duration(std::chrono::milliseconds timeout) {
+  return from_seconds(timeout.count() / 1e3);
+}
+
+}  // namespace
+
+Backend::Backend(std::shared_ptr<Communicator> communicator, std::function<void()> on_shutdown)
+    : c10d::Backend(communicator->group().me, communicator->group().size()),
+      communicator_(std::move(communicator)),
+      on_shutdown_(std::move(on_shutdown)),
+      options_(c10::make_intrusive<Options>(
+          "mesh",
+          std::chrono::duration_cast<std::chrono::milliseconds>(communicator_->timeout()))) {
+  const std::vector<int>& ranks = communicator_->group().ranks;
+  options_->global_ranks_in_group.assign(ranks.begin(), ranks.end());
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  options_->timeout = timeout;
+  communicator_->set_timeout(to_duration(timeout));
+}
+
+void Backend::shutdown() {
+  if (const auto callback = std::exchange(on_shutdown_, nullptr)) callback();
+}
+
+int Backend::checked_member(int64_t member) const {
+  if (member < 0 || member >= size_)
+    fail(Failure::bad_value, "rank ", member, " is out of range: the group has ", size_,
+         " rank(s)");
+  return static_cast<int>(member);
+}
+
+Backend::WorkPtr Backend::message(OpType type, const char* title, Tensors& tensors, int member,
+                                  int tag) {
+  const Group& group = communicator_->group();
+  const int peer = type == OpType::RECVANYSOURCE ? kAnySource : group.ranks[checked_member(member)];
+  const auto direction =
+      type == OpType::SEND ? Request::Direction::send : Request::Direction::receive;
+  PythonCaller caller;
+  const auto request =
+      make_request(caller, direction, group, only(tensors), peer, checked_tag(tag));
+  request->has_timeout = communicator_->timeout() != kForever;
+  auto work = c10::make_intrusive<BackendWork>(rank_, type, title, tensors, tensors, ++sequence_);
+  communicator_->start(caller, request);
+  work->attach(request, communicator_->timeout());
+  return work;
+}
+
+Backend::WorkPtr Backend::send(Tensors& tensors, int dst, int tag) {
+  return message(OpType::SEND, "mesh:send", tensors, dst, tag);
+}
+
+Backend::WorkPtr Backend::recv(Tensors& tensors, int src, int tag) {
+  return message(OpType::RECV, "mesh:recv", tensors, src, tag);
+}
+
+Backend::WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
+  return message(OpType::RECVANYSOURCE, "mesh:recvAnySource", tensors, -1, tag);
+}
+
+template <class CallOptions>
+Backend::WorkPtr Backend::submit(CallInfo info, const CallOptions& options,
+                                 std::unique_ptr<Procedure> procedure) {
+  PythonCaller caller(options.timeout == c10d::kUnsetTimeout ? communicator_->timeout()
+                                                             : to_duration(options.timeout));
+  auto work = c10::make_intrusive<BackendWork>(rank_, info.type, info.title, info.inputs,
+                                               std::move(info.outputs), ++sequence_);
+  if (options.asyncOp) {
+    work->attach(communicator_->start(caller, std::move(procedure)));
+  } else {
+    communicator_->run(caller, *procedure);
+    work->attach(nullptr);
+  }
+  return work;
+}
+
+template <class CallOptions, class Describe>
+Backend::WorkPtr Backend::collective(CallInfo info, const CallOptions& options,
+                                     Describe describe_call) {
+  auto call = std::make_unique<CollectiveCall>(communicator_->group());
+  describe_call(*call);
+  return submit(std::move(info), options, std::move(call));
+}
+
+template <class CallOptions, class Describe>
+Backend::WorkPtr Backend::coalesced(CallInfo info, const CallOptions& options,
+                                    Describe describe_call) {
+  const size_t count = info.inputs.size();
+  if (count == 0) fail(Failure::bad_value, "a coalesced collective needs at least one tensor");
+  auto batch = std::make_unique<Batch>();
+  for (size_t i = 0; i < count; ++i) {
+    CollectiveCall& call = batch->calls.emplace_back(communicator_->group());
+    describe_call(call, i);
+    call.mark_followers(count - 1 - i);
+  }
+  return submit(std::move(info), options, std::move(batch));
+}
+
+Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
+  return collective({OpType::BARRIER, "mesh:barrier", {}, {}}, options,
+                    [](CollectiveCall& call) { call.barrier(); });
+}
+
+// Every timeout of mesh's names all the ranks that are missing.
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) {
+  c10d::BarrierOptions blocking = options;
+  blocking.asyncOp = false;
+  barrier(blocking);
+}
+
+Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return collective({OpType::BROADCAST, "mesh:broadcast", tensors, tensors}, options,
+                    [&](CollectiveCall& call) {
+                      call.broadcast(only(tensors), checked_member(options.rootRank));
+                    });
+}
+
+Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  if (only(tensors).is_sparse()) return allreduce_sparse(tensors, options);
+  return collective(
+      {OpType::ALLREDUCE, "mesh:all_reduce", tensors, tensors}, options,
+      [&](CollectiveCall& call) { call.all_reduce(tensors[0], to_reduction(options.reduceOp)); });
+}
+
+Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
+                                           const c10d::AllreduceOptions& options) {
+  return submit({OpType::_ALLREDUCE_SPARSE, "mesh:sparse_all_reduce", tensors, tensors}, options,
+                make_sparse_all_reduce(only(tensors), to_reduction(options.reduceOp)));
+}
+
+Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
+                                              const c10d::AllreduceCoalescedOptions& options) {
+  return coalesced({OpType::ALLREDUCE_COALESCED, "mesh:all_reduce", tensors, tensors}, options,
+                   [&](CollectiveCall& call, size_t i) {
+                     call.all_reduce(tensors[i], to_reduction(options.reduceOp));
+                   });
+}
+
+Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return collective({OpType::REDUCE, "mesh:reduce", tensors, tensors}, options,
+                    [&](CollectiveCall& call) {
+                      call.reduce(only(tensors), checked_member(options.rootRank),
+                                  to_reduction(options.reduceOp));
+                    });
+}
+
+Backend::WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
+                                    const c10d::AllgatherOptions& options) {
+  return collective(
+      {OpType::ALLGATHER, "mesh:all_gather", inputs, only(outputs)}, options,
+      [&](CollectiveCall& call) { call.all_gather(to_arrays(outputs[0]), only(inputs)); });
+}
+
+Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                          const c10d::AllgatherOptions& options) {
+  return collective({OpType::_ALLGATHER_BASE, "mesh:all_gather", {input}, {output}}, options,
+                    [&](CollectiveCall& call) { call.all_gather_single(output, input); });
+}
+
+Backend::WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                              const c10d::AllgatherOptions& options) {
+  // Here the outer list is by member.
+  for (const Tensors& list : outputs) require_same_length(list.size(), inputs.size());
+  return coalesced({OpType::ALLGATHER_COALESCED, "mesh:all_gather", inputs, flatten(outputs)},
+                   options, [&](CollectiveCall& call, size_t i) {
+                     Arrays column;
+                     for (const Tensors& list : outputs) column.emplace_back(list[i]);
+                     call.all_gather(column, inputs[i]);
+                   });
+}
+
+Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                          const c10d::AllgatherOptions& options) {
+  require_same_length(outputs.size(), inputs.size());
+  return coalesced(
+      {OpType::COALESCED, "mesh:all_gather", inputs, outputs}, options,
+      [&](CollectiveCall& call, size_t i) { call.all_gather_single(outputs[i], inputs[i]); });
+}
+
+Backend::WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs,
+                                 const c10d::GatherOptions& options) {
+  const Tensors list = flatten(outputs);
+  return collective({OpType::GATHER, "mesh:gather", inputs, list}, options,
+                    [&](CollectiveCall& call) {
+                      call.gather(only(inputs), to_arrays(list), checked_member(options.rootRank));
+                    });
+}
+
+Backend::WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
+                                  const c10d::ScatterOptions& options) {
+  const Tensors list = flatten(inputs);
+  return collective(
+      {OpType::SCATTER, "mesh:scatter", list, outputs}, options, [&](CollectiveCall& call) {
+        call.scatter(only(outputs), to_arrays(list), checked_member(options.rootRank));
+      });
+}
+
+Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                         const c10d::ReduceScatterOptions& options) {
+  return collective({OpType::REDUCE_SCATTER, "mesh:reduce_scatter", only(inputs), outputs}, options,
+                    [&](CollectiveCall& call) {
+                      call.reduce_scatter(only(outputs), to_arrays(inputs[0]),
+                                          to_reduction(options.reduceOp));
+                    });
+}
+
+Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                               const c10d::ReduceScatterOptions& options) {
+  return collective({OpType::_REDUCE_SCATTER_BASE, "mesh:reduce_scatter", {input}, {output}},
+                    options, [&](CollectiveCall& call) {
+                      call.reduce_scatter_single(output, input, to_reduction(options.reduceOp));
+                    });
+}
+
+Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
+    Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
+  require_same_length(outputs.size(), inputs.size());
+  return coalesced({OpType::COALESCED, "mesh:reduce_scatter", inputs, outputs}, options,
+                   [&](CollectiveCall& call, size_t i) {
+                     call.reduce_scatter_single(outputs[i], inputs[i],
+                                                to_reduction(options.reduceOp));
+                   });
+}
+
+Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
+                                   const c10d::AllToAllOptions& options) {
+  return collective(
+      {OpType::ALLTOALL, "mesh:all_to_all", inputs, outputs}, options,
+      [&](CollectiveCall& call) { call.all_to_all(to_arrays(outputs), to_arrays(inputs)); });
+}
+
+Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                        std::vector<int64_t>& output_splits,
+                                        std::vector<int64_t>& input_splits,
+                                        const c10d::AllToAllOptions& options) {
+  return collective({OpType::ALLTOALL_BASE, "mesh:all_to_all", {input}, {output}}, options,
+                    [&](CollectiveCall& call) {
+                      call.all_to_all_single(output, input, output_splits, input_splits);
+                    });
+}
+
+void bind_backend(py::module_& module) {
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def(py::init(
+          [](std::shared_ptr<Communicator> communicator, std::function<void()> on_shutdown) {
+            return c10::make_intrusive<Backend>(std::move(communicator), std::move(on_shutdown));
+          }))
+      .def_property_readonly("communicator", &Backend::communicator)
+      .def_property_readonly("options", &Backend::getBackendOptions);
+}
+
+}  // namespace mesh

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "torch/collective_call.h"
+
+namespace mesh {
+
+// The torch.distributed backend "mesh": a thin caller of one communicator.
+class Backend final : public c10d::Backend {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+  using TensorLists = std::vector<Tensors>;
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+  // `on_shutdown` runs when torch destroys the group.
+  Backend(std::shared_ptr<Communicator> communicator, std::function<void()> on_shutdown);
+
+  const std::string getBackendName() const override { return "mesh"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override {
+    return sequence_.load(std::memory_order_relaxed);
+  }
+  void shutdown() override;
+  void abort() override { shutdown(); }
+
+  const std::shared_ptr<Communicator>& communicator() const { return communicator_; }
+
+  WorkPtr send(Tensors& tensors, int dst, int tag) override;
+  WorkPtr recv(Tensors& tensors, int src, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override;
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
+                  const c10d::ScatterOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                        std::vector<int64_t>& input_splits,
+                        const c10d::AllToAllOptions& options) override;
+
+ private:
+  struct CallInfo {
+    c10d::OpType type;
+    const char* title;  // For the profiler.
+    const Tensors& inputs;
+    Tensors outputs;
+  };
+
+  template <class CallOptions>
+  WorkPtr submit(CallInfo info, const CallOptions& options, std::unique_ptr<Procedure> procedure);
+  template <class CallOptions, class Describe>
+  WorkPtr collective(CallInfo info, const CallOptions& options, Describe describe_call);
+  // One collective for each input, run together.
+  template <class CallOptions, class Describe>
+  WorkPtr coalesced(CallInfo info, const CallOptions& options, Describe describe_call);
+  WorkPtr message(c10d::OpType type, const char* title, Tensors& tensors, int member, int tag);
+  int checked_member(int64_t member) const;
+
+  const std::shared_ptr<Communicator> communicator_;
+  std::function<void()> on_shutdown_;
+  c10::intrusive_ptr<Options> options_;
+  std::atomic<uint64_t> sequence_{0};
+};
+
+}  // namespace mesh

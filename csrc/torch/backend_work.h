@@ -1,0 +1,97 @@
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "comm/communicator.h"
+#include "torch/python_caller.h"
+
+namespace mesh {
+
+// A call of the backend, as torch sees it. Without attached work it is one that ran at once.
+class BackendWork final : public c10d::Work {
+ public:
+  BackendWork(int rank, c10d::OpType type, const char* title, const std::vector<at::Tensor>& inputs,
+              std::vector<at::Tensor> outputs, uint64_t sequence)
+      : c10d::Work(rank, type, at::hasCallbacks() ? title : nullptr,
+                   at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
+        outputs_(std::move(outputs)),
+        sequence_(sequence) {}
+
+  // For a message, `patience` is the group's timeout, which torch counts from the call of wait().
+  void attach(std::shared_ptr<mesh::Work> work, Duration patience = kForever) {
+    work_ = std::move(work);
+    patience_ = patience;
+    if (!recordFunctionEndCallback_) return;
+    auto end_profiling = std::exchange(recordFunctionEndCallback_, nullptr);
+    work_ ? work_->then(std::move(end_profiling)) : end_profiling();
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    if (!work_) return true;
+    const bool own_timeout = timeout != kNoTimeout;
+    PythonCaller caller(own_timeout ? from_seconds(timeout.count() / 1e3) : patience_);
+    // dist.recv is irecv and wait. Left posted, it would swallow the next receive's message.
+    const auto give_up = [&] {
+      if (!own_timeout)
+        work_->cancel(std::make_exception_ptr(
+            Error(Failure::other, "an earlier wait() gave up on this call")));
+    };
+    try {
+      work_->wait(caller);
+    } catch (const Error&) {
+      give_up();
+      if (!work_->done() || work_->error()) throw;
+    } catch (...) {
+      give_up();
+      throw;
+    }
+    return true;
+  }
+
+  bool isCompleted() override {
+    PythonCaller caller;
+    return !work_ || work_->poll(caller);
+  }
+  bool isSuccess() const override { return !exception(); }
+  std::exception_ptr exception() const override { return work_ ? work_->error() : nullptr; }
+  uint64_t getSequencenumber() const override { return sequence_; }
+  std::vector<at::Tensor> result() override { return outputs_; }
+  void abort() override {
+    if (work_)
+      work_->cancel(std::make_exception_ptr(Error(Failure::other, "this call was aborted")));
+  }
+
+  int sourceRank() const override {
+    const auto* request = dynamic_cast<const Request*>(work_.get());
+    if (!request || !request->done() || request->source < 0)
+      fail(Failure::other, "only a receive that has succeeded has a source");
+    const std::vector<int>& ranks = request->group->ranks;
+    return static_cast<int>(std::ranges::find(ranks, request->source) - ranks.begin());
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    std::unique_lock lock(mutex_);
+    if (future_) return future_;
+    const auto future = future_ =
+        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    lock.unlock();
+    // The callback belongs to the work, so a plain pointer to that is enough.
+    auto complete = [future, outputs = outputs_, work = work_.get()] {
+      work && work->error() ? future->setError(work->error())
+                            : future->markCompleted(c10::IValue(outputs));
+    };
+    work_ ? work_->then(std::move(complete)) : complete();
+    return future;
+  }
+
+ private:
+  std::shared_ptr<mesh::Work> work_;
+  Duration patience_ = kForever;
+  const std::vector<at::Tensor> outputs_;
+  const uint64_t sequence_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
+};
+
+}  // namespace mesh

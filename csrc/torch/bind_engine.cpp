@@ -1,0 +1,187 @@
+// The engine, its errors and its work handles, as Python sees them.
+
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include "torch/arguments.h"
+#include "torch/bindings.h"
+#include "torch/python_caller.h"
+
+namespace mesh {
+namespace {
+
+void set_python_error(const Error& error) {
+  if (error.failure == Failure::bad_type) return PyErr_SetString(PyExc_TypeError, error.what());
+  if (error.failure == Failure::bad_value) return PyErr_SetString(PyExc_ValueError, error.what());
+  const py::module_ errors = py::module_::import("mesh._errors");
+  const py::object raised =
+      error.failure == Failure::peer_died  ? errors.attr("PeerDiedError")(error.what(), error.rank)
+      : error.failure == Failure::mismatch ? errors.attr("MismatchError")(error.what())
+      : error.failure == Failure::timeout  ? errors.attr("MeshTimeoutError")(error.what())
+                                           : errors.attr("MeshError")(error.what());
+  PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());
+}
+
+struct WorkHandle {
+  std::shared_ptr<Work> work;
+  py::object outputs;
+  py::object future;
+
+  void wait(py::handle timeout) {
+    PythonCaller caller(to_timeout(timeout.ptr(), kForever));
+    work->wait(caller);
+  }
+
+  bool is_completed() {
+    PythonCaller caller;
+    return work->poll(caller);
+  }
+
+  py::list result() const {
+    if (outputs.is_none()) return py::list();
+    return py::isinstance<py::list>(outputs) || py::isinstance<py::tuple>(outputs)
+               ? py::list(outputs)
+               : py::list(py::make_tuple(outputs));
+  }
+
+  py::object get_future() {
+    if (future) return future;
+    future = py::module_::import("torch.futures").attr("Future")();
+    // The callback belongs to the work, so a plain pointer to that is enough.
+    work->then([work = work.get(), future = hold(future.ptr()), value = hold(result().ptr())] {
+      const Gil gil;
+      try {
+        const py::handle target(future.get());
+        work->error() ? target.attr("set_exception")(to_python(work->error()))
+                      : target.attr("set_result")(py::handle(value.get()));
+      } catch (py::error_already_set& error) {
+        error.discard_as_unraisable("completing a future of mesh");
+      }
+    });
+    return future;
+  }
+
+  int source_rank() const {
+    const auto* request = dynamic_cast<const Request*>(work.get());
+    if (!request || request->is_send() || !request->done() || request->error()) {
+      fail(Failure::other, "only a receive that has succeeded has a source");
+    }
+    return request->source;
+  }
+};
+
+Settings to_settings(py::handle settings, bool crowded) {
+  const py::object tuning = settings.attr("tuning");
+  const auto size = [&](const char* name) { return tuning.attr(name).cast<uint64_t>(); };
+  return {{size("ring_bytes"), size("eager_bytes"), size("frame_bytes"), size("chunk_bytes"),
+           size("stage_bytes"), size("slice_bytes"), size("direct_bytes"), size("shared_bytes")},
+          settings.attr("buffer_limit").cast<uint64_t>(),
+          settings.attr("direct_copy").cast<bool>(),
+          crowded};
+}
+
+std::shared_ptr<Engine> start_engine(int rank, int world_size,
+                                     const std::map<int, py::object>& sockets, py::handle settings,
+                                     bool crowded, double timeout) {
+  std::map<int, Descriptor> descriptors;
+  for (const auto& [peer, socket] : sockets)
+    descriptors[peer] = Descriptor(socket.attr("detach")().cast<int>());
+  const Settings converted = to_settings(settings, crowded);
+  PythonCaller caller(from_seconds(timeout));
+  return std::make_shared<Engine>(rank, world_size, std::move(descriptors), converted, caller);
+}
+
+}  // namespace
+
+void raise_in_python() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    set_python_error(error);
+  } catch (...) {
+    py::detail::try_translate_exceptions();
+  }
+}
+
+py::object to_python(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const std::exception&) {
+    raise_in_python();
+  }
+  return py::error_already_set().value();
+}
+
+void bind_errors(py::module_&) {
+  // Not module-local, so that our errors keep their class when they pass through torch.distributed.
+  py::register_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const Error& error) {
+      set_python_error(error);
+    }
+  });
+}
+
+py::object wrap_work(std::shared_ptr<Work> work, PyObject* outputs) {
+  if (!work) return py::none();
+  return py::cast(WorkHandle{std::move(work), py::reinterpret_borrow<py::object>(outputs), {}});
+}
+
+void bind_work(py::module_& module) {
+  py::class_<WorkHandle>(module, "Work",
+                         "An asynchronous call. It finishes whether or not anybody waits for it.")
+      .def(
+          "wait", [](WorkHandle& handle, py::handle timeout) { return handle.wait(timeout), true; },
+          py::arg("timeout") = py::none(),
+          "Wait for the end, and raise the call's error if it failed. After a timeout the call "
+          "goes on.")
+      .def("is_completed", &WorkHandle::is_completed,
+           "Whether the call has ended, in success or in an error.")
+      .def("get_future", &WorkHandle::get_future, "A torch future of the list of output tensors.")
+      .def(
+          "result", [](WorkHandle& handle) { return handle.wait(py::none()), handle.result(); },
+          "Wait, and return the output tensors.")
+      .def("source_rank", &WorkHandle::source_rank,
+           "The global rank whose message a finished irecv got.");
+}
+
+void bind_engine(py::module_& module) {
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
+      .def_property_readonly("ranks", [](const Communicator& self) { return self.group().ranks; })
+      .def_property_readonly("me", [](const Communicator& self) { return self.group().me; })
+      .def_property_readonly("size", [](const Communicator& self) { return self.group().size(); })
+      .def("root",
+           [](const Communicator& self, py::handle rank, py::handle group_rank, const char* name) {
+             return to_root(self, rank.ptr(), group_rank.ptr(), name);
+           })
+      .def_property_readonly("timeout",
+                             [](const Communicator& self) { return to_seconds(self.timeout()); })
+      .def("close", [](Communicator& self, double linger) {
+        PythonCaller caller(from_seconds(linger));
+        self.engine().close(self, caller);
+      });
+
+  py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
+      .def(py::init(&start_engine))
+      .def("open",
+           [](Engine& self, uint64_t context, std::vector<int> ranks, double timeout) {
+             return self.open(context, std::move(ranks), from_seconds(timeout));
+           })
+      .def("copies_directly",
+           [](const Engine& self, int rank) {
+             return self.host().peers().at(rank)->copies_directly;
+           })
+      .def("shutdown", [](Engine& self, double linger, bool crashed) {
+        PythonCaller caller(from_seconds(linger));
+        return self.shutdown(caller, crashed ? Fate::crashed : Fate::shut_down);
+      });
+
+  module.def("set_world", &set_world, py::arg("world").none(), py::arg("resolve"));
+  module.def("communicator", [](py::handle group, const char* function) {
+    return to_communicator(group.ptr(), function);
+  });
+  module.def("simd", [] { return name_of(best_simd()); });
+}
+
+}  // namespace mesh

@@ -1,0 +1,206 @@
+#include "torch/arguments.h"
+#include "torch/bindings.h"
+#include "torch/message_call.h"
+#include "torch/python_caller.h"
+
+namespace mesh {
+namespace {
+
+using Direction = Request::Direction;
+
+// Where a message goes to, or comes from. `communicator` is null if this rank is no member.
+struct Route {
+  Route(const Invocation& invocation, Direction direction, PyObject* group, PyObject* rank,
+        PyObject* group_rank, PyObject* tag_object, PyObject* timeout_object)
+      : communicator(to_communicator(group, invocation.parameters.function())),
+        direction(direction) {
+    if (!communicator) return;
+    const auto member = direction == Direction::send
+                            ? to_required_member(*communicator, rank, group_rank, "dst")
+                            : to_member(*communicator, rank, group_rank, "src");
+    if (member) peer = communicator->group().ranks[*member];
+    tag = to_tag(tag_object);
+    timeout = to_timeout(timeout_object, communicator->timeout());
+  }
+
+  Request request(DType dtype, Block data) const {
+    return {direction, communicator->group(), peer, tag, dtype, data};
+  }
+
+  std::shared_ptr<Communicator> communicator;
+  Direction direction;
+  int peer = kAnySource;
+  int tag = 0;
+  Duration timeout = kForever;
+};
+
+void gather(Caller& caller, Operand& operand) {
+  caller.before_copy(operand.block().size());
+  operand.gather_inputs();
+}
+
+template <bool kObject>
+py::object send(const Invocation& invocation) {
+  const auto [tensor, dst, group, tag, group_dst, timeout] = invocation.bind<6>();
+  const Route route(invocation, Direction::send, group, dst, group_dst, tag, timeout);
+  if (route.communicator) {
+    Operand operand(tensor, Use::read, "tensor");
+    Request request = route.request(kObject ? DType::object : operand.dtype(), operand.block());
+    PythonCaller caller(route.timeout);
+    gather(caller, operand);
+    route.communicator->run(caller, request);
+  }
+  return py::none();
+}
+
+py::object recv(const Invocation& invocation) {
+  const auto [tensor, src, group, tag, group_src, timeout] = invocation.bind<6>();
+  const Route route(invocation, Direction::receive, group, src, group_src, tag, timeout);
+  if (!route.communicator) return py::int_(-1);
+  Operand operand(tensor, Use::write, "tensor");
+  Request request = route.request(operand.dtype(), operand.block());
+  {
+    PythonCaller caller(route.timeout);
+    route.communicator->run(caller, request);
+    operand.scatter_outputs();
+  }
+  return py::int_(request.source);
+}
+
+py::object recv_pickle(const Invocation& invocation) {
+  const auto [src, group, tag, group_src, timeout] = invocation.bind<5>();
+  const Route route(invocation, Direction::receive, group, src, group_src, tag, timeout);
+  if (!route.communicator) return py::make_tuple(py::none(), -1);
+  Request request = route.request(DType::object, {});
+  {
+    PythonCaller caller(route.timeout);
+    route.communicator->run(caller, request);
+  }
+  return py::make_tuple(std::move(request.object), request.source);
+}
+
+template <Direction kDirection, bool kObject = false>
+py::object start(const Invocation& invocation) {
+  const auto [tensor, rank, group, tag, group_rank, timeout] = invocation.bind<6>();
+  const Route route(invocation, kDirection, group, rank, group_rank, tag, timeout);
+  if (!route.communicator) return py::none();
+  std::shared_ptr<Request> request;
+  {
+    PythonCaller caller(route.timeout);
+    request = make_request(caller, kDirection, route.communicator->group(), tensor, route.peer,
+                           route.tag, kObject);
+    route.communicator->start(caller, request);
+  }
+  return wrap_work(std::move(request), kDirection == Direction::receive ? tensor : Py_None);
+}
+
+py::object sendrecv(const Invocation& invocation) {
+  const auto [send_tensor, dst, recv_tensor, src, group, tag, timeout] = invocation.bind<7>();
+  const Route to(invocation, Direction::send, group, dst, Py_None, tag, timeout);
+  if (!to.communicator) return py::int_(-1);
+  const Route from(invocation, Direction::receive, group, src, Py_None, tag, timeout);
+  Operand outgoing(send_tensor, Use::read, "send_tensor");
+  Operand incoming(recv_tensor, Use::write, "recv_tensor");
+  const Bytes snapshot(overlap(outgoing.block(), incoming.block()) ? outgoing.block().size() : 0);
+  Request send =
+      to.request(outgoing.dtype(), snapshot.size() ? snapshot.block() : outgoing.block());
+  Request receive = from.request(incoming.dtype(), incoming.block());
+  {
+    PythonCaller caller(to.timeout);
+    gather(caller, outgoing);
+    copy_bytes(snapshot.data(), outgoing.block().data(), snapshot.size());
+    // A message that was received is not lost because the send failed.
+    const auto keep_received = [&] {
+      if (receive.done() && !receive.error()) incoming.scatter_outputs();
+    };
+    try {
+      to.communicator->run(caller, send, &receive);
+    } catch (const Error&) {
+      keep_received();
+      throw;
+    }
+    keep_received();
+  }
+  return py::int_(receive.source);
+}
+
+py::object start_batch(const Invocation& invocation) {
+  struct Entry {
+    Route route;
+    PyObject* outputs;
+    std::shared_ptr<Request> request;
+  };
+  std::vector<Entry> entries;
+  const py::list operations = py::reinterpret_borrow<py::list>(invocation.bind<1>()[0]);
+  // All are checked before any starts.
+  for (const py::handle operation : operations) {
+    const auto [sends, tensor, peer, group, tag] =
+        operation.cast<std::tuple<bool, py::handle, py::handle, py::handle, py::handle>>();
+    const Route route(invocation, sends ? Direction::send : Direction::receive, group.ptr(),
+                      peer.ptr(), Py_None, tag.ptr(), Py_None);
+    if (!route.communicator) continue;
+    PythonCaller caller;
+    entries.push_back({route, sends ? Py_None : tensor.ptr(),
+                       make_request(caller, route.direction, route.communicator->group(),
+                                    tensor.ptr(), route.peer, route.tag)});
+  }
+  py::list works;
+  for (const Entry& entry : entries) {
+    {
+      PythonCaller caller(entry.route.timeout);
+      entry.route.communicator->start(caller, entry.request);
+    }
+    works.append(wrap_work(entry.request, entry.outputs));
+  }
+  return works;
+}
+
+py::object probe(const Invocation& invocation) {
+  const auto [src, group, tag, group_src] = invocation.bind<4>();
+  const Route route(invocation, Direction::receive, group, src, group_src, tag, Py_None);
+  int sender = -1;
+  if (route.communicator) {
+    PythonCaller caller;
+    sender = route.communicator->probe(caller, route.peer, route.tag);
+  }
+  return sender < 0 ? py::object(py::none()) : py::int_(sender);
+}
+
+}  // namespace
+
+void bind_messages(py::module_& module) {
+  py::class_<Bytes>(module, "Bytes", py::buffer_protocol()).def_buffer([](Bytes& bytes) {
+    return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.data()),
+                           static_cast<py::ssize_t>(bytes.size()));
+  });
+
+  define<send<false>>(
+      module,
+      "send(tensor, dst=None, group=None, tag=0, group_dst=None, *, timeout=None)\n--\n\n"
+      "Send a tensor to the global rank dst. On return the tensor may be reused.");
+  define<recv>(module,
+               "recv(tensor, src=None, group=None, tag=0, group_src=None, *, timeout=None)\n--\n\n"
+               "Receive into a tensor from the global rank src, or from any. Returns the sender.");
+  define<start<Direction::send>>(
+      module,
+      "isend(tensor, dst=None, group=None, tag=0, group_dst=None, *, timeout=None)\n--\n\n"
+      "Start a send. Leave the tensor alone until the returned Work has ended.");
+  define<start<Direction::receive>>(
+      module,
+      "irecv(tensor, src=None, group=None, tag=0, group_src=None, *, timeout=None)\n--\n\n"
+      "Start a receive, and return its Work.");
+  define<sendrecv>(
+      module,
+      "sendrecv(send_tensor, dst, recv_tensor, src, group=None, tag=0, *, timeout=None)\n--\n\n"
+      "Send and receive at once; the two may be one tensor. Returns the sender.");
+  define<probe>(module,
+                "probe(src=None, group=None, tag=0, group_src=None)\n--\n\n"
+                "The rank whose message recv would get now, or None. Never waits.");
+  define<start_batch>(module, "batch_isend_irecv(operations)\n--\n\n");
+  define<send<true>>(module, "send_object(pickle, dst, group, tag, group_dst, timeout)\n--\n\n");
+  define<start<Direction::send, true>>(
+      module, "isend_object(pickle, dst, group, tag, group_dst, timeout)\n--\n\n");
+  define<recv_pickle>(module, "recv_object(src, group, tag, group_src, timeout)\n--\n\n");
+}
+
+}  // namespace mesh

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+
+#include "core/work.h"
+
+namespace mesh {
+
+// Each adds one part of the module mesh._C.
+void bind_errors(pybind11::module_& module);
+void bind_engine(pybind11::module_& module);
+void bind_work(pybind11::module_& module);
+void bind_messages(pybind11::module_& module);
+void bind_collectives(pybind11::module_& module);
+void bind_tensors(pybind11::module_& module);
+void bind_backend(pybind11::module_& module);
+
+// The handle that Python gets. `outputs`, one or a list of them, is its future's value.
+pybind11::object wrap_work(std::shared_ptr<Work> work, PyObject* outputs);
+
+// The Python exception for a C++ one.
+pybind11::object to_python(std::exception_ptr error);
+
+}  // namespace mesh

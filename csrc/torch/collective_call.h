@@ -1,0 +1,88 @@
+#pragma once
+
+#include <c10/util/ArrayRef.h>
+#include <c10/util/SmallVector.h>
+
+#include "comm/communicator.h"
+#include "torch/operand.h"
+
+namespace mesh {
+
+using Arrays = c10::SmallVector<Array, 8>;
+
+// Checks a collective's arguments and turns them into blocks. Call one of the named methods, once.
+// Roots are indices into the group.
+class CollectiveCall final : public Procedure {
+ public:
+  explicit CollectiveCall(const Group& group) : members_(group.size()), me_(group.me) {}
+  CollectiveCall(const CollectiveCall&) = delete;
+
+  void barrier();
+  void broadcast(Array tensor, int root);
+  void all_reduce(Array tensor, Reduction reduction);
+  void reduce(Array tensor, int root, Reduction reduction);
+  void all_gather(const Arrays& outputs, Array input);
+  void all_gather_single(Array output, Array input);
+  void gather(Array input, const Arrays& outputs, int root);
+  void scatter(Array output, const Arrays& inputs, int root);
+  void reduce_scatter(Array output, const Arrays& inputs, Reduction reduction);
+  void reduce_scatter_single(Array output, Array input, Reduction reduction);
+  void all_to_all(const Arrays& outputs, const Arrays& inputs);
+  // No splits means equal ones.
+  void all_to_all_single(Array output, Array input, c10::IntArrayRef output_splits,
+                         c10::IntArrayRef input_splits);
+
+  // Makes this call differ from one that is followed by another number of calls in its batch.
+  void mark_followers(size_t count) { collective_.signature.digest += count; }
+
+  void mark_purpose(Purpose purpose, int root = -1, uint64_t detail = 0) {
+    collective_.signature.purpose = purpose;
+    if (root >= 0) collective_.signature.root = root;
+    collective_.signature.digest += detail;
+  }
+
+  Signature signature() const override { return collective_.signature; }
+  void perform(Steps& steps) override;
+
+ private:
+  using Blocks = c10::SmallVector<Block, 8>;
+
+  const Operand& add(Array array, Use use, const char* name);
+  void add_list(Blocks& blocks, const Arrays& arrays, Use use, const char* name);
+  void add_root_list(Blocks& blocks, const Arrays& arrays, Use use, const char* name, int root,
+                     Block like);
+  void add_parts(Blocks& blocks, Block whole, const char* whole_name, Block part,
+                 const char* part_name);
+  void add_splits(Blocks& blocks, const Operand& whole, c10::IntArrayRef splits, const char* name);
+  void require_size(Block block, const char* name, Block like, const char* like_name) const;
+  void seal(Kind kind, int root = -1, Reduction reduction = Reduction::none);
+
+  const int members_;
+  const int me_;
+  c10::SmallVector<Operand, 2> operands_;
+  Blocks inputs_, outputs_;
+  std::vector<Block> overlapped_inputs_;  // Copied into `snapshot_`, since outputs overlap them.
+  Bytes snapshot_;
+  Collective collective_{};
+};
+
+// Runs the collective that `describe_call` sets up, or starts it and returns its work.
+template <class Describe>
+std::shared_ptr<Work> perform(Communicator& communicator, Caller& caller, bool asynchronous,
+                              Describe describe_call) {
+  if (asynchronous) {
+    auto call = std::make_unique<CollectiveCall>(communicator.group());
+    describe_call(*call);
+    return communicator.start(caller, std::move(call));
+  }
+  CollectiveCall call(communicator.group());
+  describe_call(call);
+  communicator.run(caller, call);
+  return nullptr;
+}
+
+// all_reduce of a sparse COO tensor, in place.
+std::unique_ptr<Procedure> make_sparse_all_reduce(const at::TensorBase& tensor,
+                                                  Reduction reduction);
+
+}  // namespace mesh

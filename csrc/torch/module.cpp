@@ -1,0 +1,11 @@
+#include "torch/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  mesh::bind_errors(module);
+  mesh::bind_engine(module);
+  mesh::bind_work(module);
+  mesh::bind_messages(module);
+  mesh::bind_collectives(module);
+  mesh::bind_tensors(module);
+  mesh::bind_backend(module);
+}

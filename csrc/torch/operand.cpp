@@ -1,0 +1,213 @@
+#include "torch/operand.h"
+
+#include <ATen/core/TensorBase.h>
+
+#include <array>
+#include <bit>
+#include <optional>
+#include <string_view>
+
+#include "core/error.h"
+#include "torch/python_caller.h"
+
+namespace mesh {
+namespace {
+
+using DTypeTable = std::array<DType, static_cast<size_t>(c10::ScalarType::NumOptions)>;
+
+// By name, so that no list here has to follow torch's enumeration.
+DTypeTable match_dtypes() {
+  DTypeTable table;
+  table.fill(DType::object);
+  for (size_t theirs = 0; theirs < static_cast<size_t>(c10::ScalarType::Undefined); ++theirs) {
+    const std::string name(c10::getDtypeNames(static_cast<c10::ScalarType>(theirs)).first);
+    for (size_t ours = 0; ours < std::size(kDTypes); ++ours) {
+      if (name == kDTypes[ours].name) table[theirs] = static_cast<DType>(ours);
+    }
+  }
+  return table;
+}
+
+const DTypeTable kFromTorch = match_dtypes();
+
+// From a format of Python's struct module.
+std::optional<DType> dtype_of_format(std::string_view format, size_t bytes) {
+  constexpr char kNativeOrder = std::endian::native == std::endian::little ? '<' : '>';
+  if (format.starts_with('@') || format.starts_with('=') || format.starts_with(kNativeOrder))
+    format.remove_prefix(1);
+  if (format == "Zf") return DType::complex64;
+  if (format == "Zd") return DType::complex128;
+  if (format.size() != 1) return std::nullopt;
+  const auto sized = [&](DType smallest) {
+    return static_cast<DType>(static_cast<int>(smallest) + std::countr_zero(bytes));
+  };
+  switch (format[0]) {
+    case 'f': return DType::float32;
+    case 'd': return DType::float64;
+    case 'e': return DType::float16;
+    case '?': return DType::boolean;
+    case 'b':
+    case 'h':
+    case 'i':
+    case 'l':
+    case 'q':
+    case 'n': return sized(DType::int8);
+    case 'B':
+    case 'H':
+    case 'I':
+    case 'L':
+    case 'Q':
+    case 'N': return sized(DType::uint8);
+    default: return std::nullopt;
+  }
+}
+
+bool is_complex(DType dtype) { return dtype >= DType::complex32 && dtype <= DType::complex128; }
+
+bool is_aligned(const void* data, DType dtype) {
+  const size_t alignment = size_of(dtype) / (is_complex(dtype) ? 2 : 1);
+  return (reinterpret_cast<uintptr_t>(data) & (alignment - 1)) == 0;
+}
+
+[[noreturn]] void refuse(const at::TensorBase& tensor, const char* name) {
+  if (tensor.key_set().has(c10::DispatchKey::Python)) {
+    fail(Failure::bad_type, "'", name,
+         "' is a tensor subclass without memory of its own, such as a DTensor; pass its local "
+         "tensor");
+  }
+  if (!tensor.is_cpu())
+    fail(Failure::bad_value, "'", name, "' is on the device ", tensor.device(),
+         "; mesh moves CPU tensors");
+  fail(Failure::bad_type, "'", name,
+       "' is not a dense tensor; convert it with to_dense(), or send it as an object");
+}
+
+}  // namespace
+
+DType dtype_of(c10::ScalarType type) {
+  const DType dtype = kFromTorch[static_cast<size_t>(type)];
+  if (dtype == DType::object)
+    fail(Failure::bad_type, "this version of mesh does not know the dtype ", type);
+  return dtype;
+}
+
+bool Array::is_sparse() const { return tensor && tensor->is_sparse(); }
+
+Operand::Operand(Array array, Use use, const char* name) : use_(use) {
+  array.tensor ? from_tensor(*array.tensor, name) : from_buffer(array.object, name);
+}
+
+void Operand::from_tensor(const at::TensorBase& tensor, const char* name) {
+  constexpr c10::DispatchKeySet kNotPlain(
+      {c10::DispatchKey::Python, c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr,
+       c10::DispatchKey::NestedTensor, c10::DispatchKey::MkldnnCPU, c10::DispatchKey::ZeroTensor});
+  if (!tensor.is_cpu() || tensor.key_set().has_any(kNotPlain) || !tensor.has_storage())
+    refuse(tensor, name);
+  dtype_ = dtype_of(tensor.scalar_type());
+  storage_ = tensor.storage();
+  const size_t element = size_of(dtype_);
+  const size_t bytes = tensor.numel() * element;
+  if (tensor.dim() != 0) rows_ = tensor.sizes()[0];
+  if (bytes == 0) return;
+  // Asking for mutable data ends copy-on-write sharing, so only an output does.
+  const void* start = use_ == Use::read ? storage_.data() : storage_.mutable_data();
+  const size_t offset = tensor.storage_offset() * element;
+  size_t extent = bytes;
+  const bool contiguous = tensor.is_contiguous();
+  if (!contiguous) {
+    extent = element;
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+      extent += (tensor.size(dim) - 1) * tensor.stride(dim) * element;
+  }
+  if (offset + extent > storage_.nbytes()) {
+    fail(Failure::bad_value, "'", name,
+         "' has a storage that was freed or is too small for its shape");
+  }
+  block_ = {static_cast<std::byte*>(const_cast<void*>(start)) + offset, bytes};
+  if (contiguous && !tensor.is_conj() && !tensor.is_neg() && is_aligned(block_.data(), dtype_))
+    return;
+
+  if (tensor.is_neg() && !(dtype_ >= DType::float16 && dtype_ <= DType::complex128)) {
+    fail(Failure::bad_type, "'", name, "' is a lazily negated view; call resolve_neg() on it");
+  }
+  Strided layout(block_.data(), element);
+  for (int64_t dim = tensor.dim(); dim-- > 0;)
+    layout.add_outer(tensor.size(dim), tensor.stride(dim) * static_cast<int64_t>(element));
+  use_packing(std::move(layout), name);
+  packing_->conjugated = tensor.is_conj();
+  packing_->negated = tensor.is_neg();
+}
+
+void Operand::from_buffer(PyObject* object, const char* name) {
+  if (!PyObject_CheckBuffer(object)) {
+    fail(Failure::bad_type, "'", name, "' must be a tensor or a NumPy array, not ",
+         Py_TYPE(object)->tp_name,
+         ". Other values travel with send_object and the *_object collectives");
+  }
+  struct Owned : Py_buffer {
+    Owned() : Py_buffer{} {}
+    ~Owned() {
+      if (!obj || !Py_IsInitialized()) return;
+      const Gil gil;
+      PyBuffer_Release(this);
+    }
+  };
+  buffer_ = std::make_shared<Owned>();
+  Py_buffer& view = *buffer_;
+  std::optional<DType> dtype;
+  if (PyObject_GetBuffer(object, &view, PyBUF_RECORDS_RO) == 0) {
+    dtype = dtype_of_format(view.format ? view.format : "B", view.itemsize);
+  } else {
+    PyErr_Clear();
+  }
+  if (!dtype)
+    fail(Failure::bad_type, "'", name,
+         "' has a dtype or byte order that torch does not have; convert it, or send it as an "
+         "object");
+  if (view.readonly && use_ != Use::read)
+    fail(Failure::bad_value, "'", name, "' is read-only, but this call writes to it");
+  dtype_ = *dtype;
+  block_ = {static_cast<std::byte*>(view.buf), static_cast<size_t>(view.len)};
+  if (view.ndim != 0) rows_ = view.shape[0];
+  if (block_.empty() || (PyBuffer_IsContiguous(&view, 'C') && is_aligned(view.buf, dtype_))) return;
+
+  Strided layout(block_.data(), view.itemsize);
+  if (!view.strides) layout.add_outer(view.len / view.itemsize, view.itemsize);
+  for (int dim = view.strides ? view.ndim : 0; dim-- > 0;)
+    layout.add_outer(view.shape[dim], view.strides[dim]);
+  use_packing(std::move(layout), name);
+}
+
+void Operand::use_packing(Strided layout, const char* name) {
+  if (use_ != Use::read && layout.repeats()) {
+    fail(Failure::bad_value, "'", name,
+         "' has elements that share memory, as after expand(), but this call writes to it; clone "
+         "it first");
+  }
+  packing_ = std::make_unique<Packing>(Packing{std::move(layout), Bytes(block_.size())});
+  block_ = packing_->packed.block();
+}
+
+void Operand::flip_signs() {
+  if (!packing_->conjugated && !packing_->negated) return;
+  const size_t parts = is_complex(dtype_) ? 2 : 1;
+  const size_t part_bytes = size_of(dtype_) / parts;
+  const size_t sign_byte = std::endian::native == std::endian::little ? part_bytes - 1 : 0;
+  for (size_t part = 0; part < count() * parts; ++part) {
+    const bool imaginary = part % parts == 1;
+    if (packing_->negated != (imaginary && packing_->conjugated))
+      block_[part * part_bytes + sign_byte] ^= std::byte{0x80};
+  }
+}
+
+void Operand::pack() {
+  packing_->layout.pack(block_.data());
+  flip_signs();
+}
+
+void Operand::unpack() {
+  flip_signs();
+  packing_->layout.unpack(block_.data());
+}
+
+}  // namespace mesh

@@ -1,0 +1,129 @@
+"""mesh moves tensors between processes. See README.md, and docs/api.md for every call."""
+
+import importlib as _importlib
+import typing as _typing
+
+import torch.distributed as _dist
+from torch.distributed import ReduceOp
+
+from mesh import _world
+from mesh._errors import MeshError, MeshTimeoutError, MismatchError, PeerDiedError
+from mesh._groups import destroy_group, device_mesh, new_group
+from mesh._launch.spawn import spawn
+from mesh._world import (
+    get_device,
+    get_local_rank,
+    get_rank,
+    get_world_size,
+    init,
+    is_initialized,
+    shutdown,
+)
+
+__version__ = "0.1.0"
+
+if _typing.TYPE_CHECKING:
+    from mesh._collectives import (
+        all_gather,
+        all_gather_into_tensor,
+        all_gather_object,
+        all_gather_single,
+        all_reduce,
+        all_to_all,
+        all_to_all_single,
+        barrier,
+        broadcast,
+        broadcast_object_list,
+        gather,
+        gather_object,
+        reduce,
+        reduce_scatter,
+        reduce_scatter_single,
+        reduce_scatter_tensor,
+        scatter,
+        scatter_object_list,
+    )
+    from mesh._memory import empty
+    from mesh._messages import (
+        P2POp,
+        Work,
+        batch_isend_irecv,
+        irecv,
+        isend,
+        isend_object,
+        probe,
+        recv,
+        recv_object,
+        send,
+        send_object,
+        sendrecv,
+    )
+else:
+
+    def __getattr__(name):
+        """Loads the extension on first use, so that importing mesh never compiles."""
+        if name not in __all__:
+            raise AttributeError(f"module 'mesh' has no attribute {name!r}")
+        for part in ("_collectives", "_memory", "_messages"):
+            names = vars(_importlib.import_module(f"mesh.{part}"))
+            globals().update({public: names[public] for public in names.keys() & __all__})
+        globals().pop("__getattr__", None)  # It would keep Python from caching `mesh.send`.
+        return globals()[name]
+
+    def __dir__():
+        return list(__all__)
+
+
+__all__ = [
+    "MeshError",
+    "MeshTimeoutError",
+    "MismatchError",
+    "P2POp",
+    "PeerDiedError",
+    "ReduceOp",
+    "Work",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_object",
+    "all_gather_single",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "batch_isend_irecv",
+    "broadcast",
+    "broadcast_object_list",
+    "destroy_group",
+    "device_mesh",
+    "empty",
+    "gather",
+    "gather_object",
+    "get_device",
+    "get_local_rank",
+    "get_rank",
+    "get_world_size",
+    "init",
+    "irecv",
+    "is_initialized",
+    "isend",
+    "isend_object",
+    "new_group",
+    "probe",
+    "recv",
+    "recv_object",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
+    "scatter",
+    "scatter_object_list",
+    "send",
+    "send_object",
+    "sendrecv",
+    "shutdown",
+    "spawn",
+]
+
+_dist.Backend.register_backend(
+    _world.BACKEND, _world.create_backend, extended_api=True, devices=["cpu"]
+)

@@ -1,0 +1,191 @@
+"""Compiles the extension for the installed torch, once, and finds it again.
+
+setup.py loads this file by path, so it imports nothing else of mesh.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+# An installed package carries its sources; a checkout has them beside the package.
+IN_CHECKOUT = not (PACKAGE / "csrc").is_dir()
+SOURCE = PACKAGE.parent if IN_CHECKOUT else PACKAGE
+
+
+class BuildError(RuntimeError):
+    pass
+
+
+class MissingTool(BuildError):
+    pass
+
+
+def torch_folder() -> Path | None:
+    spec = importlib.util.find_spec("torch")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def source_files() -> list[Path]:
+    code = (path for path in (SOURCE / "csrc").rglob("*") if path.suffix in (".h", ".cpp", ".cu"))
+    return [SOURCE / "CMakeLists.txt", *sorted(code)]
+
+
+def source_hash() -> str:
+    digest = hashlib.sha256()
+    for path in source_files():
+        digest.update(path.relative_to(SOURCE).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _target(torch: Path) -> str:
+    """Names all that the compiled file depends on, but for mesh's own sources."""
+    version_file = (torch / "version.py").read_text()  # It has the commit and CUDA version too.
+    version = re.search(r"__version__ = ['\"](.*?)['\"]", version_file)
+    identity = (version_file, sysconfig.get_config_var("SOABI"), os.confstr("CS_GNU_LIBC_VERSION"))
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
+    python = sys.implementation.cache_tag
+    return f"torch-{version[1] if version else 'unknown'}-{python}-{platform.machine()}-{digest}"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("MESH_CACHE_DIR"):
+        return Path(chosen)
+    if IN_CHECKOUT:
+        return SOURCE / "build"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mesh"
+
+
+def ensure_built() -> Path:
+    """The extension for the installed torch, compiled now if need be."""
+    torch = torch_folder()
+    if torch is None:
+        raise BuildError("mesh needs torch, which is not installed")
+    name = f"{_target(torch)}-{source_hash()}.so"
+    if (shipped := PACKAGE / "prebuilt" / name).exists():
+        return shipped
+    built = cache_folder() / name
+    if not built.exists():
+        with _build_lock(built.parent):
+            if not built.exists():
+                _compile(torch, built)
+    return built
+
+
+@contextmanager
+def _build_lock(folder: Path) -> Iterator[None]:
+    import fcntl  # Not on every platform that may import this file.
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("a")
+    except OSError as error:
+        raise BuildError(
+            f"mesh cannot write its build cache ({error}); set MESH_CACHE_DIR to a writable folder"
+        ) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("mesh: waiting for another process to compile the extension", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _find_tool(name: str) -> str:
+    # pip puts cmake and ninja beside the interpreter, which need not be on PATH.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    if found := shutil.which(name, path=path):
+        return found
+    raise MissingTool(f"mesh needs {name} to compile its extension: pip install {name}")
+
+
+def _find_compiler() -> str:
+    chosen = os.environ.get("CXX")
+    for name in [chosen] if chosen else ["c++", "g++", "clang++"]:
+        if shutil.which(name.split()[0]):
+            return name
+    raise BuildError(
+        "mesh compiles its extension for your torch and needs a C++20 compiler, but "
+        + (f"CXX={chosen} does not exist" if chosen else "found none")
+        + ". Install one (apt install g++), or set CXX"
+    )
+
+
+def _compile(torch: Path, destination: Path) -> None:
+    headers = Path(sysconfig.get_path("include"))
+    if not (headers / "Python.h").exists():
+        raise BuildError(f"mesh needs Python's headers in {headers}: apt install python3-dev")
+    environment = {**os.environ, "CXX": _find_compiler(), "NINJA_STATUS": "[%f/%t] "}
+    cmake, ninja = _find_tool("cmake"), _find_tool("ninja")
+    print(f"mesh: compiling for {_target(torch)}; this happens once", file=sys.stderr, flush=True)
+    with _build_folder(destination.parent, _target(torch)) as folder:
+        options = {
+            "CMAKE_MAKE_PROGRAM": ninja,
+            "MESH_TORCH_DIR": torch,
+            "MESH_PYTHON_INCLUDE": headers,
+            "MESH_WERROR": "ON" if os.environ.get("MESH_WERROR") == "1" else "OFF",
+        }
+        defines = [f"-D{name}={value}" for name, value in options.items()]
+        _run([cmake, "-S", str(SOURCE), "-B", str(folder), "-GNinja", *defines], environment)
+        _run([ninja, "-C", str(folder), f"-j{_parallel_jobs()}", "_C"], environment)
+        # Renamed into place, so that nobody loads half a file.
+        partial = destination.with_suffix(".partial")
+        shutil.copy(folder / "_C.so", partial)
+        partial.replace(destination)
+
+
+@contextmanager
+def _build_folder(cache: Path, target: str) -> Iterator[Path]:
+    if cache == SOURCE / "build":
+        yield cache / target  # Kept, so that a developer's next build is incremental.
+        return
+    # Always a fresh one: the compilers of a killed build may still be writing into theirs.
+    for leftover in cache.glob("building-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="building-", dir=cache) as folder:
+        yield Path(folder)
+
+
+def _parallel_jobs() -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // (2 << 30), 16))
+
+
+def _run(command: list[str], environment: dict[str, str]) -> None:
+    log: list[str] = []
+    shown = 0
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        assert process.stdout is not None
+        for line in process.stdout:
+            if not (step := re.match(r"\[(\d+)/(\d+)\] (Building|Linking)", line)):
+                log.append(line)
+            elif (percent := 10 * int(step[1]) // int(step[2]) * 10) > shown:
+                shown = percent
+                print(f"mesh: compiling, {percent}%", file=sys.stderr, flush=True)
+    if process.returncode != 0:
+        raise BuildError(
+            "mesh could not compile its extension, which needs torch 2.11 or later and a C++20 "
+            "compiler (GCC 11, Clang 16 or later):\n" + "".join(log[-200:])
+        )
+
+
+if __name__ == "__main__":
+    try:
+        print(ensure_built())
+    except BuildError as failure:
+        sys.exit(str(failure))

@@ -1,0 +1,140 @@
+"""Starts the ranks of a job on this host, and watches them until all have ended."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from mesh._launch.environment import JobEnvironment
+from mesh._launch.output import Console, Relay
+from mesh._launch.process import Process
+
+_POLL_SECONDS = 0.02
+# A rank can report another's failure before that one has finished printing it and exiting.
+_CAUSE_SECONDS = 5.0
+_STOP_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    status: int  # The exit code, or minus the signal.
+    stderr: list[str]  # Its last lines.
+
+
+class Job:
+    def __init__(
+        self,
+        size: int,
+        command: Callable[[int], Sequence[str]],
+        *,
+        env: Mapping[str, str] | None = None,
+        pass_fds: Callable[[int], Sequence[int]] = lambda rank: (),
+        tag_output: bool = False,
+        inherit_stdin: bool = False,
+    ) -> None:
+        self._processes: list[Process] = []
+        self._stderr: list[Relay] = []
+        self._kill_at = float("inf")
+        with ExitStack() as stack:
+            environment = JobEnvironment(size, env)
+            stack.callback(environment.close)
+            self._streams = stack.enter_context(selectors.DefaultSelector())
+            stdout, stderr = Console(sys.stdout), Console(sys.stderr)
+            for rank in range(size):
+                process = Process(
+                    command(rank),
+                    environment.of_rank(rank),
+                    inherit_stdin and rank == 0,
+                    pass_fds(rank),
+                )
+                stack.callback(process.close)
+                self._processes.append(process)
+                tag = f"[{rank}] " if tag_output else ""
+                self._stderr.append(Relay(stderr, tag))
+                self._streams.register(process.stdout, selectors.EVENT_READ, Relay(stdout, tag))
+                self._streams.register(process.stderr, selectors.EVENT_READ, self._stderr[rank])
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def signal(self, number: int) -> None:
+        for process in self._processes:
+            process.signal(number)
+
+    def stop(self, number: int, patience: float = _STOP_SECONDS) -> None:
+        """Sends the signal now, and SIGKILL to the ranks that are left after `patience`."""
+        self.signal(number)
+        self.signal(signal.SIGCONT)
+        self._kill_at = min(self._kill_at, time.monotonic() + patience)
+
+    def wait(
+        self, follows_another: Callable[[Failure], bool], keep_going: bool = False
+    ) -> Failure | None:
+        """Relays output until all ranks have ended, and returns the failure that came first.
+
+        That stops the others, unless `keep_going`. A failure that `follows_another` counts only if
+        no cause shows up.
+        """
+        running = dict(enumerate(self._processes))
+        cause: Failure | None = None
+        consequence: Failure | None = None
+        stop_at = float("inf")
+        stopped = False
+        while running:
+            if not self._relay(_POLL_SECONDS):
+                for key in self._streams.get_map().values():
+                    key.data.show_prompt()
+            for rank, process in list(running.items()):
+                if (status := process.poll()) is None:
+                    continue
+                del running[rank]
+                if status == 0 or stopped:
+                    continue
+                self._drain()
+                failure = Failure(rank, status, list(self._stderr[rank].recent))
+                if follows_another(failure):
+                    consequence = consequence or failure
+                    stop_at = min(stop_at, time.monotonic() + _CAUSE_SECONDS)
+                else:
+                    cause = cause or failure
+                    stop_at = 0
+            # Ranks that were told to stop keep their time to clean up.
+            if time.monotonic() >= stop_at and not (
+                stopped or keep_going or self._kill_at < float("inf")
+            ):
+                stopped = True
+                self.stop(signal.SIGTERM)
+            if time.monotonic() >= self._kill_at:
+                self.signal(signal.SIGKILL)
+        self.signal(signal.SIGKILL)  # Whatever the ranks left behind.
+        self._drain()
+        for key in self._streams.get_map().values():
+            key.data.close()
+        return cause or consequence
+
+    def _drain(self) -> None:
+        # Bounded, because other ranks may never stop writing. A pipe holds less than one read.
+        for _ in range(4):
+            if not self._relay(0):
+                return
+
+    def _relay(self, timeout: float) -> bool:
+        ready = self._streams.select(timeout)
+        for key, _ in ready:
+            if data := os.read(key.fd, 1 << 20):
+                key.data.feed(data)
+            else:
+                key.data.close()
+                self._streams.unregister(key.fileobj)
+        return bool(ready)

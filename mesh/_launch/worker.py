@@ -1,0 +1,50 @@
+"""The program of each process that spawn() starts."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+import sys
+import traceback
+
+import cloudpickle
+
+from mesh._errors import PeerDiedError
+from mesh._launch.spawn import Outcome
+from mesh._world import end_session
+
+
+def main() -> None:
+    task_file, outcome_file = map(int, sys.argv[1:])
+    os.set_inheritable(outcome_file, False)
+    outcome = _run(task_file)
+    with open(outcome_file, "wb") as file:
+        pickle.dump(outcome, file)
+    failed = outcome.traceback is not None
+    if failed:
+        end_session(crashed=True)
+    sys.exit(failed)
+
+
+def _run(task_file: int) -> Outcome:
+    rank = int(os.environ["ROLE_RANK"])
+    try:
+        # Mapped, because all ranks share the descriptor's position.
+        with mmap.mmap(task_file, 0, prot=mmap.PROT_READ) as task:
+            os.close(task_file)
+            sys.path[:], sys.argv[:] = pickle.load(task)
+            function, args = pickle.load(task)
+        result = function(rank, *args)
+        try:
+            return Outcome(cloudpickle.dumps(result))
+        except Exception as error:
+            raise TypeError(f"the result of rank {rank} cannot be pickled: {error}") from error
+    except SystemExit:
+        raise
+    except BaseException as error:
+        try:
+            pickled = cloudpickle.dumps(error)
+        except Exception:
+            pickled = None
+        return Outcome(pickled, traceback.format_exc(), isinstance(error, PeerDiedError))

@@ -1,0 +1,40 @@
+"""The compiled extension, as `C`. Importing this module compiles it if need be."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import torch.distributed
+
+from mesh._build import BuildError, ensure_built
+from mesh._errors import MeshError
+
+
+def _load() -> ModuleType:
+    try:
+        path = ensure_built()
+    except BuildError as error:
+        raise MeshError(str(error)) from None
+    spec = importlib.util.spec_from_file_location("mesh._C", path)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise MeshError(
+            f"mesh's compiled extension does not load with torch {torch.__version__}. "
+            f"Delete {path} to have it compiled again"
+        ) from error
+    sys.modules[spec.name] = module
+    return module
+
+
+if TYPE_CHECKING:
+    from mesh import _C as C
+else:
+    C = _load()
+
+__all__ = ["C"]

@@ -1,0 +1,151 @@
+"""What exists from init() to shutdown(): the engine, and a communicator for each group."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from mesh import _c10d
+from mesh._deadline import StartupDeadline
+from mesh._errors import MeshError
+from mesh._native import C
+from mesh._placement import Placement
+from mesh._rendezvous import next_generation, start_engine
+from mesh._settings import Settings
+
+
+class Session:
+    def __init__(
+        self,
+        placement: Placement,
+        store: dist.Store,
+        settings: Settings,
+        timeout: float,
+        deadline: StartupDeadline,
+    ) -> None:
+        self.settings = settings
+        self.timeout = timeout
+        self.store = next_generation(store, placement.rank)
+        self.engine, self.neighbours = start_engine(
+            self.store, placement.rank, placement.world_size, settings, deadline
+        )
+        if placement.local_rank is None:
+            placement = dataclasses.replace(
+                placement, local_rank=self.neighbours.index(placement.rank)
+            )
+        self.placement = placement
+        self.world = self.engine.open(0, list(range(placement.world_size)), timeout)
+        # torch's default group, where that runs on another backend.
+        self.adopted_group: dist.ProcessGroup | None = None
+        # Python's hook, and the one that torch wrapped around it.
+        self.excepthooks: tuple[Any, Any] | None = None
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._made: Counter[tuple[object, ...]] = Counter()
+        self._communicators: dict[dist.ProcessGroup, C.Communicator] = {}
+        C.set_world(self.world, self.communicator)
+
+    def is_own_process(self) -> bool:
+        return self._pid == os.getpid()
+
+    def require_own_process(self) -> None:
+        if not self.is_own_process():
+            raise MeshError(
+                "a forked child cannot join or use the world of its parent, which has called "
+                "init(). Start processes with mesh.spawn or multiprocessing's 'spawn' method"
+            )
+
+    def is_stale(self) -> bool:
+        """Whether the torch world that this one was built on has been destroyed."""
+        return self.adopted_group is not None and self.adopted_group is not dist.group.WORLD
+
+    def peek_context(self, ranks: Sequence[int], name: object) -> int:
+        """The identity of the next group of these ranks and this name."""
+        return _hash(tuple(ranks), name, self._made[tuple(ranks), name])
+
+    def open(self, ranks: Sequence[int], name: object, timeout: float) -> C.Communicator:
+        with self._lock:
+            communicator = self.engine.open(self.peek_context(ranks, name), list(ranks), timeout)
+            self._made[tuple(ranks), name] += 1
+        return communicator
+
+    def world_backend(self, on_shutdown: Callable[[], None]) -> C.Backend:
+        return C.Backend(self.world, on_shutdown)
+
+    def group_backend(self, ranks: list[int], name: str | None, timeout: float) -> C.Backend:
+        communicator = self.open(ranks, name, timeout)
+        return C.Backend(communicator, lambda: self.close(communicator))
+
+    def close(self, communicator: C.Communicator) -> None:
+        with self._lock:
+            self._communicators = {
+                group: other
+                for group, other in self._communicators.items()
+                if other is not communicator
+            }
+        communicator.close(self.settings.linger)
+
+    def communicator(self, group: object) -> C.Communicator | None:
+        """The communicator behind any `group=` argument; None if this rank is no member."""
+        if group is None:
+            return self.world
+        if isinstance(group, C.Communicator):
+            return group
+        if not isinstance(group, dist.ProcessGroup):
+            if type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER:
+                warnings.warn(
+                    f"mesh: rank {self.placement.rank} is not in this group, so the call does nothing",
+                    stacklevel=2,
+                )
+                return None
+            raise TypeError(f"'group' must be a ProcessGroup or None, not {type(group).__name__}")
+        if not _c10d.is_registered(group):
+            raise ValueError("this group has been destroyed, or belongs to an earlier init()")
+        return self._communicators.get(group) or self._attach(group)
+
+    def _attach(self, group: dist.ProcessGroup) -> C.Communicator:
+        with self._lock:
+            for gone in [known for known in self._communicators if not _c10d.is_registered(known)]:
+                self.close(self._communicators[gone])  # Other backends do not tell us.
+            if group not in self._communicators:
+                backend = _c10d.cpu_backend(group)
+                if isinstance(backend, C.Backend):
+                    found = backend.communicator
+                elif group is dist.group.WORLD:
+                    found = self.world
+                else:
+                    # Other backends only work where torch's name for the group agrees.
+                    ranks = dist.get_process_group_ranks(group)
+                    found = self.open(ranks, ("torch", group.group_name), self.timeout)
+                self._communicators[group] = found
+            return self._communicators[group]
+
+    def stop(self, crashed: bool) -> list[str]:
+        """Returns a warning for each kind of thing that had to be dropped."""
+        C.set_world(None, None)
+        self._communicators.clear()
+        if self.excepthooks is not None and sys.excepthook is self.excepthooks[1]:
+            sys.excepthook = self.excepthooks[0]
+        return self.engine.shutdown(0 if crashed else self.settings.linger, crashed)
+
+    def destroy_torch_groups(self) -> None:
+        if self.adopted_group is None:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            return
+        for group in _c10d.registered_groups():
+            if isinstance(_c10d.cpu_backend(group), C.Backend):
+                dist.destroy_process_group(group)
+
+
+def _hash(*identity: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8], "little")

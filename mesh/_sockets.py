@@ -1,0 +1,46 @@
+"""Unix sockets between the processes of one user. Their names are abstract, so they leave no file."""
+
+from __future__ import annotations
+
+import os
+import socket
+import struct
+
+
+def listen(name: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        listener.bind("\0" + name)
+        listener.listen(4096)
+    except OSError:
+        listener.close()
+        raise
+    listener.setblocking(False)
+    return listener
+
+
+def accept(listener: socket.socket) -> socket.socket | None:
+    """The next waiting connection of this user's, if there is one."""
+    while True:
+        try:
+            connection, _ = listener.accept()
+        except BlockingIOError:
+            return None
+        if _is_own_user(connection):
+            return connection
+        connection.close()
+
+
+def connect(name: str) -> socket.socket | None:
+    """None if no process of this user listens there."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.settimeout(None)
+    if connection.connect_ex("\0" + name) == 0 and _is_own_user(connection):
+        return connection
+    connection.close()
+    return None
+
+
+def _is_own_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())

@@ -1,0 +1,274 @@
+"""One world, with two doors: init() here, and torch's init_process_group("mesh")."""
+
+from __future__ import annotations
+
+import atexit
+import operator
+import os
+import sys
+import threading
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from mesh import _c10d
+from mesh._deadline import StartupDeadline
+from mesh._errors import MeshError
+from mesh._placement import Placement, own_job, read_placement
+from mesh._settings import Timeout, read_settings, to_seconds
+from mesh._store import open_store
+
+if TYPE_CHECKING:
+    from mesh._session import Session
+
+BACKEND = "mesh"
+
+Device = torch.device | str | int | None
+
+_lock = threading.RLock()
+_session: Session | None = None
+_device: torch.device | None = None
+
+
+def init(
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    store: dist.Store | None = None,
+    device: Device = None,
+    timeout: Timeout = None,
+) -> None:
+    """Join this process to its job. A second call changes nothing.
+
+    What is not given comes from an initialised torch.distributed, or else from the launcher's
+    variables. `timeout` bounds the start-up and every later wait.
+    """
+    global _device
+    with _lock:
+        if _session is not None and _session.is_stale():
+            shutdown()
+        if _session is not None:
+            _session.require_own_process()
+            return
+        seconds = to_seconds(timeout)
+        if store is not None and not isinstance(store, dist.Store):
+            raise TypeError(
+                f"'store' must be a torch.distributed.Store, not {type(store).__name__}"
+            )
+        placement = _choose_placement(rank, world_size)
+        chosen = None if device is None else resolve_device(device, placement.local_rank)
+        if chosen is not None and chosen.type == "cuda":
+            torch.cuda.set_device(chosen)
+        if store is None and dist.is_initialized():
+            store = _c10d.default_store()
+        session = _start(placement, store, seconds, None if timeout is None else seconds)
+        _device = chosen
+        if dist.is_initialized():
+            session.adopted_group = dist.group.WORLD
+            return
+        hook = sys.excepthook
+        try:
+            dist.init_process_group(
+                BACKEND,
+                store=session.store,
+                rank=placement.rank,
+                world_size=placement.world_size,
+                timeout=_c10d.to_timedelta(seconds),
+            )
+        except BaseException:
+            shutdown()
+            raise
+        session.excepthooks = (hook, sys.excepthook)
+
+
+def shutdown() -> None:
+    """Hand over what was sent, and leave the job. This is no barrier, and it also runs at exit."""
+    end_session(crashed=False)
+
+
+def end_session(crashed: bool) -> None:
+    with _lock:
+        session = _session
+        if session is None or not session.is_own_process():
+            return
+        try:
+            _stop_engine(session, crashed)
+        finally:
+            session.destroy_torch_groups()
+
+
+def is_initialized() -> bool:
+    """Whether init(), or init_process_group("mesh"), has run and shutdown() has not."""
+    return _session is not None
+
+
+def get_rank(group: dist.ProcessGroup | None = None) -> int:
+    """This process's rank in the group, or -1 if it is no member. Works before init()."""
+    return _current_placement().rank if group is None else dist.get_rank(group)
+
+
+def get_world_size(group: dist.ProcessGroup | None = None) -> int:
+    """The number of ranks in the group, or -1 for a non-member. Works before init()."""
+    return _current_placement().world_size if group is None else dist.get_world_size(group)
+
+
+def get_local_rank() -> int:
+    """This process's rank among those of its host. Works before init()."""
+    placement = _current_placement()
+    return placement.rank if placement.local_rank is None else placement.local_rank
+
+
+def get_device() -> torch.device:
+    """The device given to init(), else this rank's GPU, else the CPU. Works before init()."""
+    return _device or _default_device(get_local_rank())
+
+
+def resolve_device(device: torch.device | str | int, local_rank: int | None = None) -> torch.device:
+    if isinstance(device, (list, tuple)):
+        raise ValueError(
+            f"'device' must be one device, not {device!r}: mesh runs one process per device. "
+            "Start as many ranks with `mesh run -n N`, and pass device='auto' in each"
+        )
+    if local_rank is None:
+        local_rank = get_local_rank()
+    if device == "auto":
+        return _device or _default_device(local_rank)
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"'device' is no device: {error}") from None
+    if chosen.type != "cuda":
+        return chosen
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device={device!r}, but torch sees {torch.cuda.device_count()} GPU(s)")
+    return _default_device(local_rank) if chosen.index is None else chosen
+
+
+def current_session(call: str) -> Session:
+    if _session is None:
+        raise MeshError(f"mesh is not initialised: call mesh.init() before {call}()")
+    return _session
+
+
+def create_backend(options: Any, name: object) -> Any:
+    """What torch calls for each process group whose backend is "mesh"."""
+    with _lock:
+        ranks = list(options.global_ranks_in_group)
+        seconds = options.timeout.total_seconds()
+        if not ranks and _session is not None and _session.is_stale():
+            shutdown()
+        if _session is None:
+            if ranks and len(ranks) != dist.get_world_size():
+                raise MeshError(
+                    "a group with the backend 'mesh' needs mesh on all ranks: call mesh.init() on "
+                    "each, after init_process_group"
+                )
+            rank = ranks[options.group_rank] if ranks else options.group_rank
+            placement = Placement(rank, options.group_size, _launcher_local_rank(rank))
+            started = _start(placement, options.store, seconds, None)
+            started.adopted_group = dist.group.WORLD
+        session = current_session("init_process_group")
+        if ranks:
+            return session.group_backend(ranks, name if isinstance(name, str) else None, seconds)
+        return session.world_backend(lambda: _stop_engine(session, crashed=False))
+
+
+def _start(
+    placement: Placement, store: dist.Store | None, timeout: float, startup: float | None
+) -> Session:
+    global _session
+    settings = read_settings()
+    from mesh._session import Session  # This loads the extension, and may first compile it.
+
+    if startup is None:
+        startup = min(timeout, settings.startup_timeout)
+    deadline = StartupDeadline(startup, placement.rank)
+    _session = Session(
+        placement, store or open_store(placement, deadline), settings, timeout, deadline
+    )
+    # Registered last, so that it runs before the exit handlers of torch.
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+    return _session
+
+
+def _stop_engine(session: Session, crashed: bool) -> None:
+    global _session, _device
+    with _lock:
+        if session is not _session or not session.is_own_process():
+            return
+        _session = _device = None
+        dropped = session.stop(crashed)
+    if not crashed:
+        for text in dropped:
+            warnings.warn(f"mesh: {text}", RuntimeWarning, stacklevel=4)
+
+
+def _at_exit() -> None:
+    interactive = hasattr(sys, "ps1") or "pytest" in sys.modules  # These set last_value and go on.
+    end_session(crashed=getattr(sys, "last_value", None) is not None and not interactive)
+
+
+def _choose_placement(rank: int | None, world_size: int | None) -> Placement:
+    rank, world_size = (None if n is None else operator.index(n) for n in (rank, world_size))
+    if dist.is_initialized():
+        for name, given, actual in (
+            ("rank", rank, dist.get_rank()),
+            ("world_size", world_size, dist.get_world_size()),
+        ):
+            if given not in (None, actual):
+                raise ValueError(
+                    f"{name}={given} contradicts torch.distributed, which has {actual}"
+                )
+        return _current_placement()
+    try:
+        found = read_placement()
+    except ValueError:
+        if rank is None or world_size is None:
+            raise
+        found = Placement()
+    if rank is None and world_size not in (None, found.world_size, 1):
+        raise ValueError(f"world_size={world_size} needs 'rank' too, since no launcher has set it")
+    if world_size is None:
+        world_size = found.world_size
+    if rank is None:
+        rank = found.rank if world_size == found.world_size else 0
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank={rank} is out of range for world_size={world_size}")
+    if (rank, world_size) == (found.rank, found.world_size):
+        return found
+    same_job = world_size == found.world_size
+    return Placement(rank, world_size, None, (found.local_job or own_job()) if same_job else None)
+
+
+def _current_placement() -> Placement:
+    if _session is not None:
+        return _session.placement
+    if dist.is_initialized():
+        return Placement(
+            dist.get_rank(), dist.get_world_size(), _launcher_local_rank(dist.get_rank())
+        )
+    return read_placement()
+
+
+def _launcher_local_rank(rank: int) -> int | None:
+    try:
+        found = read_placement()
+    except ValueError:
+        return None
+    return found.local_rank if found.rank == rank and found.world_size > 1 else None
+
+
+def _default_device(local_rank: int) -> torch.device:
+    gpus = torch.cuda.device_count()
+    return torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
+
+
+def _reset_lock_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_lock_in_child)
