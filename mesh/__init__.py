@@ -6,10 +6,12 @@ import typing as _typing
 import torch.distributed as _dist
 from torch.distributed import ReduceOp
 
-from mesh import _world
+from mesh import _portable, _world
 from mesh._errors import MeshError, MeshTimeoutError, MismatchError, PeerDiedError
 from mesh._groups import destroy_group, device_mesh, new_group
 from mesh._launch.spawn import spawn
+from mesh._train.api import distribute, join, no_sync
+from mesh._train.loader import data_loader
 from mesh._world import (
     get_device,
     get_local_rank,
@@ -62,12 +64,15 @@ else:
 
     def __getattr__(name):
         """Loads the extension on first use, so that importing mesh never compiles."""
+        if name == "lightning":
+            return _importlib.import_module("mesh.lightning")
         if name not in __all__:
             raise AttributeError(f"module 'mesh' has no attribute {name!r}")
+        if not _portable.is_linux():
+            return _portable.stand_in(name)
         for part in ("_collectives", "_memory", "_messages"):
             names = vars(_importlib.import_module(f"mesh.{part}"))
             globals().update({public: names[public] for public in names.keys() & __all__})
-        globals().pop("__getattr__", None)  # It would keep Python from caching `mesh.send`.
         return globals()[name]
 
     def __dir__():
@@ -93,8 +98,10 @@ __all__ = [
     "batch_isend_irecv",
     "broadcast",
     "broadcast_object_list",
+    "data_loader",
     "destroy_group",
     "device_mesh",
+    "distribute",
     "empty",
     "gather",
     "gather_object",
@@ -107,7 +114,9 @@ __all__ = [
     "is_initialized",
     "isend",
     "isend_object",
+    "join",
     "new_group",
+    "no_sync",
     "probe",
     "recv",
     "recv_object",

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 
 import torch.distributed
 
+from mesh import _portable
 from mesh._build import BuildError, ensure_built
 from mesh._errors import MeshError
 
 
 def _load() -> ModuleType:
+    if not _portable.is_linux():
+        raise _portable.refusal("this part of mesh")
     try:
         path = ensure_built()
     except BuildError as error:

@@ -1,4 +1,4 @@
-"""From a store to a running engine: every rank learns of every other, and connects to its host's."""
+"""From a store to sockets: every rank learns of every other, and connects to it."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ import secrets
 import select
 import socket
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from mesh import _sockets
+from mesh import _network, _sockets
 from mesh._build import source_hash
 from mesh._cores import usable_cores
 from mesh._deadline import StartupDeadline
 from mesh._errors import MeshError, PeerDiedError
-from mesh._native import C
 from mesh._settings import Settings
 
 
@@ -29,12 +29,28 @@ from mesh._settings import Settings
 class Card:
     """What a rank tells all the others."""
 
-    # Equal exactly where two ranks can pass each other a descriptor, whatever the host's name.
-    host: str
+    machine: str
+    network: int  # Its network namespace, to which abstract sockets belong.
+    host_id: str
     socket: str
+    address: str | None
+    secret: str
     cpus: list[int]
     # Must be equal on all ranks, by the name of what a user would change.
     terms: dict[str, Any]
+
+    @property
+    def host(self) -> tuple[object, ...]:
+        """Equal exactly where two ranks can pass each other a descriptor, whatever their names."""
+        return self.machine, self.network, self.host_id
+
+
+@dataclass(frozen=True)
+class Wiring:
+    hosts: list[int]  # For each rank, the lowest rank of its host.
+    sockets: dict[int, socket.socket]
+    address: str  # Where ranks of other hosts reach this one.
+    cores_per_rank: float  # On this machine.
 
 
 def next_generation(store: dist.Store, rank: int) -> dist.Store:
@@ -43,67 +59,134 @@ def next_generation(store: dist.Store, rank: int) -> dist.Store:
     return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/inits/{rank}', 1)}", store)
 
 
-def start_engine(
+@contextmanager
+def connect_ranks(
     store: dist.Store, rank: int, world_size: int, settings: Settings, deadline: StartupDeadline
-) -> tuple[C.Engine, list[int]]:
-    """Returns the engine and the ranks of this host. Nothing needs the store afterwards."""
-    own = Card(
-        host=_host_identity(settings),
+) -> Iterator[Wiring]:
+    """Nothing needs the store afterwards. Sockets that the caller does not detach are closed."""
+    own = _own_card(store, world_size, settings)
+    with ExitStack() as stack:
+        listener = stack.enter_context(_sockets.listen(own.socket))
+        cards = [
+            Card(**fields)
+            for fields in _all_gather(
+                store,
+                "card",
+                rank,
+                world_size,
+                dataclasses.asdict(own),
+                deadline,
+                check=lambda other, fields: _require_same_terms(rank, own, other, fields["terms"]),
+            )
+        ]
+        first_of_host = {card.host: other for other, card in reversed(list(enumerate(cards)))}
+        address, links = "", {}
+        if len(first_of_host) > 1:
+            address = _choose_address(own, cards)
+            links = _connect_hosts(store, rank, cards, address, deadline, stack)
+        # Last, so that rank 0 cannot finish, and take the store away, while a neighbour needs it.
+        names = {
+            other: card.socket
+            for other, card in enumerate(cards)
+            if card.host == own.host and other != rank
+        }
+        neighbours = _connect_neighbours(rank, listener, names, deadline, stack)
+        rivals = [card for card in cards if card.machine == own.machine]
+        cores = usable_cores({cpu for card in rivals for cpu in card.cpus})
+        hosts = [first_of_host[card.host] for card in cards]
+        yield Wiring(hosts, links | neighbours, address, cores / len(rivals))
+
+
+def _own_card(store: dist.Store, world_size: int, settings: Settings) -> Card:
+    return Card(
+        machine=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+        network=os.stat("/proc/self/ns/net").st_ino,
+        host_id=f"{os.geteuid()}/{settings.host_id}",
         socket=f"mesh-rank-{secrets.token_hex(16)}",
+        address=settings.address or _network.guess_address(store),
+        secret=secrets.token_hex(32),
         cpus=sorted(os.sched_getaffinity(0)),
         terms={
             "the version of mesh": source_hash(),
             "the world size": world_size,
+            "MESH_AGREE": settings.agree_between_hosts,
             "MESH_TUNING": dataclasses.asdict(settings.tuning),
         },
     )
-    with ExitStack() as stack:
-        listener = stack.enter_context(_sockets.listen(own.socket))
-        cards = _exchange_cards(store, rank, world_size, own, deadline)
-        neighbours = [other for other, card in enumerate(cards) if card.host == own.host]
-        names = {other: cards[other].socket for other in neighbours if other != rank}
-        sockets = _connect_neighbours(rank, listener, names, deadline, stack)
-        cpus = {cpu for other in neighbours for cpu in cards[other].cpus}
-        crowded = len(neighbours) > usable_cores(cpus)
-        engine = C.Engine(rank, world_size, sockets, settings, crowded, deadline.remaining() + 1)
-    return engine, neighbours
 
 
-def _host_identity(settings: Settings) -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    network = os.stat("/proc/self/ns/net").st_ino  # Abstract sockets belong to this namespace.
-    return f"{boot}/{network}/{os.geteuid()}/{settings.host_id}"
-
-
-def _exchange_cards(
-    store: dist.Store, rank: int, world_size: int, own: Card, deadline: StartupDeadline
-) -> list[Card]:
-    cards: dict[int, Card] = {}
+def _all_gather(
+    store: dist.Store,
+    topic: str,
+    rank: int,
+    world_size: int,
+    own: object,
+    deadline: StartupDeadline,
+    check: Callable[[int, Any], None] = lambda other, value: None,
+) -> list[Any]:
+    values: dict[int, Any] = {}
     missing = list(range(world_size))
     try:
-        store.set(f"card/{rank}", json.dumps(dataclasses.asdict(own)))
+        store.set(f"{topic}/{rank}", json.dumps(own))
         while True:
             for other in missing:
-                if store.check([f"card/{other}"]):
-                    cards[other] = Card(**json.loads(store.get(f"card/{other}")))
-                    _require_same_terms(rank, own, other, cards[other])
+                if store.check([f"{topic}/{other}"]):
+                    values[other] = json.loads(store.get(f"{topic}/{other}"))
+                    check(other, values[other])
                 elif len(missing) > 64 and deadline.remaining() > 1:
                     break  # Spares the store of a large job from being asked about everybody.
-            missing = [other for other in missing if other not in cards]
+            missing = [other for other in missing if other not in values]
             if not missing:
-                return [cards[other] for other in range(world_size)]
+                return [values[other] for other in range(world_size)]
             deadline.check(missing)
             time.sleep(deadline.nap())
     except dist.DistError as error:
         raise deadline.error(missing, " before the store, which rank 0 keeps, was lost") from error
 
 
-def _require_same_terms(rank: int, own: Card, other: int, theirs: Card) -> None:
+def _choose_address(own: Card, cards: list[Card]) -> str:
+    if own.address:
+        return own.address
+    if all((card.machine, card.network) == (own.machine, own.network) for card in cards):
+        return "127.0.0.1"
+    # MASTER_ADDR may mean loopback on its own host, but the other hosts have found their addresses.
+    others = [card.address for card in cards if card.address]
+    if found := _network.address_towards([*others, socket.gethostname()]):
+        return found
+    raise MeshError("cannot tell at which address the other hosts reach this one; set MESH_ADDRESS")
+
+
+def _connect_hosts(
+    store: dist.Store,
+    rank: int,
+    cards: list[Card],
+    address: str,
+    deadline: StartupDeadline,
+    stack: ExitStack,
+) -> dict[int, socket.socket]:
+    """The higher rank of each pair calls the lower."""
+    remote = [other for other, card in enumerate(cards) if card.host != cards[rank].host]
+    with _network.listen(address) as listener:
+        addresses = _all_gather(
+            store, "address", rank, len(cards), listener.getsockname()[:2], deadline
+        )
+        links = {
+            other: stack.enter_context(
+                _network.dial(rank, other, tuple(addresses[other]), cards[other].secret, deadline)
+            )
+            for other in remote
+            if other < rank
+        }
+        callers = {other for other in remote if other > rank}
+        return {**links, **_network.answer(listener, callers, cards[rank].secret, deadline, stack)}
+
+
+def _require_same_terms(rank: int, own: Card, other: int, theirs: dict[str, Any]) -> None:
     for name, value in own.terms.items():
-        if theirs.terms.get(name) != value:
+        if theirs.get(name) != value:
             raise MeshError(
                 f"ranks {rank} and {other} cannot work together, because {name} differs: "
-                f"{value} against {theirs.terms.get(name)}"
+                f"{value} against {theirs.get(name)}"
             )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import os
 import sys
@@ -14,12 +15,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mesh import _c10d
+from mesh import _c10d, _gloo
 from mesh._deadline import StartupDeadline
 from mesh._errors import MeshError
 from mesh._native import C
 from mesh._placement import Placement
-from mesh._rendezvous import next_generation, start_engine
+from mesh._rendezvous import connect_ranks, next_generation
 from mesh._settings import Settings
 
 
@@ -35,12 +36,23 @@ class Session:
         self.settings = settings
         self.timeout = timeout
         self.store = next_generation(store, placement.rank)
-        self.engine, self.neighbours = start_engine(
-            self.store, placement.rank, placement.world_size, settings, deadline
-        )
+        rank = placement.rank
+        with connect_ranks(self.store, rank, placement.world_size, settings, deadline) as wiring:
+            self.engine = C.Engine(
+                rank,
+                wiring.hosts,
+                wiring.sockets,
+                functools.partial(_gloo.connect, wiring.address),
+                settings,
+                wiring.cores_per_rank < 1,
+                deadline.remaining() + 1,
+            )
+        self.hosts = wiring.hosts
+        self.cores_per_rank = wiring.cores_per_rank
+        self.models_made: Counter[tuple[int, ...]] = Counter()  # By the ranks of their group.
         if placement.local_rank is None:
             placement = dataclasses.replace(
-                placement, local_rank=self.neighbours.index(placement.rank)
+                placement, local_rank=self.hosts[:rank].count(self.hosts[rank])
             )
         self.placement = placement
         self.world = self.engine.open(0, list(range(placement.world_size)), timeout)
@@ -52,6 +64,7 @@ class Session:
         self._lock = threading.RLock()
         self._made: Counter[tuple[object, ...]] = Counter()
         self._communicators: dict[dist.ProcessGroup, C.Communicator] = {}
+        self._orphans: list[C.Communicator] = []
         C.set_world(self.world, self.communicator)
 
     def is_own_process(self) -> bool:
@@ -74,6 +87,8 @@ class Session:
 
     def open(self, ranks: Sequence[int], name: object, timeout: float) -> C.Communicator:
         with self._lock:
+            while self._orphans:
+                self._orphans.pop().close(0)
             communicator = self.engine.open(self.peek_context(ranks, name), list(ranks), timeout)
             self._made[tuple(ranks), name] += 1
         return communicator
@@ -84,6 +99,10 @@ class Session:
     def group_backend(self, ranks: list[int], name: str | None, timeout: float) -> C.Backend:
         communicator = self.open(ranks, name, timeout)
         return C.Backend(communicator, lambda: self.close(communicator))
+
+    def close_later(self, communicator: C.Communicator) -> None:
+        """For finalizers, which may run in the middle of anything."""
+        self._orphans.append(communicator)
 
     def close(self, communicator: C.Communicator) -> None:
         with self._lock:

@@ -28,6 +28,8 @@ class Tuning:
     slice_bytes: int = 16 * KIB  # Above this much reading per rank, ranks split a reduction.
     direct_bytes: int = 64 * KIB  # From here, collectives read a peer's private memory.
     shared_bytes: int = 8 * KIB  # From here, collectives use mon.empty buffers in place.
+    network_bytes: int = 4 * MIB  # The pieces of a collective between hosts.
+    bucket_bytes: int = 128 * KIB  # On one host, smaller gradients are packed together.
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,10 @@ class Settings:
     linger: float
     startup_timeout: float
     direct_copy: bool
+    agree_between_hosts: bool
+    overlap: bool | None  # None leaves it to mesh.
     host_id: str
+    address: str
     tuning: Tuning
 
 
@@ -46,6 +51,9 @@ def read_settings() -> Settings:
         linger=_seconds("MESH_LINGER", 30),
         startup_timeout=_seconds("MESH_STARTUP_TIMEOUT", 300),
         direct_copy=_switch("MESH_DIRECT_COPY"),
+        agree_between_hosts=_switch("MESH_AGREE"),
+        address=_text("MESH_ADDRESS", ""),
+        overlap=_switch("MESH_OVERLAP") if _text("MESH_OVERLAP", "auto") != "auto" else None,
         host_id=_text("MESH_HOST_ID", ""),
         tuning=_tuning(_text("MESH_TUNING", "")),
     )

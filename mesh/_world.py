@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from mesh import _c10d
+from mesh import _c10d, _portable
 from mesh._deadline import StartupDeadline
 from mesh._errors import MeshError
 from mesh._placement import Placement, own_job, read_placement
@@ -30,6 +30,8 @@ Device = torch.device | str | int | None
 _lock = threading.RLock()
 _session: Session | None = None
 _device: torch.device | None = None
+_alone_on_gloo = False  # Off Linux.
+_early_answers: set[tuple[str, int]] = set()  # What the getters said before init().
 
 
 def init(
@@ -45,8 +47,10 @@ def init(
     What is not given comes from an initialised torch.distributed, or else from the launcher's
     variables. `timeout` bounds the start-up and every later wait.
     """
-    global _device
+    global _device, _alone_on_gloo
     with _lock:
+        if _alone_on_gloo:
+            return
         if _session is not None and _session.is_stale():
             shutdown()
         if _session is not None:
@@ -61,6 +65,13 @@ def init(
         chosen = None if device is None else resolve_device(device, placement.local_rank)
         if chosen is not None and chosen.type == "cuda":
             torch.cuda.set_device(chosen)
+        if not _portable.is_linux():
+            if placement.world_size > 1:
+                raise _portable.refusal(f"a world of {placement.world_size} ranks")
+            if not dist.is_initialized():
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            _device, _alone_on_gloo = chosen, True
+            return
         if store is None and dist.is_initialized():
             store = _c10d.default_store()
         session = _start(placement, store, seconds, None if timeout is None else seconds)
@@ -89,7 +100,11 @@ def shutdown() -> None:
 
 
 def end_session(crashed: bool) -> None:
+    global _device, _alone_on_gloo
     with _lock:
+        if _alone_on_gloo:
+            _device, _alone_on_gloo = None, False
+            dist.destroy_process_group()
         session = _session
         if session is None or not session.is_own_process():
             return
@@ -101,17 +116,31 @@ def end_session(crashed: bool) -> None:
 
 def is_initialized() -> bool:
     """Whether init(), or init_process_group("mesh"), has run and shutdown() has not."""
-    return _session is not None
+    return _session is not None or _alone_on_gloo
 
 
 def get_rank(group: dist.ProcessGroup | None = None) -> int:
     """This process's rank in the group, or -1 if it is no member. Works before init()."""
-    return _current_placement().rank if group is None else dist.get_rank(group)
+    return _answer("get_rank", _current_placement().rank) if group is None else dist.get_rank(group)
 
 
 def get_world_size(group: dist.ProcessGroup | None = None) -> int:
     """The number of ranks in the group, or -1 for a non-member. Works before init()."""
-    return _current_placement().world_size if group is None else dist.get_world_size(group)
+    if group is None:
+        return _answer("get_world_size", _current_placement().world_size)
+    return dist.get_world_size(group)
+
+
+def _answer(getter: str, value: int) -> int:
+    if _session is None:
+        _early_answers.add((getter, value))
+    return value
+
+
+def take_early_answers() -> list[tuple[str, int]]:
+    answers = sorted(_early_answers)
+    _early_answers.clear()
+    return answers
 
 
 def get_local_rank() -> int:
@@ -147,9 +176,15 @@ def resolve_device(device: torch.device | str | int, local_rank: int | None = No
 
 
 def current_session(call: str) -> Session:
+    require_initialized(call)
     if _session is None:
-        raise MeshError(f"mesh is not initialised: call mesh.init() before {call}()")
+        raise _portable.refusal(f"mesh.{call}")
     return _session
+
+
+def require_initialized(call: str) -> None:
+    if not is_initialized():
+        raise MeshError(f"mesh is not initialised: call mesh.init() before {call}()")
 
 
 def create_backend(options: Any, name: object) -> Any:

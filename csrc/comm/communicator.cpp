@@ -8,22 +8,6 @@ namespace {
 // The communicator whose worker this thread is.
 thread_local const Communicator* worked_for = nullptr;
 
-// Runs a job on a thread that waits for it: the job's timeout, the waiter's GIL and signals.
-class BorrowedCaller final : public Caller {
- public:
-  BorrowedCaller(Duration timeout, Caller* waiting) : Caller(timeout), waiting_(waiting) {}
-  void release() override {
-    if (waiting_) waiting_->release();
-  }
-  void check_interrupt() override {
-    if (waiting_) waiting_->check_interrupt();
-  }
-  bool in_background() const override { return !waiting_ || waiting_->in_background(); }
-
- private:
-  Caller* waiting_;
-};
-
 }  // namespace
 
 class Communicator::Job final : public Work {
@@ -78,7 +62,8 @@ Communicator::Communicator(std::shared_ptr<Engine> engine, Group group, Duration
       group_(std::make_shared<const Group>(std::move(group))),
       members_(engine_->world_size(), -1),
       timeout_(timeout),
-      board_(*group_, *group_, engine_->host(), messenger_) {
+      board_(*group_, local_part(*group_, *engine_), engine_->host(), messenger_) {
+  if (board_.size() != group_->size()) spanning_.emplace(*group_, *engine_, board_);
   for (int member = 0; member < group_->size(); ++member)
     members_.at(group_->ranks[member]) = member;
 }
@@ -104,7 +89,8 @@ void Steps::run(const Collective& call) {
   Board& board = communicator_.board_;
   try {
     board.begin(caller_, call.signature);
-    run_on_board(board, call);
+    auto& spanning = communicator_.spanning_;
+    spanning ? spanning->run(caller_, call) : run_on_board(board, call);
   } catch (const Error& error) {
     if (error.failure != Failure::mismatch) caller_.release(), board.abandon();
     throw;
@@ -246,7 +232,7 @@ std::shared_ptr<Communicator::Job> Communicator::run_front_job(std::unique_lock<
                                                                Caller* waiting) {
   std::shared_ptr<Job> job = std::move(line_.front());
   line_.pop_front();
-  BorrowedCaller caller(job->timeout, waiting);
+  RelayCaller caller(job->timeout, waiting);
   std::exception_ptr error, interrupt;
   try {
     require_in_step();
@@ -326,6 +312,7 @@ size_t Communicator::stop(const char* why) {
   lock.unlock();
   if (own_turn && worker.joinable()) worker.detach();
   end_thread(worker);
+  if (spanning_ && !own_turn) spanning_->disconnect();
   return dropped;
 }
 

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "comm/engine.h"
+#include "comm/spanning.h"
 #include "shm/board.h"
 
 namespace mesh {
@@ -30,6 +31,16 @@ class Procedure : public Attachment {
   virtual void perform(Steps& steps) = 0;
 };
 
+class SingleCall final : public Procedure {
+ public:
+  explicit SingleCall(const Collective& call) : call_(call) {}
+  Signature signature() const override { return call_.signature; }
+  void perform(Steps& steps) override { steps.run(call_); }
+
+ private:
+  Collective call_;
+};
+
 // One group's messages and collectives. mon.*, the torch backend and gradient sync all call this.
 //
 // Collectives run one at a time, in the order of the calls. A blocking one runs on its caller's
@@ -42,6 +53,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Engine& engine() const { return *engine_; }
   Duration timeout() const { return timeout_.load(std::memory_order_relaxed); }
   void set_timeout(Duration timeout) { timeout_.store(timeout, std::memory_order_relaxed); }
+  bool spans_hosts() const { return spanning_.has_value(); }
   // The index in the group of a global rank, or -1.
   int member_of(int64_t rank) const {
     return rank >= 0 && rank < std::ssize(members_) ? members_[rank] : -1;
@@ -100,6 +112,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::vector<int> members_;
   std::atomic<Duration> timeout_;
   Board board_;
+  std::optional<Spanning> spanning_;
   std::atomic<const char*> stopped_{nullptr};
 
   mutable std::mutex mutex_;

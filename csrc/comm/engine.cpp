@@ -20,16 +20,33 @@ void linger_then(Linger linger, TearDown tear_down) {
   tear_down();
 }
 
+std::map<int, Descriptor> take_local_sockets(int rank, const std::vector<int>& hosts,
+                                             std::map<int, Descriptor>& sockets) {
+  std::map<int, Descriptor> local;
+  for (int peer = 0; peer < std::ssize(hosts); ++peer) {
+    if (peer != rank && hosts[peer] == hosts[rank]) local.insert(sockets.extract(peer));
+  }
+  return local;
+}
+
 }  // namespace
 
-Engine::Engine(int rank, int world_size, std::map<int, Descriptor> sockets,
-               const Settings& settings, Caller& caller)
-    : rank_(rank),
-      world_size_(world_size),
-      host_(shared_heap(), std::move(sockets), settings, caller) {
-  Peers peers(world_size);
+Engine::Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller)
+    : make_bridge(std::move(wiring.make_bridge)),
+      rank_(rank),
+      hosts_(std::move(wiring.hosts)),
+      host_(shared_heap(), take_local_sockets(rank, hosts_, wiring.sockets), settings, caller),
+      doorbell_(host_.doorbell()) {
+  Peers peers(hosts_.size());
   for (const auto& [peer, local] : host_.peers()) peers.at(peer) = local;
-  messenger_ = std::make_shared<Messenger>(rank, std::move(peers), host_.doorbell(), settings);
+  std::vector<std::shared_ptr<Link>> links;
+  for (auto& [peer, socket] : wiring.sockets) {
+    links.push_back(
+        std::make_shared<Link>(std::move(socket), ring_capacity(settings.tuning, 1), doorbell_));
+    peers.at(peer) = links.back();
+  }
+  if (!links.empty()) pump_ = std::make_unique<LinkPump>(std::move(links));
+  messenger_ = std::make_shared<Messenger>(rank, std::move(peers), doorbell_, settings);
 }
 
 std::shared_ptr<Communicator> Engine::open(uint64_t context, std::vector<int> ranks,
@@ -83,6 +100,7 @@ std::vector<std::string> Engine::shutdown(Caller& caller, Fate fate) {
         for (const auto& entry : communicators)
           dropped += entry.second->stop("mesh has been shut down");
         warnings = messenger_->close(fate);
+        pump_.reset();
       });
   if (dropped != 0)
     warnings.push_back(concat("rank ", rank_, " dropped ", dropped,

@@ -5,6 +5,8 @@
 #include <mutex>
 
 #include "core/messenger.h"
+#include "net/bridge.h"
+#include "net/link.h"
 #include "shm/host.h"
 
 namespace mesh {
@@ -14,9 +16,13 @@ class Communicator;
 // One rank's part in one world, from init() to shutdown().
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  // `sockets` has a connected Unix socket for each other rank of this host.
-  Engine(int rank, int world_size, std::map<int, Descriptor> sockets, const Settings& settings,
-         Caller& caller);
+  struct Wiring {
+    std::vector<int> hosts;             // A number for each rank's host.
+    std::map<int, Descriptor> sockets;  // To each other rank: a Unix one on this host, else TCP.
+    BridgeFactory make_bridge;
+  };
+
+  Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller);
 
   // Waits for nobody. The engine keeps the communicator until it is closed.
   std::shared_ptr<Communicator> open(uint64_t context, std::vector<int> ranks, Duration timeout);
@@ -28,14 +34,20 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::vector<std::string> shutdown(Caller& caller, Fate fate);
 
   int rank() const { return rank_; }
-  int world_size() const { return world_size_; }
+  int world_size() const { return static_cast<int>(hosts_.size()); }
+  int host_of(int rank) const { return hosts_[rank]; }
+  const std::shared_ptr<Doorbell>& doorbell() const { return doorbell_; }
   const Host& host() const { return host_; }
   Messenger& messenger() const { return *messenger_; }
 
+  const BridgeFactory make_bridge;
+
  private:
   const int rank_;
-  const int world_size_;
+  const std::vector<int> hosts_;
   Host host_;
+  const std::shared_ptr<Doorbell> doorbell_;
+  std::unique_ptr<LinkPump> pump_;
   std::shared_ptr<Messenger> messenger_;
   std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Communicator>> communicators_;

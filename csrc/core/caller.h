@@ -42,16 +42,39 @@ class Caller {
   // How long the thread may sleep before it asks expired() again.
   Duration nap(Instant now) const { return std::min(next_tick_, deadline_) - now; }
 
+  bool yields = false;
+
  private:
   Duration timeout_;
   Instant deadline_ = kNever;
   Instant next_tick_{};
 };
 
-class BackgroundCaller : public Caller {
+// While this lives, the caller waits for another thread of its own process, and so must not spin.
+class YieldingScope {
  public:
-  using Caller::Caller;
-  bool in_background() const override { return true; }
+  explicit YieldingScope(Caller& caller) : caller_(caller) { caller.yields = true; }
+  ~YieldingScope() { caller_.yields = false; }
+
+ private:
+  Caller& caller_;
+};
+
+// A timeout of its own, with the GIL and signals of `waiting`. Without that, it is a thread of
+// mesh's.
+class RelayCaller final : public Caller {
+ public:
+  RelayCaller(Duration timeout, Caller* waiting) : Caller(timeout), waiting_(waiting) {}
+  void release() override {
+    if (waiting_) waiting_->release();
+  }
+  void check_interrupt() override {
+    if (waiting_) waiting_->check_interrupt();
+  }
+  bool in_background() const override { return !waiting_ || waiting_->in_background(); }
+
+ private:
+  Caller* waiting_;
 };
 
 }  // namespace mesh

@@ -52,6 +52,19 @@ bool same_call(const Signature& a, const Signature& b) {
   for (const auto& [signature, ranks] : camps) {
     text += concat("\n  ", name_ranks(ranks), ": ", describe(signature, group));
   }
+  const auto any_in = [&](Purpose purpose) {
+    return std::ranges::any_of(camps, [&](auto& camp) { return camp.first.purpose == purpose; });
+  };
+  if (any_in(Purpose::join)) {
+    fail(Failure::mismatch, text,
+         "\nA rank that has reached the end of its mesh.join block can answer only the gradient "
+         "syncs of the joined models. Move other collectives out of the block");
+  }
+  if (any_in(Purpose::gradient_sync)) {
+    fail(Failure::mismatch, text,
+         "\nEach backward() must reach the same distributed models on every rank. If ranks run "
+         "different numbers of steps, put the loop inside `with mesh.join(model, optimizer):`");
+  }
   fail(
       Failure::mismatch, text,
       "\nAll must call the same collective with the same dtype, count, root and reduction. No data "
@@ -136,6 +149,8 @@ std::string describe(const Signature& signature, const Group& group) {
   std::vector<std::string> arguments;
   if (purpose == Purpose::broadcast_object_list) {
     arguments.push_back(concat(signature.digest, " object(s)"));
+  } else if (purpose == Purpose::gradient_sync && signature.reduction == Reduction::bor) {
+    arguments.push_back(concat("distributed model ", signature.digest));
   } else if (purpose == Purpose::none && signature.kind == Kind::all_to_all) {
     arguments.push_back(name_of(signature.dtype));
   } else if (purpose == Purpose::sparse_all_reduce ||

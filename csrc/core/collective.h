@@ -67,6 +67,9 @@ struct Collective {
   std::span<const Block> inputs{};
   std::span<const Block> outputs{};
   ReduceKernel kernel = nullptr;
+  int divisor = 0;  // What avg divides by, if not by the number of members.
+
+  int divisor_for(int members) const { return divisor != 0 ? divisor : members; }
 };
 
 // Fills in count, digest and kernel.

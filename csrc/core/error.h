@@ -32,6 +32,11 @@ template <class... Parts>
   throw Error(failure, concat(parts...));
 }
 
+// What a peer sent makes no sense.
+struct ProtocolError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // Throws for the current errno, naming the limit when one was hit.
 [[noreturn]] void fail_system(const std::string& doing);
 

@@ -21,6 +21,9 @@ enum class FrameKind : uint8_t {
   done,      // To the sender: I no longer need the offer's buffer or ticket.
   withdraw,  // The sender takes an offer back.
   leave,     // The sender takes no further part in a group.
+  // Only on a link, where shared memory cannot tell these.
+  throttle,
+  goodbye,
 };
 
 struct FrameHeader {

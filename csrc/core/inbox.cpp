@@ -27,7 +27,7 @@ Error mismatch(const Request& request, int source, const FrameHeader& header) {
 void check_envelope(const FrameHeader& header) {
   constexpr uint64_t kMostElements = uint64_t{1} << 48;
   if (!is_valid(header.dtype) || header.count > kMostElements) {
-    fail(Failure::other, "a message has an impossible dtype or size");
+    throw ProtocolError("a message has an impossible dtype or size");
   }
 }
 
@@ -106,7 +106,7 @@ void Inbox::on_frame(int source, const Frame& frame) {
       if (found != incomplete.end()) drop(found->second);
       return;
     }
-    default: fail(Failure::other, "a frame has an unknown kind");
+    default: throw ProtocolError("a frame has an unknown kind");
   }
 }
 
@@ -126,7 +126,7 @@ void Inbox::on_message(int source, const FrameHeader& header, const std::byte* p
   const bool whole = bytes == total;
   if (!whole && (bytes > total || total > peers_[source]->in.capacity() ||
                  sources_[source].incomplete.contains(kEagerId))) {
-    fail(Failure::other, "a message's frames do not add up");
+    throw ProtocolError("a message's frames do not add up");
   }
   Request* request = take_posted(source, header);
   if (request && whole && header.dtype != DType::object) {
@@ -150,17 +150,19 @@ void Inbox::on_message(int source, const FrameHeader& header, const std::byte* p
 void Inbox::on_offer(int source, const Frame& frame) {
   check_envelope(frame.header);
   const ArrivalPtr arrival = make_arrival(source, frame.header);
-  if (frame.bytes != sizeof(Offer)) fail(Failure::other, "an offer has the wrong length");
+  if (frame.bytes != sizeof(Offer)) throw ProtocolError("an offer has the wrong length");
   std::memcpy(&arrival->offer, frame.payload, sizeof(Offer));
   const bool bad_ticket =
       arrival->direct() && (arrival->offer.ticket >= Ring::kTickets || !peers_[source]->direct);
   if (bad_ticket || !sources_[source].incomplete.emplace(arrival->offer.id, arrival).second) {
-    fail(Failure::other, "an offer has an impossible ticket or id");
+    throw ProtocolError("an offer has an impossible ticket or id");
   }
   arrival->stage = Arrival::Stage::held;
   ++held_count_;
   if (Request* request = take_posted(source, frame.header)) return bind(arrival, *request);
   unexpected_.emplace(arrival->key(), arrival);
+  // A collective's message needs no taking in: its receive is about to be posted.
+  if (frame.header.tag < 0) return;
   auto& held = sources_[source].held;
   while (!held.empty() && held.front()->stage != Arrival::Stage::held) held.pop_front();
   held.push_back(arrival);
@@ -172,7 +174,7 @@ void Inbox::on_data(int source, uint64_t id, const Frame& frame) {
   Arrival& arrival = *found->second;
   if (arrival.stage != Arrival::Stage::moving || arrival.direct() ||
       frame.bytes > arrival.bytes - arrival.received) {
-    fail(Failure::other, "data does not fit its message");
+    throw ProtocolError("data does not fit its message");
   }
   copy_bytes(arrival.target.data() + arrival.received, frame.payload, frame.bytes);
   arrival.received += frame.bytes;
@@ -233,7 +235,7 @@ bool Inbox::take_in() {
       const ArrivalPtr& arrival = source.held.front();
       if (arrival->stage != Arrival::Stage::held) continue;
       const bool within_limit = buffered_bytes_ + arrival->bytes <= settings_.buffer_limit;
-      if (!within_limit && source.buffered_messages != 0 && arrival->header.tag >= 0) break;
+      if (!within_limit && source.buffered_messages != 0) break;
       buffer(*arrival);
       arrival->taken_in = true;
       ++taking_in_;

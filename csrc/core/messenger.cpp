@@ -99,7 +99,7 @@ void Messenger::post(Request& request) {
   if (!roster_.complete() && roster_.is_absent(request.group->context, request.peer)) {
     // Whether the peer's orderly exit has been noticed yet is chance, so it must not decide whether
     // a send raises. One that would not have waited is dropped, with a warning at shutdown.
-    if (roster_.fate(request.peer) == Fate::shut_down && outbox.try_send_eagerly(request)) return;
+    if (roster_.fate(request.peer) == Fate::shut_down && outbox.try_discard(request)) return;
     if (request.self) ++undelivered_[request.peer];
     return completions_.fail(request,
                              *roster_.absence(*request.group, request.peer, request.describe()));
@@ -164,9 +164,8 @@ int Messenger::probe(Caller& caller, const Group& group, int source, int tag) {
   const Lock lock(*this, &caller);
   const int found = inbox_.probe(group.context, tag, source);
   if (found < 0 && source != kAnySource) {
-    const Fate fate = roster_.fate(source);
     // A loop that polls for a dead rank's message would never end.
-    if (fate == Fate::died || fate == Fate::crashed) {
+    if (is_death(roster_.fate(source))) {
       throw *roster_.absence(group, source, concat("probe(src=", source, ", tag=", tag, ")"));
     }
   }
@@ -175,6 +174,7 @@ int Messenger::probe(Caller& caller, const Group& group, int source, int tag) {
 
 void Messenger::lose(int rank, Fate fate) {
   roster_.note_gone(rank, fate);
+  peers_[rank]->cut_off.store(true, std::memory_order_relaxed);
   inbox_.drop_incomplete_from(rank);
   for (Request* send : outboxes_[rank]->sends()) {
     cancel_locked(*send,
@@ -206,7 +206,7 @@ void Messenger::flush(Caller& caller, const Group* group) {
     lock.changed = false;
     return std::ranges::all_of(outboxes_, [&](const auto& outbox) {
       if (!outbox) return true;
-      if (!group) return !outbox->owes_frames() && outbox->sends().empty();
+      if (!group) return outbox->flushed();
       return std::ranges::none_of(
           outbox->sends(), [&](Request* send) { return send->group->context == group->context; });
     });

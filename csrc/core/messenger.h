@@ -48,9 +48,12 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
     Block outgoing;
     Block incoming;
   };
-  // Inside the collective `call`: one message to and one from each of these ranks.
+  // Inside the collective `call`: a message to and one from each rank, unless empty.
   void swap_with_members(Caller& caller, const Group& group, const Signature& call, int tag,
                          std::span<const Swap> swaps);
+  bool is_absent(const Group& group, int rank);
+  // Whether the rank has destroyed the group or shut down, as opposed to died.
+  bool left_in_order(const Group& group, int rank);
   // Tells the other members that this rank has given up on the group's collectives.
   void give_up(const Group& group, Departure departure);
   // Ends this rank's part in the group. `memory` is kept until no member can be reading it.
@@ -90,6 +93,7 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   bool advance(bool take_in);
   enum class Drain { all, until_a_call_ends };
   bool drain(int source, Drain how_far);
+  bool read_frames(int source, Drain how_far);
   bool expire_requests(Instant now);
   void on_leave(int source, const Frame& frame);
   void tick(Caller& caller, Instant now);

@@ -29,16 +29,20 @@ void Messenger::swap_with_members(Caller& caller, const Group& group, const Sign
                                   int tag, std::span<const Swap> swaps) {
   std::deque<Request> requests;
   for (const Swap& swap : swaps) {
-    requests.emplace_back(Request::Direction::receive, group, swap.rank, tag, DType::uint8,
-                          swap.incoming);
-    requests.emplace_back(Request::Direction::send, group, swap.rank, tag, DType::uint8,
-                          swap.outgoing);
+    if (!swap.incoming.empty())
+      requests.emplace_back(Request::Direction::receive, group, swap.rank, tag, DType::uint8,
+                            swap.incoming);
+    if (!swap.outgoing.empty())
+      requests.emplace_back(Request::Direction::send, group, swap.rank, tag, DType::uint8,
+                            swap.outgoing);
   }
   // A failed request stays awaited, so that the error speaks of the collective.
   const auto succeeded = [](const Request& request) { return request.done() && !request.error(); };
   const auto awaited = [&] {
     std::vector<int> ranks;
     for (const Request& request : requests) {
+      // Only a member's absence is left to wait_for_members to explain.
+      if (request.error() && !is_absent(group, request.peer)) request.rethrow();
       if (succeeded(request) || (!ranks.empty() && ranks.back() == request.peer)) continue;
       ranks.push_back(request.peer);
     }
@@ -66,7 +70,7 @@ std::optional<Error> Messenger::obstacle(const Group& group, std::span<const int
     return Error(Failure::other, concat(call(), " did not finish: mesh has been shut down"));
   if (roster_.complete()) return std::nullopt;
   // A death is named before the departures that it caused.
-  const auto is_dead = [&](int rank) { return roster_.fate(rank) == Fate::died; };
+  const auto is_dead = [&](int rank) { return roster_.fate(rank) >= Fate::died; };
   if (const auto dead = std::ranges::find_if(awaited, is_dead); dead != awaited.end()) {
     return roster_.absence(group, *dead, call());
   }
@@ -75,6 +79,18 @@ std::optional<Error> Messenger::obstacle(const Group& group, std::span<const int
     if (roster_.is_absent(group.context, rank)) return roster_.absence(group, rank, call());
   }
   return std::nullopt;
+}
+
+bool Messenger::is_absent(const Group& group, int rank) {
+  Lock lock(*this);
+  lock.changed = false;
+  return roster_.is_absent(group.context, rank);
+}
+
+bool Messenger::left_in_order(const Group& group, int rank) {
+  Lock lock(*this);
+  lock.changed = false;
+  return roster_.is_absent(group.context, rank) && !is_death(roster_.fate(rank));
 }
 
 void Messenger::notify_members(const Group& group, Departure departure) {
@@ -108,7 +124,7 @@ void Messenger::forget_dissolved_groups() {
 
 void Messenger::on_leave(int source, const Frame& frame) {
   Departure departure;
-  if (frame.bytes != sizeof departure) fail(Failure::other, "a departure has the wrong length");
+  if (frame.bytes != sizeof departure) throw ProtocolError("a departure has the wrong length");
   std::memcpy(&departure, frame.payload, sizeof departure);
   roster_.note_departure(frame.header.context, source, departure);
   if (departure.cause != Departure::destroyed) return;

@@ -47,8 +47,9 @@ class Messenger::Waiting {
 bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> check) {
   if (ready()) return true;
   const Waiting waiting(*this);
-  const bool may_spin = !settings_.crowded && !caller.in_background();
-  const Duration yield_for = caller.in_background() ? kBackgroundYieldFor : kYieldFor;
+  const bool modest = caller.yields || caller.in_background();
+  const bool may_spin = !settings_.crowded && !modest;
+  const Duration yield_for = modest ? kBackgroundYieldFor : kYieldFor;
   int spins = may_spin ? kSpinsPerClockRead : 0;
   bool take_in = false;
   Instant started{}, idle_since{}, next_check{};
@@ -103,7 +104,9 @@ void Messenger::poll(Caller& caller) {
 bool Messenger::has_news(bool take_in) const {
   if (busy_.load(std::memory_order_relaxed)) return true;
   if (take_in && holds_offers_.load(std::memory_order_relaxed)) return true;
-  return std::ranges::any_of(peers_, [](const auto& peer) { return peer && peer->in.has_frame(); });
+  return std::ranges::any_of(peers_, [](const auto& peer) {
+    return peer && peer->in.has_frame() && !peer->cut_off.load(std::memory_order_relaxed);
+  });
 }
 
 bool Messenger::try_progress(bool take_in) {
@@ -134,6 +137,16 @@ bool Messenger::advance(bool take_in) {
 }
 
 bool Messenger::drain(int source, Drain how_far) {
+  try {
+    return read_frames(source, how_far);
+  } catch (const ProtocolError&) {
+    lose(source, Fate::garbled);
+    fail_hopeless_receives();
+    return true;
+  }
+}
+
+bool Messenger::read_frames(int source, Drain how_far) {
   RingReader& ring = peers_[source]->in;
   const uint64_t finished = completions_.blocking_finished;
   size_t frames = 0;
@@ -166,7 +179,7 @@ void Messenger::tick(Caller& caller, Instant now) {
     const Fate fate = peers_[rank]->fate();
     if (fate == Fate::alive) continue;
     drain(rank, Drain::all);  // What it had finished sending still arrives.
-    lose(rank, fate);
+    if (roster_.fate(rank) == Fate::alive) lose(rank, fate);
     lock.changed = true;
   }
   if (lock.changed) fail_hopeless_receives();
@@ -214,7 +227,7 @@ bool Messenger::background_step() {
   const bool drive = unattended_.load() && waiters_.load() == 0;
   if (!drive && !unsettled_.load()) return false;
   if (drive) {
-    BackgroundCaller caller;
+    RelayCaller caller(kForever, nullptr);
     try {
       wait(
           caller,

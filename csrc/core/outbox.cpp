@@ -16,8 +16,9 @@ Outbox::Outbox(Peer& peer, const Tuning& tuning, Completions& completions)
           {tuning.eager_bytes, peer.out.capacity() / 2, frame_bytes_ * Ring::kSlots / 2})) {}
 
 void Outbox::send(Request& request) {
-  if (backlog_.empty() && try_send(request)) return peer_.wake();
-  backlog_.push_back({&request, {}, {}, 0});
+  if (!backlog_.empty() || !try_send(request)) return backlog_.push_back({&request, {}, {}, 0});
+  peer_.wake();
+  if (!leaving_.empty()) finish_departed();
 }
 
 void Outbox::notify(const FrameHeader& header, const void* payload, size_t bytes) {
@@ -38,7 +39,6 @@ bool Outbox::try_send(Request& request) {
 bool Outbox::try_send_eagerly(Request& request) {
   RingWriter& ring = peer_.out;
   const Block data = request.data;
-  if (data.size() > eager_bytes_) return false;
   FrameHeader header = request.header(FrameKind::message);
   const size_t first = std::min(data.size(), frame_bytes_);
   if (!ring.has_room(first == data.size() ? 1 : divide_up(data.size(), first), first)) return false;
@@ -49,9 +49,29 @@ bool Outbox::try_send_eagerly(Request& request) {
     const Block piece = clip(data, offset, frame_bytes_);
     ring.push(header, piece.data(), piece.size());
   }
-  if (request.tag >= 0) last_message_frame_ = ring.frames_written();
-  completions_.finish(request);
+  all_written(request);
   return true;
+}
+
+bool Outbox::try_discard(Request& request) {
+  if (request.data.size() > eager_bytes_ || !try_send_eagerly(request)) return false;
+  if (peer_.remote) cancel(request, nullptr);
+  return true;
+}
+
+void Outbox::all_written(Request& request) {
+  if (request.tag >= 0) last_message_frame_ = peer_.out.frames_written();
+  if (peer_.remote) return leaving_.push_back({&request, peer_.out.frames_written()});
+  completions_.finish(request);
+}
+
+bool Outbox::finish_departed() {
+  const size_t before = leaving_.size();
+  for (; !leaving_.empty() && leaving_.front().second <= peer_.out.frames_read();
+       leaving_.pop_front()) {
+    completions_.finish(*leaving_.front().first);
+  }
+  return leaving_.size() != before;
 }
 
 bool Outbox::try_offer(Request& request) {
@@ -106,14 +126,14 @@ void Outbox::on_reply(const Frame& frame) {
     }
     offers_.erase(found);
   } else {
-    fail(Failure::other, "a reply does not fit its offer");
+    throw ProtocolError("a reply does not fit its offer");
   }
 }
 
 bool Outbox::progress() {
   const bool moved = flush_backlog() || (backlog_.empty() && (help() || stream()));
   if (moved) peer_.wake();
-  return moved;
+  return finish_departed() || moved;
 }
 
 bool Outbox::flush_backlog() {
@@ -146,8 +166,7 @@ bool Outbox::stream() {
     moved = true;
     offered.moved += piece.size();
     if (offered.moved == offered.request->data.size()) {
-      last_message_frame_ = peer_.out.frames_written();
-      completions_.finish(*offered.request);
+      all_written(*offered.request);
       offers_.erase(found);
     }
   }
@@ -190,10 +209,14 @@ std::vector<Request*> Outbox::sends() const {
   for (const auto& [id, offered] : offers_) {
     if (offered.request) requests.push_back(offered.request);
   }
+  for (const auto& [request, frame] : leaving_) requests.push_back(request);
   return requests;
 }
 
 void Outbox::cancel(Request& request, std::exception_ptr reason) {
+  if (std::erase_if(leaving_, [&](const auto& entry) { return entry.first == &request; }) != 0) {
+    return completions_.finish(request);
+  }
   const auto found = std::ranges::find_if(
       offers_, [&](const auto& entry) { return entry.second.request == &request; });
   if (found == offers_.end()) {

@@ -18,8 +18,9 @@ class Outbox {
   Outbox(Peer& peer, const Tuning& tuning, Completions& completions);
 
   void send(Request& request);
-  // Puts the whole message into the ring and ends the request, if it is small and there is room.
-  bool try_send_eagerly(Request& request);
+  // For a peer that has shut down: ends the request, unless it would have had to wait for that
+  // peer.
+  bool try_discard(Request& request);
   // Sends a frame with at most Slot::kInline bytes, after all that was sent before it.
   void notify(const FrameHeader& header, const void* payload = nullptr, size_t bytes = 0);
   // Handles the peer's `request`, `help` or `done`.
@@ -27,7 +28,10 @@ class Outbox {
 
   // Does a bounded amount of the pending work; true if anything moved.
   bool progress();
-  bool busy() const { return !backlog_.empty() || !streams_.empty() || !helping_.empty(); }
+  bool busy() const {
+    return !backlog_.empty() || !streams_.empty() || !helping_.empty() || !leaving_.empty();
+  }
+  bool flushed() const { return backlog_.empty() && sends().empty() && peer_.flushed(); }
   bool owes_frames() const { return !backlog_.empty(); }
   std::vector<Request*> sends() const;
 
@@ -53,6 +57,9 @@ class Outbox {
   };
 
   bool try_send(Request& request);
+  bool try_send_eagerly(Request& request);
+  void all_written(Request& request);
+  bool finish_departed();
   bool try_offer(Request& request);
   bool flush_backlog();
   bool stream();
@@ -70,6 +77,8 @@ class Outbox {
   std::unordered_map<uint64_t, Offered> offers_;
   std::deque<uint64_t> streams_;
   std::deque<uint64_t> helping_;
+  // Sends to another host, with the number of their last frame.
+  std::deque<std::pair<Request*, uint64_t>> leaving_;
   std::bitset<Ring::kTickets> tickets_in_use_;
 };
 

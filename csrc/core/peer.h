@@ -13,7 +13,11 @@ enum class Fate : uint32_t {
   shut_down,
   crashed,  // Shut down on its way out from an uncaught exception.
   died,
+  unreachable,  // Its host stopped answering.
+  garbled,      // It sent what makes no sense.
 };
+
+constexpr bool is_death(Fate fate) { return fate > Fate::shut_down; }
 
 // Copies straight between this process's memory and a peer's.
 class DirectAccess {
@@ -41,6 +45,9 @@ class Peer {
   // Tells the peer that this rank is leaving, and how.
   virtual void hang_up(Fate own_fate) = 0;
 
+  // Whether what was sent no longer depends on this process.
+  virtual bool flushed() { return true; }
+
   // Asks the peer to send offers in place of payloads, or lets it go on.
   void throttle(bool on) {
     in.shared().throttled.store(on, std::memory_order_relaxed);
@@ -49,7 +56,10 @@ class Peer {
 
   RingWriter out;
   RingReader in;
-  DirectAccess* direct = nullptr;  // Null where there is none.
+  // What is in `out` would be lost with this process, so a send lasts until it has been read.
+  bool remote = false;
+  std::atomic<bool> cut_off{false};  // Nothing more is read from `in`.
+  DirectAccess* direct = nullptr;    // Null where there is none.
 };
 
 using Peers = std::vector<std::shared_ptr<Peer>>;  // By global rank; null for this rank.

@@ -16,6 +16,8 @@ inline constexpr int kAnySource = -1;
 
 // Tags below zero are mesh's own. The buffer limit does not hold them back.
 inline constexpr int kBoardTag = -1;
+inline constexpr int kLeaderTag = -2;
+inline constexpr int kBlockTag = -3;
 
 // One send or receive.
 class Request final : public Work {

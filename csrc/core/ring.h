@@ -136,7 +136,7 @@ class RingReader : public RingEnd {
     const Slot& slot = slot_at(frames_);
     const size_t bytes = slot.bytes;
     if (bytes <= Slot::kInline) return {slot.header, slot.payload, bytes};
-    if (bytes > largest_payload()) fail(Failure::other, "a frame claims ", bytes, " bytes");
+    if (bytes > largest_payload()) throw ProtocolError("a frame is too long");
     return {slot.header, data_at(place(bytes)), bytes};
   }
 

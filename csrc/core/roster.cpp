@@ -60,6 +60,13 @@ std::optional<Error> Roster::absence(const Group& group, int rank, const std::st
     case Fate::crashed:
       return Error(Failure::peer_died, stuck + " exited with an exception; see its traceback",
                    rank);
+    case Fate::unreachable:
+      return Error(Failure::peer_died,
+                   stuck + " can no longer be reached. Its host is down, or the network is cut",
+                   rank);
+    case Fate::garbled:
+      return Error(Failure::peer_died,
+                   stuck + " sent data that breaks mesh's protocol, and was cut off", rank);
     default:
       return Error(Failure::peer_died,
                    stuck + " died. It was killed, crashed or ran out of memory; see its output",
@@ -106,8 +113,7 @@ std::optional<Error> Roster::hopeless(const Request& receive) {
     if (!is_absent(group.context, rank)) continue;
     ++absent;
     last_absent = rank;
-    const bool dead = fates_[rank] == Fate::died || fates_[rank] == Fate::crashed;
-    if (dead && groups_[group.context].reported_dead.insert(rank).second) {
+    if (is_death(fates_[rank]) && groups_[group.context].reported_dead.insert(rank).second) {
       return absence(group, rank, receive.describe());
     }
   }

@@ -15,14 +15,15 @@ struct Tuning {
   uint64_t slice_bytes;
   uint64_t direct_bytes;
   uint64_t shared_bytes;
-
-  bool operator==(const Tuning&) const = default;
+  uint64_t network_bytes;
+  uint64_t bucket_bytes;
 };
 
 struct Settings {
   Tuning tuning;
   uint64_t buffer_limit;
   bool direct_copy;
+  bool agree_between_hosts;
   bool crowded;  // This host has more ranks than usable cores.
 };
 

@@ -50,7 +50,7 @@ class AllReduce {
 
   void fold(int target_count, size_t bytes) {
     call_.kernel({board_.targets.data(), target_count, board_.sources.data(), members_,
-                  bytes / size_of(call_.signature.dtype), members_});
+                  bytes / size_of(call_.signature.dtype), call_.divisor_for(members_)});
   }
 
   void stage(size_t chunk) {

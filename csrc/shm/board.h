@@ -52,7 +52,7 @@ class Board {
     caller_ = &caller;
     reported_ = &reported;
     open_to_writes = false;
-    if (!connected_) connect();
+    if (!connected_ && size() > 1) connect();
   }
   Caller& caller() const { return *caller_; }
 

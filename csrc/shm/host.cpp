@@ -78,6 +78,8 @@ Message receive_from(int rank, int socket, Caller& caller, Files* files = nullpt
   return message;
 }
 
+}  // namespace
+
 // With many peers the rings shrink, so that together they stay within a budget.
 size_t ring_capacity(const Tuning& tuning, size_t peers) {
   constexpr size_t kBudget = 8 << 20;
@@ -85,8 +87,6 @@ size_t ring_capacity(const Tuning& tuning, size_t peers) {
   const size_t share = std::max(kSmallest, kBudget / std::max<size_t>(peers, 1));
   return std::bit_floor(std::max(kPage, std::min<size_t>(tuning.ring_bytes, share)));
 }
-
-}  // namespace
 
 Host::Host(std::shared_ptr<Arena> heap, std::map<int, Descriptor> sockets, const Settings& settings,
            Caller& caller)

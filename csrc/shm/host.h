@@ -8,6 +8,8 @@
 
 namespace mesh {
 
+size_t ring_capacity(const Tuning& tuning, size_t peers);
+
 // This rank's shared memory, and its connections to the other ranks of its host.
 class Host {
  public:

@@ -47,7 +47,7 @@ void reduce_scatter(Board& board, const Collective& call) {
       }
       board.targets[0] = piece.data();
       call.kernel({board.targets.data(), 1, board.sources.data(), members, piece.size() / element,
-                   members});
+                   call.divisor_for(members)});
     }
     offset += step;
     if (offset >= largest) break;

@@ -5,6 +5,7 @@
 
 #include "torch/arguments.h"
 #include "torch/bindings.h"
+#include "torch/gloo_bridge.h"
 #include "torch/python_caller.h"
 
 namespace mesh {
@@ -74,21 +75,24 @@ Settings to_settings(py::handle settings, bool crowded) {
   const py::object tuning = settings.attr("tuning");
   const auto size = [&](const char* name) { return tuning.attr(name).cast<uint64_t>(); };
   return {{size("ring_bytes"), size("eager_bytes"), size("frame_bytes"), size("chunk_bytes"),
-           size("stage_bytes"), size("slice_bytes"), size("direct_bytes"), size("shared_bytes")},
+           size("stage_bytes"), size("slice_bytes"), size("direct_bytes"), size("shared_bytes"),
+           size("network_bytes"), size("bucket_bytes")},
           settings.attr("buffer_limit").cast<uint64_t>(),
           settings.attr("direct_copy").cast<bool>(),
+          settings.attr("agree_between_hosts").cast<bool>(),
           crowded};
 }
 
-std::shared_ptr<Engine> start_engine(int rank, int world_size,
-                                     const std::map<int, py::object>& sockets, py::handle settings,
-                                     bool crowded, double timeout) {
-  std::map<int, Descriptor> descriptors;
+std::shared_ptr<Engine> start_engine(int rank, std::vector<int> hosts,
+                                     const std::map<int, py::object>& sockets,
+                                     py::handle connect_gloo, py::handle settings, bool crowded,
+                                     double timeout) {
+  Engine::Wiring wiring{std::move(hosts), {}, gloo_bridges(connect_gloo.ptr())};
   for (const auto& [peer, socket] : sockets)
-    descriptors[peer] = Descriptor(socket.attr("detach")().cast<int>());
+    wiring.sockets[peer] = Descriptor(socket.attr("detach")().cast<int>());
   const Settings converted = to_settings(settings, crowded);
   PythonCaller caller(from_seconds(timeout));
-  return std::make_shared<Engine>(rank, world_size, std::move(descriptors), converted, caller);
+  return std::make_shared<Engine>(rank, std::move(wiring), converted, caller);
 }
 
 }  // namespace
@@ -151,6 +155,7 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("ranks", [](const Communicator& self) { return self.group().ranks; })
       .def_property_readonly("me", [](const Communicator& self) { return self.group().me; })
       .def_property_readonly("size", [](const Communicator& self) { return self.group().size(); })
+      .def_property_readonly("spans_hosts", &Communicator::spans_hosts)
       .def("root",
            [](const Communicator& self, py::handle rank, py::handle group_rank, const char* name) {
              return to_root(self, rank.ptr(), group_rank.ptr(), name);

@@ -7,6 +7,8 @@
 #include "shm/arena.h"
 #include "torch/bindings.h"
 #include "torch/operand.h"
+#include "torch/python_caller.h"
+#include "torch/reducer.h"
 
 namespace mesh {
 
@@ -15,6 +17,39 @@ Array::Array(PyObject* argument) : tensor(nullptr), object(argument) {
       PyObject_TypeCheck(argument, reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
     tensor = &THPVariable_Unpack(argument);
   }
+}
+
+namespace {
+
+// None stands for a parameter that no longer exists.
+Reducer::Tensors to_tensors(const py::list& list) {
+  Reducer::Tensors tensors;
+  tensors.reserve(list.size());
+  for (const py::handle item : list)
+    tensors.push_back(THPVariable_Check(item.ptr()) ? THPVariable_Unpack(item.ptr())
+                                                    : at::Tensor());
+  return tensors;
+}
+
+void bind_reducer(py::module_& module) {
+  py::class_<Reducer>(module, "Reducer")
+      .def(py::init<std::shared_ptr<Communicator>, std::shared_ptr<Communicator>, uint64_t>())
+      .def("set_parameters", &Reducer::set_parameters)
+      .def("abandon_pass", &Reducer::abandon_pass)
+      .def("stop_predicting", &Reducer::stop_predicting)
+      .def("on_gradient",
+           [](Reducer& self, size_t index, const at::Tensor& parameter) {
+             PythonCaller caller(self.timeout());
+             self.on_gradient(caller, index, parameter);
+           })
+      .def("finish", [](Reducer& self, const py::list& parameters, const py::list& buffers,
+                        bool changed, std::optional<std::tuple<int, int, bool>> join) {
+        const auto known = to_tensors(parameters), followed = to_tensors(buffers);
+        std::optional<Reducer::Participation> who;
+        if (join) who = {std::get<0>(*join), std::get<1>(*join), std::get<2>(*join)};
+        PythonCaller caller(self.timeout());
+        return self.finish(caller, known, followed, changed, who);
+      });
 }
 
 at::Tensor shared_empty(c10::IntArrayRef sizes, c10::ScalarType type) {
@@ -28,7 +63,10 @@ at::Tensor shared_empty(c10::IntArrayRef sizes, c10::ScalarType type) {
       .make_tensor();
 }
 
+}  // namespace
+
 void bind_tensors(py::module_& module) {
+  bind_reducer(module);
   module.def("empty_like", [](const at::Tensor& model) {
     return shared_empty(model.sizes(), model.scalar_type());
   });

@@ -9,6 +9,7 @@ import signal
 import sys
 from typing import Any
 
+from mesh import _portable
 from mesh._cli.options import positive_integer
 from mesh._launch.job import Failure, Job
 from mesh._launch.process import describe_exit
@@ -50,6 +51,10 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
     else:
         parser.error("name a script, or a module with -m")
 
+    if not _portable.is_linux():
+        if arguments.nprocs > 1:
+            raise _portable.refusal(f"a world of {arguments.nprocs} ranks")
+        os.execv(sys.executable, [sys.executable, *target])
     importlib.import_module("mesh._native")  # Compiles once, here, and not in N ranks.
     with Job(
         arguments.nprocs,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import cloudpickle
 
+from mesh import _portable
 from mesh._errors import MeshError, PeerDiedError
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def spawn(
         raise TypeError(f"'nprocs' must be an integer, not {type(nprocs).__name__}")
     if nprocs < 1:
         raise ValueError(f"'nprocs' must be at least 1, not {nprocs}")
+    if not _portable.is_linux():
+        raise _portable.refusal("mesh.spawn")
     call = (fn, tuple(args))
     from mesh._launch.job import Job  # Linux only.
 

@@ -1,0 +1,305 @@
+#include "torch/reducer.h"
+
+#include <ATen/ops/_sparse_coo_tensor_with_dims.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/hash.h>
+
+#include <algorithm>
+#include <map>
+#include <unordered_set>
+
+#include "torch/collective_call.h"
+#include "torch/packed_call.h"
+
+namespace mesh {
+namespace {
+
+// After the parameters' flags: whether the model changed, then a hash of the buffers' sizes and its
+// complement. Or-ed over members that differ, those two have a bit in common.
+constexpr size_t kTrailer = 1 + 2 * sizeof(uint64_t);
+
+const at::Tensor& gradient_of(const at::Tensor& parameter) {
+  static const at::Tensor none;
+  return parameter.defined() ? parameter.grad() : none;
+}
+
+size_t choose_bucket_bytes(const Communicator& group) {
+  const Tuning& tuning = group.engine().messenger().settings().tuning;
+  return group.spans_hosts() ? tuning.network_bytes : tuning.bucket_bytes;
+}
+
+// Autograd can leave two gradients as views of the same memory, though their means will differ.
+void separate_gradients(const Reducer::Tensors& parameters) {
+  std::unordered_set<const void*> seen;
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& gradient = gradient_of(parameter);
+    if (!gradient.defined() || gradient.is_sparse() || gradient.storage().use_count() == 1)
+      continue;
+    if (!seen.insert(gradient.const_data_ptr()).second) parameter.mutable_grad() = gradient.clone();
+  }
+}
+
+}  // namespace
+
+bool Reducer::Slot::fits(const at::Tensor& parameter) const {
+  return parameter.defined() && parameter.scalar_type() == type && parameter.sizes() == sizes;
+}
+
+at::Tensor Reducer::Slot::zeros() const { return at::zeros(sizes, at::TensorOptions(type)); }
+
+Reducer::Reducer(std::shared_ptr<Communicator> group, std::shared_ptr<Communicator> background,
+                 uint64_t model_id)
+    : group_(std::move(group)),
+      background_(std::move(background)),
+      model_id_(model_id),
+      bucket_bytes_(choose_bucket_bytes(*group_)) {
+  // A bucket closes once it is full, and takes only tensors smaller than itself.
+  packed_ = shared_heap()->allocate(2 * bucket_bytes_);
+  if (background_) packed_in_background_ = shared_heap()->allocate(2 * bucket_bytes_);
+}
+
+void Reducer::set_parameters(const Tensors& parameters,
+                             std::vector<std::vector<int64_t>> dim_orders) {
+  abandon_pass();
+  predicted_.clear();
+  slots_.clear();
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& parameter = parameters[i];
+    if (std::ranges::is_sorted(dim_orders.at(i))) dim_orders[i].clear();
+    const size_t bytes = parameter.numel() * parameter.element_size();
+    slots_.push_back({parameter.sizes().vec(),
+                      parameter.scalar_type(),
+                      std::move(dim_orders[i]),
+                      bytes,
+                      {},
+                      {}});
+  }
+}
+
+std::vector<Reducer::Bucket> Reducer::plan(const std::vector<size_t>& indices) const {
+  std::vector<Bucket> buckets;
+  std::map<at::ScalarType, std::pair<Bucket, size_t>> filling;
+  // Last to first, which is roughly the order in which backward produces them.
+  for (auto index = indices.rbegin(); index != indices.rend(); ++index) {
+    const Slot& slot = slots_[*index];
+    if (slot.bytes >= bucket_bytes_) {
+      buckets.push_back({*index});
+      continue;
+    }
+    auto& [bucket, bytes] = filling[slot.type];
+    bucket.push_back(*index);
+    bytes += slot.bytes;
+    if (bytes >= bucket_bytes_) buckets.push_back(std::exchange(bucket, {})), bytes = 0;
+  }
+  for (auto& [type, unfilled] : filling) {
+    if (!unfilled.first.empty()) buckets.push_back(std::move(unfilled.first));
+  }
+  return buckets;
+}
+
+std::unique_ptr<Procedure> Reducer::make_average(const Bucket& bucket, const Tensors& gradients,
+                                                 int divisor,
+                                                 std::shared_ptr<Arena::Allocation> room) const {
+  std::vector<Operand> operands;
+  operands.reserve(bucket.size());
+  for (size_t i = 0; i < bucket.size(); ++i) {
+    const std::vector<int64_t>& order = slots_[bucket[i]].dim_order;
+    operands.emplace_back(order.empty() ? gradients[i] : gradients[i].permute(order), Use::update,
+                          "a gradient");
+  }
+  const Signature signature{.kind = Kind::all_reduce,
+                            .dtype = operands[0].dtype(),
+                            .reduction = Reduction::avg,
+                            .purpose = Purpose::gradient_sync,
+                            .digest = c10::get_hash(model_id_, passes_, bucket[0])};
+  return std::make_unique<PackedCall>(signature, std::move(operands), std::move(room), divisor);
+}
+
+void Reducer::on_gradient(Caller& caller, size_t index, const at::Tensor& parameter) {
+  slots_.at(index).reached = parameter;
+  while (started_.size() < predicted_.size() && is_ready(predicted_[started_.size()], index))
+    start_bucket(caller, nullptr);
+}
+
+bool Reducer::is_ready(const Bucket& bucket, size_t latest) const {
+  return std::ranges::all_of(bucket, [&](size_t index) {
+    const Slot& slot = slots_[index];
+    const at::Tensor& gradient = gradient_of(slot.reached);
+    // The user's own hooks may still want to see the latest gradient.
+    return index != latest && slot.fits(slot.reached) && gradient.defined() &&
+           !gradient.is_sparse() && gradient.storage().use_count() == 1;
+  });
+}
+
+void Reducer::start_bucket(Caller& caller, const Tensors* parameters) {
+  const c10::NoGradGuard no_grad;
+  const Bucket& bucket = predicted_[started_.size()];
+  Tensors gradients;
+  for (const size_t index : bucket) {
+    Slot& slot = slots_[index];
+    const at::Tensor& parameter = parameters ? (*parameters)[index] : slot.reached;
+    slot.lent = slot.fits(parameter) && parameter.grad().defined();
+    // Taken away, so that a second gradient, as from reentrant checkpointing, lands elsewhere.
+    slot.in_flight =
+        slot.lent ? std::exchange(parameter.mutable_grad(), at::Tensor()) : slot.zeros();
+    if (slot.in_flight.is_sparse()) slot.in_flight = slot.in_flight.to_dense();
+    gradients.push_back(slot.in_flight);
+  }
+  started_.push_back(
+      background_->start(caller, make_average(bucket, gradients, 0, packed_in_background_)));
+}
+
+bool Reducer::finish(Caller& caller, const Tensors& parameters, const Tensors& buffers,
+                     bool changed, std::optional<Participation> join) {
+  const c10::NoGradGuard no_grad;
+  const Participation who = join.value_or(Participation{group_->group().size(), 0, true});
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    const Slot& slot = slots_[i];
+    changed |= parameters.at(i).defined() && !slot.fits(parameters[i]);
+    if (slot.reached.defined() && !slot.lent && !slot.reached.grad().defined()) {
+      fail(Failure::other,
+           "a gradient was used up during backward(), before it could be averaged, so the replicas "
+           "would drift "
+           "apart. Step the optimizer after backward(), and not in a hook");
+    }
+  }
+  separate_gradients(parameters);
+  while (started_.size() < predicted_.size()) start_bucket(caller, &parameters);
+  const std::vector<uint8_t> flags = agree(caller, parameters, buffers, changed, who.contributes);
+
+  std::vector<size_t> dense, left;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (!(flags[i] & kDense)) continue;
+    dense.push_back(i);
+    // The mean of (a mean + more) is the mean of all, so a second round puts a late addition right.
+    if (!slots_[i].in_flight.defined() || (flags[i] & kGrewAgain)) left.push_back(i);
+  }
+  take_back(caller, parameters, flags);
+
+  uint64_t hashes[2];
+  std::memcpy(hashes, &flags[slots_.size() + 1], sizeof hashes);
+  if (flags[slots_.size()] || (hashes[0] & hashes[1])) return false;
+
+  average_dense(caller, parameters, left, who);
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if ((flags[i] & (kDense | kSparse)) == kSparse)
+      average_sparse(caller, parameters[i], slots_[i], flags[i] >> kSparseDimShift, who);
+  }
+  broadcast_buffers(caller, buffers, who.first_stepping);
+  if (background_ && !join) predicted_ = plan(dense);
+  return true;
+}
+
+std::vector<uint8_t> Reducer::agree(Caller& caller, const Tensors& parameters,
+                                    const Tensors& buffers, bool changed, bool contributes) {
+  std::vector<uint8_t> flags(slots_.size() + kTrailer);
+  for (size_t i = 0; i < slots_.size() && contributes; ++i) {
+    const at::Tensor& gradient = gradient_of(parameters[i]);
+    if (slots_[i].lent) flags[i] = kDense;
+    if (!gradient.defined() || !slots_[i].fits(parameters[i])) continue;
+    flags[i] |=
+        gradient.is_sparse() ? kSparse | gradient.sparse_dim() << kSparseDimShift : int64_t{kDense};
+    if (slots_[i].in_flight.defined()) flags[i] |= kGrewAgain;
+  }
+  flags[slots_.size()] = changed;
+  uint64_t hash = 0;
+  for (const at::Tensor& buffer : buffers)
+    hash = c10::get_hash(hash, buffer.sizes(), static_cast<int>(buffer.scalar_type()));
+  const uint64_t hashes[] = {hash, ~hash};
+  std::memcpy(&flags[slots_.size() + 1], hashes, sizeof hashes);
+
+  const Block block = std::as_writable_bytes(std::span(flags));
+  const Signature signature{.kind = Kind::all_reduce,
+                            .reduction = Reduction::bor,
+                            .purpose = Purpose::gradient_sync,
+                            .digest = model_id_};
+  SingleCall call(make_collective(signature, {&block, 1}, {&block, 1}, group_->group().me));
+  group_->run(caller, call);
+  // Counted only here, where all members are known to be together.
+  ++passes_;
+  return flags;
+}
+
+void Reducer::take_back(Caller& caller, const Tensors& parameters,
+                        const std::vector<uint8_t>& flags) {
+  for (const auto& work : started_) {
+    RelayCaller waiting(kForever, &caller);  // Each has the timeout already.
+    work->wait(waiting);
+  }
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    const Slot& slot = slots_[i];
+    if (!slot.in_flight.defined() || !(flags[i] & kDense) || !slot.fits(parameters[i])) continue;
+    at::Tensor& gradient = parameters[i].mutable_grad();
+    if (gradient.defined()) slot.in_flight.add_(gradient);
+    // Fused optimizers expect a gradient to have its parameter's layout, which a stand-in may lack.
+    gradient = slot.lent || parameters[i].is_contiguous()
+                   ? slot.in_flight
+                   : at::zeros_like(parameters[i]).copy_(slot.in_flight);
+  }
+  abandon_pass();
+}
+
+void Reducer::abandon_pass() {
+  // Buckets under way pair up with the other members' only if all stopped at the same point. If
+  // not, their signatures differ and they fail.
+  started_.clear();
+  for (Slot& slot : slots_) slot.reached.reset(), slot.in_flight.reset(), slot.lent = false;
+}
+
+void Reducer::average_dense(Caller& caller, const Tensors& parameters,
+                            const std::vector<size_t>& indices, const Participation& who) {
+  for (const Bucket& bucket : plan(indices)) {
+    Tensors gradients;
+    for (const size_t index : bucket) {
+      const at::Tensor& parameter = parameters[index];
+      if (!who.contributes || !parameter.defined()) {
+        gradients.push_back(slots_[index].zeros());
+        continue;
+      }
+      at::Tensor& gradient = parameter.mutable_grad();
+      if (!gradient.defined()) gradient = at::zeros_like(parameter);
+      if (gradient.is_sparse()) gradient = gradient.to_dense();
+      gradients.push_back(gradient);
+    }
+    group_->run(caller, *make_average(bucket, gradients, who.stepping, packed_));
+  }
+}
+
+void Reducer::average_sparse(Caller& caller, const at::Tensor& parameter, const Slot& slot,
+                             int sparse_dim, const Participation& who) {
+  const bool keeps = who.contributes && parameter.defined();
+  at::Tensor gradient = keeps && parameter.grad().defined()
+                            ? parameter.grad()
+                            : at::_sparse_coo_tensor_with_dims(
+                                  sparse_dim, std::ssize(slot.sizes) - sparse_dim, slot.sizes,
+                                  at::TensorOptions(slot.type).layout(at::kSparse));
+  group_->run(caller, *make_sparse_all_reduce(gradient, Reduction::sum));
+  gradient._values().div_(who.stepping);
+  if (keeps) parameter.mutable_grad() = gradient;
+}
+
+// Raw writes leave autograd's version counters alone, so a graph that is still alive stays valid.
+void Reducer::broadcast_buffers(Caller& caller, const Tensors& buffers, int root) {
+  const Signature signature{
+      .kind = Kind::broadcast, .purpose = Purpose::gradient_sync, .root = root};
+  const Use use = root == group_->group().me ? Use::read : Use::write;
+  const auto send = [&](std::vector<Operand> operands) {
+    PackedCall call(signature, std::move(operands), packed_);
+    group_->run(caller, call);
+  };
+  std::vector<Operand> small;
+  size_t small_bytes = 0;
+  for (const at::Tensor& buffer : buffers) {
+    std::vector<Operand> alone;
+    const bool is_small = buffer.nbytes() < bucket_bytes_;
+    (is_small ? small : alone).emplace_back(buffer, use, "a buffer");
+    if (!is_small) send(std::move(alone));
+    if (is_small && (small_bytes += buffer.nbytes()) >= bucket_bytes_)
+      send(std::exchange(small, {})), small_bytes = 0;
+  }
+  if (!small.empty()) send(std::move(small));
+}
+
+}  // namespace mesh

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "comm/communicator.h"
+
+namespace mesh {
+
+// Averages a model's gradients over a group. mesh/_train/sync.py decides when.
+//
+// The members first agree on which parameters have a gradient anywhere, and so on what to reduce.
+// To overlap with backward, they assume that this is as in the previous pass, start each bucket as
+// its gradients appear, and put right at the end what turned out otherwise.
+class Reducer {
+ public:
+  // Undefined where a parameter no longer exists.
+  using Tensors = std::vector<at::Tensor>;
+
+  // Members agree on `group`, in the order of the user's own collectives, so that a member in
+  // another call gets an error. With `background`, gradients travel there, during backward.
+  Reducer(std::shared_ptr<Communicator> group, std::shared_ptr<Communicator> background,
+          uint64_t model_id);
+
+  // `dim_orders` has, for each parameter, the order of dimensions in which all members read it.
+  void set_parameters(const Tensors& parameters, std::vector<std::vector<int64_t>> dim_orders);
+  void on_gradient(Caller& caller, size_t index, const at::Tensor& parameter);
+
+  struct Participation {
+    int stepping;        // How many members have gradients to give.
+    int first_stepping;  // Whose buffers the others follow.
+    bool contributes;
+  };
+  // Returns false on all members, with gradients possibly not averaged, if any member says that
+  // its model has `changed`, or their buffers differ. `join` is given inside mesh.join.
+  bool finish(Caller& caller, const Tensors& parameters, const Tensors& buffers, bool changed,
+              std::optional<Participation> join);
+  // Forgets a pass that will not be finished.
+  void abandon_pass();
+  Duration timeout() const { return group_->timeout(); }
+  void stop_predicting() { predicted_.clear(); }
+
+ private:
+  // What one member has for one parameter. The bits of all members are or-ed.
+  enum Flag : uint8_t { kDense = 1, kSparse = 2, kGrewAgain = 4 };
+  static constexpr int kSparseDimShift = 3;
+
+  struct Slot {
+    std::vector<int64_t> sizes;
+    at::ScalarType type;
+    std::vector<int64_t> dim_order;  // Empty for the plain order.
+    size_t bytes;
+
+    at::Tensor reached;    // The parameter, once this pass has given it a gradient.
+    at::Tensor in_flight;  // What a started bucket is averaging. Meanwhile .grad is None.
+    bool lent = false;     // Whether that is the parameter's gradient, and no stand-in.
+
+    bool fits(const at::Tensor& parameter) const;
+    at::Tensor zeros() const;
+  };
+  using Bucket = std::vector<size_t>;
+
+  std::vector<Bucket> plan(const std::vector<size_t>& indices) const;
+  bool is_ready(const Bucket& bucket, size_t latest) const;
+  void start_bucket(Caller& caller, const Tensors* parameters);
+  std::vector<uint8_t> agree(Caller& caller, const Tensors& parameters, const Tensors& buffers,
+                             bool changed, bool contributes);
+  void take_back(Caller& caller, const Tensors& parameters, const std::vector<uint8_t>& flags);
+  void average_dense(Caller& caller, const Tensors& parameters, const std::vector<size_t>& indices,
+                     const Participation& who);
+  void average_sparse(Caller& caller, const at::Tensor& parameter, const Slot& slot, int sparse_dim,
+                      const Participation& who);
+  void broadcast_buffers(Caller& caller, const Tensors& buffers, int root);
+  std::unique_ptr<Procedure> make_average(const Bucket& bucket, const Tensors& gradients,
+                                          int divisor,
+                                          std::shared_ptr<Arena::Allocation> room) const;
+
+  const std::shared_ptr<Communicator> group_;
+  const std::shared_ptr<Communicator> background_;
+  const uint64_t model_id_;
+  const size_t bucket_bytes_;
+  std::vector<Slot> slots_;
+  std::vector<Bucket> predicted_;
+  std::vector<std::shared_ptr<Work>> started_;
+  uint64_t passes_ = 0;
+  // Where small tensors are packed. One for each communicator, whose calls run one at a time.
+  std::shared_ptr<Arena::Allocation> packed_, packed_in_background_;
+};
+
+}  // namespace mesh

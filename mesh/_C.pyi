@@ -1,0 +1,284 @@
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from socket import socket
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from mesh._settings import Settings
+
+_Array: TypeAlias = torch.Tensor | np.ndarray[Any, Any] | bytes | bytearray | memoryview
+_Group: TypeAlias = dist.ProcessGroup | Communicator | None
+_Op: TypeAlias = dist.ReduceOp | dist.ReduceOp.RedOpType | str
+_Timeout: TypeAlias = float | timedelta | None
+
+class Work:
+    def wait(self, timeout: _Timeout = None) -> bool: ...
+    def is_completed(self) -> bool: ...
+    def get_future(self) -> torch.futures.Future[list[Any]]: ...
+    def result(self) -> list[Any]: ...
+    def source_rank(self) -> int: ...
+
+class Communicator:
+    @property
+    def ranks(self) -> list[int]: ...
+    @property
+    def me(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def timeout(self) -> float: ...
+    @property
+    def spans_hosts(self) -> bool: ...
+    def root(self, rank: int | None, group_rank: int | None, name: str, /) -> int: ...
+    def close(self, linger: float, /) -> None: ...
+
+class Engine:
+    def __init__(
+        self,
+        rank: int,
+        hosts: list[int],
+        sockets: dict[int, socket],
+        connect_gloo: Callable[[int, int, Callable[[str], list[str]]], Any],
+        settings: Settings,
+        crowded: bool,
+        timeout: float,
+        /,
+    ) -> None: ...
+    def open(self, context: int, ranks: list[int], timeout: float, /) -> Communicator: ...
+    def copies_directly(self, rank: int, /) -> bool: ...
+    def shutdown(self, linger: float, crashed: bool, /) -> list[str]: ...
+
+class Backend:
+    def __init__(self, communicator: Communicator, on_shutdown: Callable[[], None], /) -> None: ...
+    @property
+    def communicator(self) -> Communicator: ...
+
+class Reducer:
+    def __init__(
+        self, group: Communicator, background: Communicator | None, model_id: int, /
+    ) -> None: ...
+    def set_parameters(
+        self, parameters: list[torch.Tensor], dim_orders: list[tuple[int, ...]], /
+    ) -> None: ...
+    def on_gradient(self, index: int, parameter: torch.Tensor, /) -> None: ...
+    def finish(
+        self,
+        parameters: list[torch.Tensor | None],
+        buffers: list[torch.Tensor],
+        changed: bool,
+        join: tuple[int, int, bool] | None,
+        /,
+    ) -> bool: ...
+    def abandon_pass(self) -> None: ...
+    def stop_predicting(self) -> None: ...
+
+class Bytes: ...
+
+def set_world(
+    world: Communicator | None, resolve: Callable[[object], Communicator | None] | None
+) -> None: ...
+def communicator(group: _Group, function: str, /) -> Communicator | None: ...
+def simd() -> str: ...
+def empty_like(model: torch.Tensor, /) -> torch.Tensor: ...
+def is_shared(tensor: torch.Tensor, /) -> bool: ...
+def gather_sizes(
+    members: Communicator, call: str, root: int, detail: int, size: int, timeout: _Timeout, /
+) -> list[int]: ...
+def send(
+    tensor: _Array,
+    dst: int | None = None,
+    group: _Group = None,
+    tag: int = 0,
+    group_dst: int | None = None,
+    *,
+    timeout: _Timeout = None,
+) -> None: ...
+def recv(
+    tensor: _Array,
+    src: int | None = None,
+    group: _Group = None,
+    tag: int = 0,
+    group_src: int | None = None,
+    *,
+    timeout: _Timeout = None,
+) -> int: ...
+def isend(
+    tensor: _Array,
+    dst: int | None = None,
+    group: _Group = None,
+    tag: int = 0,
+    group_dst: int | None = None,
+    *,
+    timeout: _Timeout = None,
+) -> Work: ...
+def irecv(
+    tensor: _Array,
+    src: int | None = None,
+    group: _Group = None,
+    tag: int = 0,
+    group_src: int | None = None,
+    *,
+    timeout: _Timeout = None,
+) -> Work: ...
+def sendrecv(
+    send_tensor: _Array,
+    dst: int,
+    recv_tensor: _Array,
+    src: int | None,
+    group: _Group = None,
+    tag: int = 0,
+    *,
+    timeout: _Timeout = None,
+) -> int: ...
+def probe(
+    src: int | None = None, group: _Group = None, tag: int = 0, group_src: int | None = None
+) -> int | None: ...
+def batch_isend_irecv(
+    operations: list[tuple[bool, Any, int | None, _Group, int]],
+) -> list[Work]: ...
+def send_object(
+    pickle: bytes,
+    dst: int | None,
+    group: _Group,
+    tag: int,
+    group_dst: int | None,
+    timeout: _Timeout,
+) -> None: ...
+def isend_object(
+    pickle: bytes,
+    dst: int | None,
+    group: _Group,
+    tag: int,
+    group_dst: int | None,
+    timeout: _Timeout,
+) -> Work: ...
+def recv_object(
+    src: int | None, group: _Group, tag: int, group_src: int | None, timeout: _Timeout
+) -> tuple[Bytes | None, int]: ...
+
+# Collectives return a Work with async_op=True, and otherwise None.
+def barrier(
+    group: _Group = None,
+    async_op: bool = False,
+    device_ids: Sequence[int] | None = None,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def broadcast(
+    tensor: _Array,
+    src: int | None = None,
+    group: _Group = None,
+    async_op: bool = False,
+    group_src: int | None = None,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def all_reduce(
+    tensor: _Array,
+    op: _Op = "sum",
+    group: _Group = None,
+    async_op: bool = False,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def reduce(
+    tensor: _Array,
+    dst: int | None = None,
+    op: _Op = "sum",
+    group: _Group = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def all_gather(
+    tensor_list: Sequence[_Array],
+    tensor: _Array,
+    group: _Group = None,
+    async_op: bool = False,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def all_gather_single(
+    output_tensor: _Array,
+    input_tensor: _Array,
+    group: _Group = None,
+    async_op: bool = False,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def all_gather_into_tensor(
+    output_tensor: _Array,
+    input_tensor: _Array,
+    group: _Group = None,
+    async_op: bool = False,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def gather(
+    tensor: _Array,
+    gather_list: Sequence[_Array] | None = None,
+    dst: int | None = None,
+    group: _Group = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def scatter(
+    tensor: _Array,
+    scatter_list: Sequence[_Array] | None = None,
+    src: int | None = None,
+    group: _Group = None,
+    async_op: bool = False,
+    group_src: int | None = None,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def reduce_scatter(
+    output: _Array,
+    input_list: Sequence[_Array],
+    op: _Op = "sum",
+    group: _Group = None,
+    async_op: bool = False,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def reduce_scatter_single(
+    output: _Array,
+    input: _Array,
+    op: _Op = "sum",
+    group: _Group = None,
+    async_op: bool = False,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def reduce_scatter_tensor(
+    output: _Array,
+    input: _Array,
+    op: _Op = "sum",
+    group: _Group = None,
+    async_op: bool = False,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def all_to_all(
+    output_tensor_list: Sequence[_Array],
+    input_tensor_list: Sequence[_Array],
+    group: _Group = None,
+    async_op: bool = False,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...
+def all_to_all_single(
+    output: _Array,
+    input: _Array,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    group: _Group = None,
+    async_op: bool = False,
+    *,
+    timeout: _Timeout = None,
+) -> Work | Any: ...

@@ -1,0 +1,59 @@
+"""Moves the inputs of a distributed model to its device."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from collections import OrderedDict
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def move(value: Any, device: torch.device) -> Any:
+    """The value with its tensors on the device. What needs no change is returned as it is."""
+    if isinstance(value, (torch.Tensor, nn.utils.rnn.PackedSequence)):
+        return value.to(device)
+    if isinstance(value, (list, tuple)):
+        items = [move(item, device) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        parts, assign = dict(value), type(value).__setitem__
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        assign = object.__setattr__  # Frozen ones too.
+    else:
+        return value
+    moved = {key: new for key, old in parts.items() if (new := move(old, device)) is not old}
+    if moved:
+        value = copy.copy(value)
+        for key, new in moved.items():
+            assign(value, key, new)
+    return value
+
+
+def move_inputs_of(model: nn.Module) -> None:
+    if (
+        isinstance(model, torch.jit.ScriptModule)
+        or _move_inputs in model._forward_pre_hooks.values()
+    ):
+        return
+    model._forward_pre_hooks = _Hooks(model._forward_pre_hooks)
+    model.register_forward_pre_hook(_move_inputs, prepend=True, with_kwargs=True)
+
+
+def _move_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    return None if first is None else move((args, kwargs), first.device)
+
+
+class _Hooks(OrderedDict[int, Any]):
+    """Copied or pickled, it is a plain dictionary without mesh's hook, which loads without mesh."""
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, ([item for item in self.items() if item[1] is not _move_inputs],)

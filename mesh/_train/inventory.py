@@ -1,0 +1,123 @@
+"""What a model consists of, and where two ranks' models differ."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A parameter or buffer, as ranks compare it."""
+
+    kind: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    persistent: bool = field(default=True, compare=False)
+    dim_order: tuple[int, ...] = field(default=(), compare=False)
+    is_new: bool = field(default=False, compare=False)
+
+    def __str__(self) -> str:
+        return f"the {self.kind} '{self.name}' of shape {list(self.shape)} and {self.dtype}"
+
+
+class Inventory:
+    """Holds only weak references: hooks lead here, and Python's collector cannot see through them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules: list[tuple[str, weakref.ref[nn.Module]]] = [("", weakref.ref(model))]
+
+    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """If the user has dropped a container and kept its parts, those stay in sync."""
+        seen: set[nn.Module] = set()
+        for prefix, reference in self._modules:
+            if (module := reference()) is not None:
+                yield from module.named_modules(seen, prefix)
+                if not prefix:
+                    return
+
+    def remember_modules(self) -> None:
+        self._modules = [(name, weakref.ref(module)) for name, module in self.modules()]
+
+    def tensors(self, skipped_buffers: set[str]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The parameters, perhaps with repeats, and the buffers to sync. This runs at every step."""
+        parameters: list[Any] = []
+        buffers: dict[int, torch.Tensor] = {}
+        for prefix, module in self.modules():
+            parameters += module._parameters.values()
+            for name, buffer in module._buffers.items():
+                if (
+                    buffer is not None
+                    and buffer.layout == torch.strided
+                    and _join(prefix, name) not in skipped_buffers
+                ):
+                    buffers[id(buffer)] = buffer
+        return [p for p in parameters if p is not None], list(
+            map(without_repeats, buffers.values())
+        )
+
+    def entries(self, known: set[int]) -> list[tuple[Entry, torch.Tensor]]:
+        found: dict[int, tuple[Entry, torch.Tensor]] = {}
+        for prefix, module in self.modules():
+            for kind, members in (("parameter", module._parameters), ("buffer", module._buffers)):
+                for name, tensor in members.items():
+                    if tensor is None or id(tensor) in found:
+                        continue
+                    _require_usable(kind, _join(prefix, name), tensor)
+                    entry = Entry(
+                        kind,
+                        _join(prefix, name),
+                        tuple(tensor.shape),
+                        tensor.dtype,
+                        persistent=name not in module._non_persistent_buffers_set,
+                        dim_order=_dim_order(tensor),
+                        is_new=id(tensor) not in known,
+                    )
+                    found[id(tensor)] = entry, tensor
+        return list(found.values())
+
+
+def first_difference(entries_by_rank: dict[int, list[Entry]]) -> str | None:
+    (first_rank, first), *others = entries_by_rank.items()
+    for index in range(max(map(len, entries_by_rank.values()))):
+        for rank, entries in others:
+            ours, theirs = (
+                e[index] if index < len(e) else "nothing more" for e in (first, entries)
+            )
+            if ours != theirs:
+                return f"rank {first_rank} has {ours}, where rank {rank} has {theirs}"
+    return None
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded tensor cannot be written to, but the elements that it repeats can."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+
+
+def _dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return ()
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def _require_usable(kind: str, name: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(
+            f"the {kind} '{name}' has no shape yet; run the model once before distribute()"
+        )
+    if tensor.is_meta:
+        raise ValueError(
+            f"the {kind} '{name}' is on the meta device; give it memory before distribute()"
+        )
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name

@@ -1,0 +1,76 @@
+import importlib
+import textwrap
+
+import hypothesis
+import pytest
+from support.ranks import NO_DIRECT_COPY, TINY, Pool, Ranks, start_server
+
+hypothesis.settings.register_profile(
+    "mesh",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("mesh")
+
+
+def pytest_sessionstart():
+    importlib.import_module("mesh._native")  # Compiles, outside any test's time limit.
+    start_server()
+
+
+@pytest.fixture
+def ranks():
+    """Starts ranks that are killed after the test."""
+    worlds = []
+
+    def start(size, env=None, **options):
+        worlds.append(Ranks(size, env, **options))
+        return worlds[-1]
+
+    yield start
+    for world in worlds:
+        world.close()
+
+
+@pytest.fixture(params=["direct", "fallback", "hosts"])
+def routed(request, ranks):
+    """As `ranks`, once for each route that large data can take."""
+
+    def start(size, env=None, **options):
+        env = (NO_DIRECT_COPY if request.param == "fallback" else {}) | (env or {})
+        return ranks(
+            size, env, hosts=[0, 1, 1, 0, 2][:size] if request.param == "hosts" else None, **options
+        )
+
+    return start
+
+
+@pytest.fixture(params=["after_backward", "overlapped", "hosts"])
+def trainers(request, ranks):
+    """As `ranks`, once for each way that gradients travel. Small models fill several buckets."""
+
+    def start(size):
+        if request.param == "hosts":
+            return ranks(size, TINY, hosts=[0, 1, 1][:size])
+        return ranks(size, TINY | {"MESH_OVERLAP": str(int(request.param == "overlapped"))})
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def pool():
+    worlds = Pool()
+    yield worlds
+    worlds.close()
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(source, name="script.py"):
+        path = tmp_path / name
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    return write

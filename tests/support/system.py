@@ -1,0 +1,78 @@
+"""Running commands, and looking at what a process holds."""
+
+import gc
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = ROOT / "examples"
+MESH_RUN = [sys.executable, "-m", "mesh", "run"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+@contextmanager
+def started(*command, env=None, **options):
+    """Whatever happens, the command and its descendants have ended afterwards."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(
+        list(map(str, command)), env={**os.environ, **(env or {})}, text=True, **pipes | options
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+
+
+def run(*command, status=0, timeout=100, **options):
+    with started(*command, **options) as process:
+        stdout, stderr = process.communicate(timeout=timeout)
+    assert process.returncode == status, f"{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def held_resources():
+    gc.collect()
+    return {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": len(os.listdir("/proc/self/task")),
+        "mappings": Path("/proc/self/maps").read_text().count("memfd:mesh"),
+    }
+
+
+def shared_bytes(name):
+    """The pages in use in the shared memory of this name that the process can reach."""
+    total = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if f"memfd:{name}" in os.readlink(link):
+                total += link.stat().st_blocks * 512
+    return total
+
+
+def may_unshare(flag):
+    return (
+        subprocess.run(["unshare", flag, "true"], capture_output=True, check=False).returncode == 0
+    )

@@ -1,0 +1,62 @@
+"""The builder, on a copy of it whose CMake project takes a moment instead of minutes."""
+
+import shutil
+import sys
+from contextlib import ExitStack
+
+import pytest
+from support.system import ROOT, eventually, run, started
+
+PROJECT = """
+cmake_minimum_required(VERSION 3.22)
+project(quick NONE)
+add_custom_target(_C COMMAND sh -c "echo built >> $ENV{LOG}; sleep $ENV{PAUSE}; touch _C.so" VERBATIM)
+"""
+
+
+@pytest.fixture
+def builder(tmp_path, monkeypatch):
+    (tmp_path / "mesh/csrc").mkdir(parents=True)
+    (tmp_path / "mesh/csrc/code.cpp").write_text("one")
+    (tmp_path / "mesh/CMakeLists.txt").write_text(PROJECT)
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.11.0'")
+    (tmp_path / "log").touch()
+    for name, value in {
+        "PYTHONPATH": tmp_path,
+        "XDG_CACHE_HOME": tmp_path / "cache",
+        "LOG": tmp_path / "log",
+        "PAUSE": 0.3,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    return sys.executable, shutil.copy(ROOT / "mesh/_build.py", tmp_path / "mesh")
+
+
+def builds(tmp_path):
+    return (tmp_path / "log").read_text().count("built")
+
+
+def test_many_processes_build_once_and_again_for_new_sources_or_a_new_torch(builder, tmp_path):
+    with ExitStack() as stack:
+        processes = [stack.enter_context(started(*builder)) for _ in range(4)]
+        paths = {process.communicate()[0] for process in processes}
+    assert len(paths) == builds(tmp_path) == 1
+    assert run(*builder).stderr == ""
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.12.0'")
+    assert "compiling for torch-2.12.0" in run(*builder).stderr
+    (tmp_path / "mesh/csrc/code.cpp").write_text("two")
+    assert run(*builder).stdout not in paths and builds(tmp_path) == 3
+
+
+def test_a_killed_build_blocks_nobody(builder, tmp_path):
+    with started(*builder, env={"PAUSE": "100"}):
+        eventually(lambda: builds(tmp_path) == 1)
+    assert run(*builder).stdout.strip().endswith(".so")
+    assert not list(tmp_path.glob("cache/mesh/building-*"))
+
+
+def test_a_missing_compiler_gets_a_plain_message(builder):
+    assert run(*builder, env={"PATH": "/nowhere"}, status=1).stderr.endswith(
+        "Install one (apt install g++), or set CXX\n"
+    )

@@ -1,0 +1,147 @@
+"""What is particular to several hosts. Most other tests run across pretended hosts too."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack
+
+import psutil
+import pytest
+import torch
+from support.system import TORCHRUN, may_unshare, run, started
+
+import mesh as mon
+from mesh import _network
+from mesh._deadline import StartupDeadline
+
+needs_namespaces = pytest.mark.skipif(
+    not (shutil.which("ip") and may_unshare("--net")),
+    reason="iproute2 is missing, or this user may not make network namespaces",
+)
+
+
+def test_the_local_rank_follows_the_hosts_when_no_launcher_gives_it(ranks):
+    def body(rank):
+        del os.environ["LOCAL_RANK"]
+        mon.init()
+        listening = [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+        return mon.get_local_rank(), listening
+
+    assert ranks(4, hosts=["a", "b", "a", "a"], init=False).run(body) == [
+        (local, []) for local in (0, 0, 1, 2)
+    ]
+
+
+def test_the_agreement_can_be_turned_off(ranks):
+    def body(rank):
+        data = torch.ones(1000)
+        mon.all_reduce(data)
+        mon.barrier()
+        return data.unique().tolist()
+
+    assert ranks(3, {"MESH_AGREE": "0"}, hosts=[0, 1, 1]).run(body) == [[3]] * 3
+
+
+def test_a_link_is_refused_without_the_secret():
+    deadline = StartupDeadline(30, 0)
+    with ExitStack() as stack, _network.listen("127.0.0.1") as listener:
+        address, accepted = listener.getsockname(), {}
+        server = threading.Thread(
+            target=lambda: accepted.update(_network.answer(listener, {1}, "right", deadline, stack))
+        )
+        server.start()
+        with (
+            socket.create_connection(address),
+            _network.dial(1, 0, address, "wrong", deadline) as stranger,
+        ):
+            assert stranger.recv(1) == b"" and server.is_alive()
+            with _network.dial(1, 0, address, "right", deadline) as member:
+                server.join()
+                assert accepted[1].getpeername() == member.getsockname()
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces joined by a cable, as the commands that enter them."""
+    names = [f"mesh-{secrets.token_hex(3)}-{index}" for index in range(2)]
+    with ExitStack() as stack:
+        for name in names:
+            run("ip", "netns", "add", name)
+            stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
+        run(
+            *f"ip link add cable netns {names[0]} type veth peer name cable netns {names[1]}".split()
+        )
+        for index, name in enumerate(names):
+            for step in (
+                f"address add 10.77.0.{index + 1}/24 dev cable",
+                "link set cable up",
+                "link set lo up",
+            ):
+                run("ip", "-n", name, *step.split())
+        yield [["ip", "netns", "exec", name] for name in names]
+
+
+@needs_namespaces
+def test_under_torchrun_a_reduction_crosses_the_cable_once_per_host(two_hosts, script):
+    program = script("""
+        import psutil, torch, mesh as mon
+        mon.init()
+        rank, size = mon.get_rank(), mon.get_world_size()
+        data = torch.full((1 << 21,), float(rank))
+        mon.send(data, (rank + 1) % size)
+        assert mon.recv(data) == data[-1] == (rank - 1) % size
+        mon.barrier()
+        before = psutil.net_io_counters(pernic=True)["cable"].bytes_sent
+        mon.barrier()
+        mon.all_reduce(data)
+        mon.barrier()
+        sent = psutil.net_io_counters(pernic=True)["cable"].bytes_sent - before
+        print(f"{data.unique().tolist()} {sent / data.nbytes:.1f}\\n", end="")
+    """)
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(
+                started(
+                    *host,
+                    *TORCHRUN,
+                    "--nnodes=2",
+                    f"--node-rank={index}",
+                    f"--nproc-per-node={index + 1}",
+                    "--master-addr=10.77.0.1",
+                    program,
+                )
+            )
+            for index, host in enumerate(two_hosts)
+        ]
+        outputs = [node.communicate(timeout=100) for node in nodes]
+    assert [stdout for stdout, _ in outputs] == ["[3.0] 1.0\n", "[3.0] 1.0\n" * 2], outputs
+
+
+@needs_namespaces
+def test_a_cut_cable_is_reported_on_both_sides(two_hosts, script):
+    program = script("""
+        import torch, mesh as mon
+        mon.init()
+        data = torch.ones(1 << 20)
+        mon.all_reduce(data)
+        print("ready", flush=True)
+        try:
+            while True:
+                mon.all_reduce(data)
+        except mon.PeerDiedError as error:
+            print(error.rank, "network is cut" in str(error))
+    """)
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500"}
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(*host, TORCHRUN[0], program, env=env | {"RANK": str(rank)}))
+            for rank, host in enumerate(two_hosts)
+        ]
+        assert [node.stdout.readline() for node in nodes] == ["ready\n"] * 2
+        run(*two_hosts[0], "ip", "link", "set", "cable", "down")
+        outputs = [node.communicate(timeout=60) for node in nodes]
+    assert [stdout for stdout, _ in outputs] == ["1 True\n", "0 True\n"], outputs
+    assert [node.returncode for node in nodes] == [0, 0], outputs
