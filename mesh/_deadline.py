@@ -13,6 +13,7 @@ class StartupDeadline:
         self._seconds = seconds
         self._rank = rank
         self._start = time.monotonic()
+        self.present: set[int] = set()  # Ranks that came, and may be held up by the missing ones.
 
     def remaining(self) -> float:
         return max(0.0, self._start + self._seconds - time.monotonic())
@@ -26,6 +27,7 @@ class StartupDeadline:
             raise self.error(missing, hint)
 
     def error(self, missing: Iterable[int], hint: str = "") -> MeshTimeoutError:
+        missing = set(missing) - self.present or set(missing)
         return MeshTimeoutError(
             f"rank {self._rank} gave up its start-up after {self._seconds:g} s: "
             f"{name_ranks(missing)} never came{hint}. Check that every rank is started, with the "

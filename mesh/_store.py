@@ -85,6 +85,7 @@ def _fetch_file(name: str, rank: int, deadline: StartupDeadline) -> int:
             deadline.check([0])
         for file in socket.recv_fds(connection, 32, 1)[1]:
             os.set_inheritable(file, False)
+            deadline.present.add(0)
             return file
     raise PeerDiedError("rank 0 left during start-up; see its output", 0)
 

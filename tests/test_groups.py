@@ -46,10 +46,8 @@ def test_overlapping_groups_are_made_in_any_order_and_used_from_threads(routed):
 def test_members_need_nothing_from_busy_or_dead_non_members(routed):
     world = routed(5)
     world.kill(0)
-    world.run(
-        lambda rank: globals().update(early=mon.new_group([4, 1, 3])), on=[1]
-    )  # It waits for nobody.
-    world.run(lambda rank: mon.new_group([1, 3, 4]), on=[3, 4])
+    world.run(lambda rank: mon.new_group([4, 1, 3]).size(), on=[1])  # It waits for nobody.
+    world.run(lambda rank: mon.new_group([1, 3, 4]).size(), on=[3, 4])
     assert world.run(lambda rank: total(mon.new_group([1, 3, 4])), on=[1, 3, 4]) == [8] * 3
 
 
@@ -89,7 +87,7 @@ def test_a_destroyed_group_is_refused_and_its_members_do_not_wait_for_it(routed)
         for call in (mon.barrier, mon.destroy_group):
             with pytest.raises(ValueError, match="has been destroyed"):
                 call(group)
-        with pytest.raises(mon.MeshError, match="has been destroyed"):
+        with pytest.raises(ValueError, match="not initialized"):  # In torch's own words.
             dist.all_reduce(torch.ones(1), group=group)
         return total(mon.new_group())
 

@@ -28,8 +28,8 @@ def test_lightning_starts_the_ranks_and_matches_one_process(script, tmp_path):
         module = Module()
         lightning.Trainer(
             strategy=mon.lightning.MeshStrategy(), accelerator="cpu", devices=2, max_epochs=1, accumulate_grad_batches=2,
-            use_distributed_sampler=False, logger=False, enable_checkpointing=False, enable_progress_bar=False,
-        ).fit(module, [torch.full((1, 2), step / 4 + mon.get_rank()) for step in range(4)])
+            logger=False, enable_checkpointing=False, enable_progress_bar=False,
+        ).fit(module, mon.data_loader(torch.tensor([[step / 4 + rank] * 2 for step in range(4) for rank in range(2)]), 1))
         torch.save((module.layer.state_dict(), torch.distributed.get_backend()), f"{mon.get_rank()}.pt")
         mon.barrier()
     """)

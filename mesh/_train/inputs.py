@@ -29,11 +29,12 @@ def move(value: Any, device: torch.device) -> Any:
         assign = object.__setattr__  # Frozen ones too.
     else:
         return value
-    moved = {key: new for key, old in parts.items() if (new := move(old, device)) is not old}
-    if moved:
-        value = copy.copy(value)
-        for key, new in moved.items():
-            assign(value, key, new)
+    moved = {key: move(old, device) for key, old in parts.items()}
+    if all(moved[key] is parts[key] for key in parts):
+        return value
+    value = copy.copy(value)
+    for key, new in moved.items():
+        assign(value, key, new)
     return value
 
 

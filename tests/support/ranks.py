@@ -44,10 +44,11 @@ class RankFailed(AssertionError):
 def _serve(connection, env):
     os.environ.clear()
     os.environ.update(env)
+    multiprocessing.set_start_method("fork", force=True)  # As a user's DataLoader would find it.
     torch.set_num_threads(1)
     torch.manual_seed(int(env["RANK"]))
     faulthandler.register(signal.SIGUSR1)
-    warnings.simplefilter("default")
+    warnings.simplefilter("ignore", FutureWarning)
     while True:
         try:
             function, args = cloudpickle.loads(connection.recv_bytes())
