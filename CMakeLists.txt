@@ -31,8 +31,7 @@ function(add_kernels name)
   add_library(kernels_${name} OBJECT csrc/core/reduce_kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE MESH_FIND_KERNEL=find_kernel_${name})
   # No fused multiply-add, so that every instruction set gives the same bits.
-  target_compile_options(kernels_${name} PRIVATE
-    $<$<NOT:$<BOOL:${MESH_SANITIZE}>>:-O3> -ffp-contract=off -fno-trapping-math ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE -ffp-contract=off ${ARGN})
   target_sources(engine PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
@@ -44,7 +43,7 @@ target_link_libraries(engine PUBLIC Threads::Threads)
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mf16c)
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mf16c -mprefer-vector-width=512)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mf16c)
 endif()
 
 if(MESH_TORCH_DIR)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copyreg
+import functools
 import io
 import pickle
 import struct
 from collections import ChainMap
 from typing import Any
 
+import cloudpickle
 import torch
 
 _ALIGNMENT = 64
@@ -16,12 +18,11 @@ _ALIGNMENT = 64
 
 def pack(value: object) -> bytes:
     """A snapshot: later changes to the value do not reach it."""
-    buffers: list[pickle.PickleBuffer] = []
-    stream = io.BytesIO()
-    pickler = pickle.Pickler(stream, protocol=5, buffer_callback=buffers.append)
-    pickler.dispatch_table = _REDUCERS
-    pickler.dump(value)
-    parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    try:
+        parts = _pickle(value, pickle.Pickler)
+    except (pickle.PicklingError, AttributeError):
+        # Slower, but it takes classes that cannot be imported, as those of a notebook.
+        parts = _pickle(value, cloudpickle.Pickler)
     pieces: list[bytes | memoryview] = [
         struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
     ]
@@ -31,6 +32,22 @@ def pack(value: object) -> bytes:
         pieces += [bytes(padding), part]
         size += padding + len(part)
     return b"".join(pieces)
+
+
+def _pickle(value: object, kind: Any) -> list[memoryview]:
+    buffers: list[pickle.PickleBuffer] = []
+    stream = io.BytesIO()
+    pickler = _with_tensors(kind)(stream, protocol=5, buffer_callback=buffers.append)
+    pickler.dump(value)
+    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+
+
+@functools.cache
+def _with_tensors(kind: Any) -> Any:
+    others = copyreg.dispatch_table if kind is pickle.Pickler else kind.dispatch_table
+    return type(
+        "Pickler", (kind,), {"dispatch_table": ChainMap({torch.Tensor: _reduce_tensor}, others)}
+    )
 
 
 def unpack(packed: Any) -> Any:
@@ -77,6 +94,3 @@ def _rebuild_tensor(
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     memoryview(_raw_bytes(tensor))[:] = data
     return tensor.requires_grad_(requires_grad)
-
-
-_REDUCERS: Any = ChainMap({torch.Tensor: _reduce_tensor}, copyreg.dispatch_table)

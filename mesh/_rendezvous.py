@@ -55,7 +55,9 @@ class Wiring:
 
 def next_generation(store: dist.Store, rank: int) -> dist.Store:
     """A part of the store that no earlier init() has used, in this process or before a restart."""
-    prefix = f"mesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    # Each torchrun counts its own restarts, so the counts of several may differ.
+    one_agent = os.environ.get("GROUP_WORLD_SIZE") == "1"
+    prefix = f"mesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0') if one_agent else ''}"
     return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/inits/{rank}', 1)}", store)
 
 

@@ -49,7 +49,7 @@ class Session:
             )
         self.hosts = wiring.hosts
         self.cores_per_rank = wiring.cores_per_rank
-        self.models_made: Counter[tuple[int, ...]] = Counter()  # By the ranks of their group.
+        self.models_made: Counter[int] = Counter()  # By the context of their group.
         if placement.local_rank is None:
             placement = dataclasses.replace(
                 placement, local_rank=self.hosts[:rank].count(self.hosts[rank])

@@ -21,12 +21,12 @@ class Tuning:
     """Sizes that choose a route or an algorithm. MESH_TUNING changes them, for tests."""
 
     ring_bytes: int = 512 * KIB  # The payload area of the ring between two ranks.
-    eager_bytes: int = 128 * KIB  # Up to here, a message is copied into the ring at once.
+    eager_bytes: int = 32 * KIB  # Up to here, a message is copied into the ring at once.
     frame_bytes: int = 16 * KIB  # The pieces in which a message passes through a ring.
     chunk_bytes: int = 1 * MIB  # The pieces of a direct copy.
     stage_bytes: int = 256 * KIB  # Each of a rank's two stage buffers in a group.
     slice_bytes: int = 16 * KIB  # Above this much reading per rank, ranks split a reduction.
-    direct_bytes: int = 64 * KIB  # From here, collectives read a peer's private memory.
+    direct_bytes: int = 48 * KIB  # From here, a block with one reader is copied directly.
     shared_bytes: int = 8 * KIB  # From here, collectives use mon.empty buffers in place.
     network_bytes: int = 4 * MIB  # The pieces of a collective between hosts.
     bucket_bytes: int = 128 * KIB  # On one host, smaller gradients are packed together.

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import warnings
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,7 +32,8 @@ _lock = threading.RLock()
 _session: Session | None = None
 _device: torch.device | None = None
 _alone_on_gloo = False  # Off Linux.
-_early_answers: set[tuple[str, int]] = set()  # What the getters said before init().
+_own_gloo_world: dist.ProcessGroup | None = None
+_early_answers: set[tuple[str, int]] = set()  # What the getters said while it could change.
 
 
 def init(
@@ -47,7 +49,7 @@ def init(
     What is not given comes from an initialised torch.distributed, or else from the launcher's
     variables. `timeout` bounds the start-up and every later wait.
     """
-    global _device, _alone_on_gloo
+    global _device, _alone_on_gloo, _own_gloo_world
     with _lock:
         if _alone_on_gloo:
             return
@@ -70,6 +72,7 @@ def init(
                 raise _portable.refusal(f"a world of {placement.world_size} ranks")
             if not dist.is_initialized():
                 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+                _own_gloo_world = dist.group.WORLD
             _device, _alone_on_gloo = chosen, True
             return
         if store is None and dist.is_initialized():
@@ -104,7 +107,8 @@ def end_session(crashed: bool) -> None:
     with _lock:
         if _alone_on_gloo:
             _device, _alone_on_gloo = None, False
-            dist.destroy_process_group()
+            if dist.is_initialized() and dist.group.WORLD is _own_gloo_world:
+                dist.destroy_process_group()
         session = _session
         if session is None or not session.is_own_process():
             return
@@ -131,8 +135,16 @@ def get_world_size(group: dist.ProcessGroup | None = None) -> int:
     return dist.get_world_size(group)
 
 
+def place_in(group: dist.ProcessGroup | None) -> tuple[int, int]:
+    """The rank and the size, for callers that can cope with a later change."""
+    if group is not None:
+        return dist.get_rank(group), dist.get_world_size(group)
+    placement = _current_placement()
+    return placement.rank, placement.world_size
+
+
 def _answer(getter: str, value: int) -> int:
-    if _session is None:
+    if _session is None or _session.placement.world_size == 1:
         _early_answers.add((getter, value))
     return value
 
@@ -241,9 +253,24 @@ def _stop_engine(session: Session, crashed: bool) -> None:
             warnings.warn(f"mesh: {text}", RuntimeWarning, stacklevel=4)
 
 
-def _at_exit() -> None:
+def _has_crashed() -> bool:
     interactive = hasattr(sys, "ps1") or "pytest" in sys.modules  # These set last_value and go on.
-    end_session(crashed=getattr(sys, "last_value", None) is not None and not interactive)
+    return getattr(sys, "last_value", None) is not None and not interactive
+
+
+def _at_exit() -> None:
+    end_session(_has_crashed())
+
+
+def _before_threads_are_joined() -> None:
+    """Otherwise a thread that waits in mesh would keep a crashed rank, and so its job, alive."""
+    if _has_crashed():
+        end_session(crashed=True)
+
+
+# The standard library's concurrent.futures uses the same hook, for the same reason.
+with suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_before_threads_are_joined)  # type: ignore[attr-defined]
 
 
 def _choose_placement(rank: int | None, world_size: int | None) -> Placement:
@@ -306,4 +333,5 @@ def _reset_lock_in_child() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_reset_lock_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_lock_in_child)

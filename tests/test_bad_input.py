@@ -47,7 +47,7 @@ CASES = [
     (lambda: mon.send(np.array([None]), 1), TypeError, "dtype"),
     (lambda: mon.recv(read_only(), 1), ValueError, "read-only"),
     (lambda: mon.recv(ONE.expand(2), 1), ValueError, "share memory"),
-    (lambda: mon.send_object(lambda: 0, 1), Exception, "pickle"),
+    (lambda: mon.send_object((n for n in ()), 1), TypeError, "pickle"),
     (lambda: mon.all_reduce(ONE, "mean"), ValueError, "sum, avg, product"),
     (lambda: mon.all_reduce(ONE, 3), TypeError, "'op' must be"),
     (lambda: mon.all_reduce(ONE, "band"), TypeError, "'band' has no meaning for float32"),

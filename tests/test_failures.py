@@ -292,3 +292,42 @@ def test_shutdown_ends_the_waits_of_other_threads(ranks):
         return len(errors)
 
     assert ranks(2).run(body, on=[0]) == [2]
+
+
+def test_a_later_message_does_not_pass_for_one_that_died_with_its_sender(routed):
+    def receive(rank):
+        time.sleep(0.05)
+        mon.probe(1)
+        with pytest.raises(mon.PeerDiedError):
+            mon.recv_object(1)
+        return mon.recv_object(1)
+
+    world = routed(2)
+    world.run(
+        lambda rank: bool(mon.isend_object(torch.ones(MIB), 0)) and mon.send_object("second", 0),
+        on=[1],
+    )
+    world.kill(1)
+    assert world.run(receive, on=[0]) == ["second"]
+
+
+@pytest.mark.parametrize("wait", ["recv", "all_reduce", "behind an async call"])
+def test_a_signal_handler_may_shut_down(ranks, wait):
+    def body(rank):
+        signal.signal(signal.SIGALRM, lambda *_: shutdown_warnings(rank))
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        with pytest.raises(mon.MeshError, match="shut down"):
+            WAITS[wait]()
+        return mon.is_initialized()
+
+    assert ranks(2, {"MESH_LINGER": "0.05"}).run(body, on=[0]) == [False]
+
+
+def test_a_root_may_exit_straight_after_its_broadcast(routed):
+    def body(rank):
+        data = torch.full((4 * MIB,), float(rank))
+        mon.broadcast(data, 0)
+        mon.shutdown()
+        return data.max().item()
+
+    assert routed(3).run(body) == [0] * 3

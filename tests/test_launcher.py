@@ -91,11 +91,19 @@ def test_two_jobs_run_side_by_side_and_listen_on_no_port(script):
 
 def test_the_first_failure_is_shown_last_and_stops_the_others(script):
     program = script("""
-        import atexit, time, torch, mesh as mon
+        import atexit, threading, time, torch, mesh as mon
         if mon.get_rank() == 1:
             atexit.register(time.sleep, 1.5)  # So the rank that waits for this one exits first.
         mon.init()
+
+        def wait_for_ever():
+            try:
+                mon.recv_object(2)
+            except mon.MeshError:
+                pass
+
         if mon.get_rank() == 1:
+            threading.Thread(target=wait_for_ever).start()
             raise KeyError("the real cause")
         mon.recv(torch.empty(1)) if mon.get_rank() == 0 else time.sleep(100)
     """)

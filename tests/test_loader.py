@@ -159,3 +159,12 @@ def test_a_group_shares_the_data_among_its_members(ranks):
         ).tolist()
 
     assert ranks(3).run(body, on=[0, 2]) == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_the_epoch_may_be_set_after_the_iterator_is_taken():
+    finished, resumed = (loaders(2, range(8), 2, shuffle=True)[0] for _ in range(2))
+    list(itertools.islice(finished, len(finished)))
+    resumed.load_state_dict(finished.state_dict())
+    batches = iter(resumed)  # Lightning resumes in this order.
+    resumed.sampler.set_epoch(1)
+    assert epoch(batches) == epoch(finished)

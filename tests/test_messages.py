@@ -344,3 +344,35 @@ def test_empty_is_an_ordinary_tensor_that_gives_its_memory_back(ranks):
         return early.sum().item()
 
     assert ranks(1, init=False).run(body) == [24]
+
+
+def test_a_withdrawn_message_causes_no_mismatch(routed):
+    def give_up(rank):
+        with pytest.raises(mon.MeshTimeoutError):
+            mon.send(torch.ones(MIB), 1, timeout=0.02)
+        mon.send(torch.ones(1), 1)
+
+    world = routed(2)
+    world.run(give_up, on=[0])
+    time.sleep(0.05)
+    assert world.run(lambda rank: mon.recv(torch.ones(1), 0), on=[1]) == [0]
+
+
+def test_dlpack_arrays_and_classes_that_cannot_be_imported(ranks):
+    def body(rank):
+        class Exporter:
+            def __init__(self, tensor):
+                self.__dlpack__, self.__dlpack_device__ = (
+                    tensor.__dlpack__,
+                    tensor.__dlpack_device__,
+                )
+
+        @dataclasses.dataclass
+        class Local:
+            data: torch.Tensor
+
+        mon.all_reduce(Exporter(total := torch.ones(2)))
+        mon.send_object(Local(total), 1 - rank)
+        return mon.recv_object().data.tolist()
+
+    assert ranks(2).run(body) == [[2, 2]] * 2

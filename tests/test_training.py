@@ -455,6 +455,11 @@ def test_an_optimizer_inside_backward_is_refused(ranks):
         model.weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
         with pytest.raises(mon.MeshError, match="would drift"):
             model(batch(rank, 0)).sum().backward()
+        model = nn.Linear(8, 1)
+        optimizer = torch.optim.SGD([model.bias])
+        model.bias.register_post_accumulate_grad_hook(lambda p: optimizer.step())
+        with pytest.raises(mon.MeshError, match="would drift"):
+            mon.distribute(model)(batch(rank, 0)).sum().backward()
 
     ranks(2).run(body)
 
@@ -494,7 +499,12 @@ def uneven_run(counts, shares, distribute, join):
                 ).backward()
                 optimizer.step()
                 scheduler.step()
-    return model.state_dict(), optimizer.state_dict()["state"], scheduler.get_last_lr()
+    return (
+        model.state_dict(),
+        optimizer.state_dict()["state"],
+        scheduler.get_last_lr(),
+        [p.grad for p in model.parameters()],
+    )
 
 
 @pytest.mark.parametrize("counts", [(5, 6), (0, 4, 2)])
@@ -554,3 +564,91 @@ def test_inputs_move_inside_containers():
     tensors = [moved["list"][0], moved["list"][1][0], moved["batch"].images, moved["pair"].left]
     assert all(tensor.is_meta for tensor in tensors) and moved["plain"] is original["plain"]
     assert original["batch"].images is one and move(original, torch.device("cpu")) is original
+
+
+def test_gradients_of_another_dtype_or_of_none(trainers):
+    class Ignores(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, unused):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient, None
+
+    def body(rank):
+        model = nn.ParameterList(torch.ones(60).bfloat16() for _ in range(9))
+        for parameter in list(model)[2:]:
+            parameter.grad_dtype = torch.float32
+        mon.distribute(model)
+        for _ in range(2):
+            model.zero_grad()
+            Ignores.apply(sum(list(model)[1:]) * rank, model[0]).sum().backward()
+        return [None if p.grad is None else (p.grad.dtype, p.grad.unique().item()) for p in model]
+
+    assert trainers(2).run(body) == [[None, (torch.bfloat16, 0.5), *[(torch.float32, 0.5)] * 7]] * 2
+
+
+def test_changes_that_bypass_registration_are_synced_or_raise(ranks):
+    def body(rank):
+        model = mon.distribute(nn.Sequential(nn.Linear(8, 2, bias=False)))
+        model[0].weight.data = torch.randn(3, 8)
+        model(batch(rank, 0)).sum().backward()
+        model.requires_grad_(False).insert(1, nn.Linear(3, 1))
+        optimizer = torch.optim.SGD(model.parameters())
+        with pytest.raises(mon.MeshError, match=r"Call distribute\(model\) again"):
+            for step in range(2):
+                model(batch(rank, step)).sum().backward()
+                optimizer.step()
+        return model[0].weight
+
+    assert torch.equal(*ranks(2).run(body))
+
+
+def test_models_that_share_a_trunk_and_heads_that_only_no_sync_reached(trainers):
+    def body(rank):
+        trunk, heads = Plain(), [nn.Linear(8, 1), nn.Linear(8, 1)]
+        models = [mon.distribute(nn.ModuleList([trunk, head])) for head in heads]
+        for step in range(4):
+            with mon.no_sync(models[0]), mon.no_sync(models[1]):
+                heads[0](batch(rank, step)).sum().backward()
+            heads[1](
+                trunk(batch(rank, step), rank, step) if step % 2 else batch(rank, step)
+            ).sum().backward()
+        return [p.grad for model in models for p in model.parameters()]
+
+    torch.testing.assert_close(*trainers(2).run(body), rtol=0, atol=0)
+
+
+def test_a_stray_backward_on_one_rank_never_passes_for_a_later_one(trainers):
+    def body(rank):
+        model = mon.distribute(nn.Linear(100, 1))
+        seen = []
+        for step in range(5):
+            model.zero_grad()
+            try:
+                mon.barrier() if (step, rank) == (2, 0) else model(
+                    torch.full((100,), float(step))
+                ).backward()
+                seen.append(model.weight.grad.unique().item())
+            except mon.MeshError:
+                seen.append(None)
+        return seen
+
+    first, second = trainers(2).run(body)
+    assert first == second and first in ([0, 1, None, 3, 4], [0, 1, None, None, 4])
+
+
+def test_a_loader_that_one_rank_peeked_at_is_reported(ranks):
+    def body(rank):
+        model, loader = (
+            mon.distribute(nn.Linear(8, 1)),
+            mon.data_loader(torch.ones(8, 8), 2, shuffle=True),
+        )
+        if rank == 0:
+            next(iter(loader))
+        with pytest.warns(RuntimeWarning, match="different epochs"):
+            for x in loader:
+                model(x).sum().backward()
+
+    ranks(2).run(body)

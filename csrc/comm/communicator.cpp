@@ -155,8 +155,7 @@ bool Communicator::sleep_until(Caller& caller, std::unique_lock<std::mutex>& loc
   while (!ready()) {
     // A callback that waits on the worker thread must do the worker's job.
     if (worked_for == this && front_job_can_run()) {
-      const std::shared_ptr<Job> job = run_front_job(lock, nullptr);
-      messenger_.settle_later(job);
+      unsettled_.push_back(run_front_job(lock, nullptr));
       continue;
     }
     lock.unlock();
@@ -190,8 +189,9 @@ void Communicator::await_turn(Caller& caller, std::unique_lock<std::mutex>& lock
     announce_change();
   };
   try {
-    if (!sleep_until(caller, lock,
-                     [&] { return runner_ == std::thread::id() && line_.begin() == place; })) {
+    if (!sleep_until(caller, lock, [&] {
+          return stopped_.load() || (runner_ == std::thread::id() && line_.begin() == place);
+        })) {
       fail(Failure::timeout, "rank ", engine_->rank(), " timed out after ",
            to_seconds(caller.timeout()), " s in ", describe(call, *group_),
            ", waiting for its earlier collectives on this group");
@@ -273,14 +273,18 @@ void Communicator::work() {
   worked_for = this;
   std::unique_lock lock(mutex_);
   for (;;) {
-    worker_needed_.wait(lock,
-                        [&] { return front_job_can_run() || (stopped_.load() && line_.empty()); });
-    if (line_.empty()) return;
-    std::shared_ptr<Job> job = run_front_job(lock, nullptr);
-    lock.unlock();
-    job->settle();
-    job.reset();
-    lock.lock();
+    worker_needed_.wait(lock, [&] { return front_job_can_run() || stopped_.load(); });
+    if (!front_job_can_run()) return;
+    unsettled_.push_back(run_front_job(lock, nullptr));
+    // In order, and on this one thread, so that callbacks issue their collectives in order too.
+    while (!unsettled_.empty()) {
+      std::shared_ptr<Job> job = std::move(unsettled_.front());
+      unsettled_.pop_front();
+      lock.unlock();
+      job->settle();
+      job.reset();
+      lock.lock();
+    }
   }
 }
 
@@ -296,7 +300,13 @@ void Communicator::finish_pending(Caller& caller) {
 size_t Communicator::stop(const char* why) {
   std::unique_lock lock(mutex_);
   stopped_.store(why, std::memory_order_release);
-  const size_t dropped = running_job_ + line_.size() - std::ranges::count(line_, nullptr);
+  // Blocking calls leave the line by themselves. One may be below us on this stack.
+  std::vector<std::shared_ptr<Job>> queued;
+  line_.remove_if(
+      [&](const std::shared_ptr<Job>& job) { return job && (queued.push_back(job), true); });
+  for (const auto& job : queued) job->finish(std::make_exception_ptr(Error(Failure::other, why)));
+  announce_change();
+  const size_t dropped = running_job_ + queued.size();
   const bool own_turn = runner_ == std::this_thread::get_id();
   if (runner_ != std::thread::id()) {
     // This ends the running collective at its next look around.
@@ -305,12 +315,10 @@ size_t Communicator::stop(const char* why) {
     lock.lock();
   }
   Caller patient;
-  if (!own_turn)
-    sleep_until(patient, lock, [&] { return runner_ == std::thread::id() && line_.empty(); });
-  worker_needed_.notify_one();
+  if (!own_turn) sleep_until(patient, lock, [&] { return runner_ == std::thread::id(); });
   std::thread worker = std::move(worker_);
   lock.unlock();
-  if (own_turn && worker.joinable()) worker.detach();
+  for (const auto& job : queued) job->settle();
   end_thread(worker);
   if (spanning_ && !own_turn) spanning_->disconnect();
   return dropped;

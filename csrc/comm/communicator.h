@@ -121,6 +121,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::list<std::shared_ptr<Job>>
       line_;                // Calls that wait for their turn; null for a blocking one.
   std::thread::id runner_;  // The thread whose turn it is.
+  std::list<std::shared_ptr<Job>> unsettled_;  // Run by the worker, and waiting for its callbacks.
   bool running_job_ = false;
   int sleepers_ = 0;
   std::optional<Error> out_of_step_;

@@ -38,17 +38,26 @@ void Spanning::run(Caller& caller, const Collective& call) {
   caller_ = &caller;
   call_ = &call;
   caller.release();
+  const YieldingScope yielding(caller);
   const Kind kind = call.signature.kind;
   if (messenger_.settings().agree_between_hosts || kind == Kind::barrier) agree();
+  used_bridge_ = false;
   switch (kind) {
-    case Kind::barrier: return;
-    case Kind::broadcast: return broadcast();
+    case Kind::barrier: break;
+    case Kind::broadcast: broadcast(); break;
     case Kind::all_reduce:
-    case Kind::reduce: return all_reduce();
-    case Kind::reduce_scatter: return reduce_scatter();
-    case Kind::all_gather: return all_gather();
-    default: return as_messages();
+    case Kind::reduce: all_reduce(); break;
+    case Kind::reduce_scatter: reduce_scatter(); break;
+    case Kind::all_gather: all_gather(); break;
+    default: as_messages();
   }
+  if (!used_bridge_) return;
+  // Gloo discards unsent bytes when it closes. So no leader returns, and perhaps exits, before all
+  // have their data.
+  std::vector<std::byte> receipts(host_count());
+  std::vector<Block> blocks;
+  for (std::byte& receipt : receipts) blocks.emplace_back(&receipt, 1);
+  swap_with_leaders(blocks[leaders_.me], blocks);
 }
 
 void Spanning::agree() {
@@ -171,6 +180,7 @@ void Spanning::transfer(const std::function<void(Bridge&, Bridge::Done)>& start)
   if (!bridge_)
     bridge_ = engine_.make_bridge(leaders_,
                                   [this](std::string own) { return introduce(std::move(own)); });
+  used_bridge_ = true;
   struct Outcome {
     std::exception_ptr error;
     std::atomic<bool> ended{false};
@@ -190,15 +200,11 @@ void Spanning::transfer(const std::function<void(Bridge&, Bridge::Done)>& start)
     if (outcome->error && explained_by == kNever) explained_by = Clock::now() + 1s;
     return !outcome->error || Clock::now() > explained_by;
   };
-  // A leader that has left in good order has sent its part, which is still on its way.
   const auto awaited = [&] {
     std::vector<int> ranks = leaders_.ranks;
-    std::erase_if(ranks, [&](int rank) {
-      return rank == engine_.rank() || messenger_.left_in_order(group_, rank);
-    });
+    std::erase(ranks, engine_.rank());
     return ranks;
   };
-  const YieldingScope yielding(*caller_);
   messenger_.wait_for_members(*caller_, group_, call_->signature, ended, awaited);
   try {
     if (outcome->error) std::rethrow_exception(outcome->error);

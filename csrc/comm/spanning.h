@@ -57,6 +57,7 @@ class Spanning {
   Group leaders_;                        // Its `me` is this rank's host.
   std::unique_ptr<Bridge> bridge_;
   std::shared_ptr<Bytes> scratch_;
+  bool used_bridge_ = false;  // In the current call.
   Caller* caller_ = nullptr;
   const Collective* call_ = nullptr;
 };

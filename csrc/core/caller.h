@@ -50,7 +50,7 @@ class Caller {
   Instant next_tick_{};
 };
 
-// While this lives, the caller waits for another thread of its own process, and so must not spin.
+// While this lives, the caller's waits depend on network threads, which need the cores.
 class YieldingScope {
  public:
   explicit YieldingScope(Caller& caller) : caller_(caller) { caller.yields = true; }

@@ -24,6 +24,13 @@ Error mismatch(const Request& request, int source, const FrameHeader& header) {
                source);
 }
 
+Error lost_message(const Request& request, int source) {
+  return Error(Failure::peer_died,
+               concat(request.describe(), " failed: rank ", source,
+                      " left or died half-way through sending its message"),
+               source);
+}
+
 void check_envelope(const FrameHeader& header) {
   constexpr uint64_t kMostElements = uint64_t{1} << 48;
   if (!is_valid(header.dtype) || header.count > kMostElements) {
@@ -47,11 +54,38 @@ void Inbox::receive(Request& request) {
   match(request);
 }
 
+// Otherwise a receive could fail to match a message that its sender had long taken back.
+bool Inbox::is_withdrawn(const Arrival& arrival) const {
+  return arrival.stage < Arrival::Stage::complete && arrival.offer.id != kEagerId &&
+         peers_[arrival.source]->in.holds(FrameKind::withdraw, arrival.offer.id);
+}
+
+void Inbox::put_back(Request& receive) {
+  const bool is_object = receive.dtype == DType::object;
+  FrameHeader header = receive.header(FrameKind::message);
+  if (is_object) header.count = receive.object.size();
+  const ArrivalPtr arrival = make_arrival(receive.source, header);
+  arrival->order = next_front_order_--;
+  arrival->stage = Arrival::Stage::complete;
+  arrival->received = arrival->bytes;
+  arrival->storage = std::move(receive.object);
+  arrival->target = is_object ? arrival->storage.block() : receive.data;
+  buffer(*arrival);
+  unexpected_.emplace(arrival->key(), arrival);
+  if (Request* next = take_posted(arrival->source, header)) bind(arrival, *next);
+}
+
 void Inbox::match(Request& request) {
-  const ArrivalPtr arrival = find_unexpected(request.group->context, request.tag, request.peer);
+  ArrivalPtr arrival;
+  while ((arrival = find_unexpected(request.group->context, request.tag, request.peer)) &&
+         is_withdrawn(*arrival))
+    drop(arrival);
   if (!arrival) {
     // By order: a receive whose message was withdrawn gets its old place back.
     posted_.insert(std::ranges::upper_bound(posted_, request.order, {}, &Request::order), &request);
+  } else if (arrival->stage == Arrival::Stage::dropped) {
+    unexpected_.erase(arrival->key());
+    completions_.fail(request, lost_message(request, arrival->source));
   } else if (agrees(request, arrival->header)) {
     bind(arrival, request);
   } else {
@@ -128,6 +162,8 @@ void Inbox::on_message(int source, const FrameHeader& header, const std::byte* p
                  sources_[source].incomplete.contains(kEagerId))) {
     throw ProtocolError("a message's frames do not add up");
   }
+  // Before anything changes, since it may throw.
+  Bytes storage(header.dtype == DType::object ? total : 0);
   Request* request = take_posted(source, header);
   if (request && whole && header.dtype != DType::object) {
     copy_bytes(request->data.data(), payload, bytes);
@@ -135,13 +171,15 @@ void Inbox::on_message(int source, const FrameHeader& header, const std::byte* p
     return completions_.finish(*request);
   }
   const ArrivalPtr arrival = make_arrival(source, header);
-  if (!whole) sources_[source].incomplete.emplace(kEagerId, arrival);
+  arrival->storage = std::move(storage);
+  arrival->target = arrival->storage.block();
   if (request) {
     bind(arrival, *request);
   } else {
     buffer(*arrival);
     unexpected_.emplace(arrival->key(), arrival);
   }
+  if (!whole) sources_[source].incomplete.emplace(kEagerId, arrival);
   copy_bytes(arrival->target.data(), payload, bytes);
   arrival->received = bytes;
   if (whole) complete(arrival);
@@ -159,6 +197,7 @@ void Inbox::on_offer(int source, const Frame& frame) {
   }
   arrival->stage = Arrival::Stage::held;
   ++held_count_;
+  if (is_withdrawn(*arrival)) return;
   if (Request* request = take_posted(source, frame.header)) return bind(arrival, *request);
   unexpected_.emplace(arrival->key(), arrival);
   // A collective's message needs no taking in: its receive is about to be posted.
@@ -176,7 +215,7 @@ void Inbox::on_data(int source, uint64_t id, const Frame& frame) {
       frame.bytes > arrival.bytes - arrival.received) {
     throw ProtocolError("data does not fit its message");
   }
-  copy_bytes(arrival.target.data() + arrival.received, frame.payload, frame.bytes);
+  copy_piece(arrival.target.data() + arrival.received, frame.payload, frame.bytes, arrival.bytes);
   arrival.received += frame.bytes;
   if (arrival.received == arrival.bytes) complete(ArrivalPtr(found->second));
 }
@@ -277,9 +316,10 @@ bool Inbox::pull(const ArrivalPtr& arrival) {
   if (arrival->pulled + ticket.pushed.load(std::memory_order_acquire) < chunks.count) return false;
 
   if (const int code = arrival->copy_error) {
-    // A sender that died or withdrew is no fault of this receive, which goes back to waiting.
+    if (code == ESRCH) return false;  // The messenger is about to hear of the sender's death.
+    // A withdrawal is no fault of this receive, which goes back to waiting.
     const bool withdrawn = ticket.state.load(std::memory_order_acquire) != Ticket::open;
-    if (code != ESRCH && !withdrawn && arrival->receive) {
+    if (!withdrawn && arrival->receive) {
       completions_.fail(*std::exchange(arrival->receive, nullptr),
                         direct_copy_error(arrival->source, code));
     }
@@ -298,7 +338,7 @@ bool Inbox::pull(const ArrivalPtr& arrival) {
 
 void Inbox::end_transfer(Arrival& arrival, Arrival::Stage stage) {
   const Arrival::Stage before = std::exchange(arrival.stage, stage);
-  if (before == Arrival::Stage::complete) return;
+  if (before >= Arrival::Stage::complete) return;
   if (before == Arrival::Stage::held) --held_count_;
   if (arrival.taken_in) --taking_in_;
   auto& incomplete = sources_[arrival.source].incomplete;
@@ -368,7 +408,23 @@ std::vector<Request*> Inbox::receives() const {
 
 void Inbox::drop_incomplete_from(int source) {
   auto& incomplete = sources_[source].incomplete;
-  while (!incomplete.empty()) drop(incomplete.begin()->second);
+  while (!incomplete.empty()) {
+    const ArrivalPtr arrival = incomplete.begin()->second;
+    const auto next = unexpected_.upper_bound(arrival->key());
+    const auto same_line = [&](const Arrival& other) {
+      return other.source == source && other.header.tag == arrival->header.tag &&
+             other.header.context == arrival->header.context;
+    };
+    if (next == unexpected_.end() || !same_line(*next->second)) {
+      drop(arrival);
+      continue;
+    }
+    // It keeps its place, so that a later message cannot pass for it.
+    end_transfer(*arrival, Arrival::Stage::dropped);
+    refund(*arrival);
+    if (Request* request = std::exchange(arrival->receive, nullptr))
+      completions_.fail(*request, lost_message(*request, source));
+  }
 }
 
 void Inbox::drop_unreceived(uint64_t context) {
@@ -382,7 +438,8 @@ void Inbox::drop_unreceived(uint64_t context) {
 std::map<int, size_t> Inbox::unreceived() const {
   std::map<int, size_t> counts;
   for (const auto& [key, arrival] : unexpected_) {
-    if (arrival->header.tag >= 0) ++counts[arrival->source];
+    if (arrival->header.tag >= 0 && arrival->stage != Arrival::Stage::dropped)
+      ++counts[arrival->source];
   }
   return counts;
 }

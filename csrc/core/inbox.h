@@ -21,6 +21,8 @@ class Inbox {
   void on_frame(int source, const Frame& frame);
   // A send to oneself. It is always taken, since nobody else could make room.
   void deliver_own(const Request& send);
+  // Makes what a receive got the first message in line again.
+  void put_back(Request& receive);
   // The rank whose message a receive would get, or -1.
   int probe(uint64_t context, int tag, int source);
 
@@ -91,6 +93,7 @@ class Inbox {
 
   Request* take_posted(int source, const FrameHeader& header);
   ArrivalPtr find_unexpected(uint64_t context, int tag, int source);
+  bool is_withdrawn(const Arrival& arrival) const;
   void match(Request& request);
   void bind(const ArrivalPtr& arrival, Request& request);
   void buffer(Arrival& arrival);
@@ -112,7 +115,8 @@ class Inbox {
   std::vector<Request*> posted_;
   std::map<Key, ArrivalPtr> unexpected_;
   std::vector<ArrivalPtr> pulling_;
-  uint64_t next_order_ = 0;
+  uint64_t next_order_ = uint64_t{1} << 32;
+  uint64_t next_front_order_ = next_order_ - 1;
   size_t held_count_ = 0;
   size_t taking_in_ = 0;
   size_t buffered_bytes_ = 0;

@@ -34,6 +34,13 @@ inline void copy_bytes(void* to, const void* from, size_t bytes) {
   if (bytes != 0) std::memcpy(to, from, bytes);
 }
 
+// Copies one piece of a destination of `total` bytes. Where that is too large to stay in cache, the
+// stores go past it, which saves reading each line before it is overwritten.
+void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes);
+inline void copy_piece(std::byte* to, const std::byte* from, size_t bytes, size_t total) {
+  total >= (12 << 20) ? copy_past_cache(to, from, bytes) : copy_bytes(to, from, bytes);
+}
+
 // Uninitialised private memory.
 class Bytes {
  public:

@@ -47,11 +47,20 @@ void Messenger::run(Caller& caller, Request& request, Request* second) {
       if (second) post(*second);
     }
     if (!ended() && !wait(caller, ended, [] {})) {
-      const Request& late = request.done() ? *second : request;
+      const Request& late = second && request.done() ? *second : request;
       cancel_both(std::make_exception_ptr(late.timeout_error(caller.timeout())));
     }
+  } catch (const Error&) {
+    cancel_both(std::current_exception());
+    throw;
   } catch (...) {
     cancel_both(std::current_exception());
+    // The interrupted caller will never learn that its receive went through.
+    Request& last = second ? *second : request;
+    if (!last.is_send() && last.done() && !last.error()) {
+      const Lock lock(*this);
+      inbox_.put_back(last);
+    }
     throw;
   }
   request.rethrow();
@@ -82,6 +91,8 @@ void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request,
 
 void Messenger::post(Request& request) {
   if (closed_) return completions_.fail(request, Error(Failure::other, "mesh has been shut down"));
+  if (request.group->left)
+    return completions_.fail(request, Error(Failure::other, "this group has been destroyed"));
   if (!request.is_send()) {
     inbox_.receive(request);
     if (!roster_.complete()) fail_hopeless_receives();
@@ -228,6 +239,11 @@ std::vector<std::string> Messenger::close(Fate own_fate) {
   std::vector<std::shared_ptr<Work>> unsettled;
   {
     const Lock lock(*this);
+    std::vector<bool> stranded;  // Still in this process, on their way to another host.
+    for (size_t rank = 0; rank < peers_.size(); ++rank) {
+      stranded.push_back(peers_[rank] && peers_[rank]->remote &&
+                         outboxes_[rank]->has_unread_messages());
+    }
     // Hanging up first means that a late message is seen either here or by its sender.
     for (const auto& peer : peers_) {
       if (peer) peer->hang_up(own_fate);
@@ -241,6 +257,9 @@ std::vector<std::string> Messenger::close(Fate own_fate) {
       } else if (gone && outboxes_[rank]->has_unread_messages()) {
         warnings.push_back(concat("rank ", rank_, " dropped what it last sent to rank ", rank,
                                   ", which had shut down or died"));
+      } else if (stranded[rank]) {
+        warnings.push_back(concat("rank ", rank_, " dropped what it last sent to rank ", rank,
+                                  ", which did not take it in time"));
       }
       if (roster_.fate(rank) == Fate::alive) drain(rank, Drain::all);
     }

@@ -52,8 +52,6 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   void swap_with_members(Caller& caller, const Group& group, const Signature& call, int tag,
                          std::span<const Swap> swaps);
   bool is_absent(const Group& group, int rank);
-  // Whether the rank has destroyed the group or shut down, as opposed to died.
-  bool left_in_order(const Group& group, int rank);
   // Tells the other members that this rank has given up on the group's collectives.
   void give_up(const Group& group, Departure departure);
   // Ends this rank's part in the group. `memory` is kept until no member can be reading it.

@@ -51,7 +51,7 @@ void Messenger::swap_with_members(Caller& caller, const Group& group, const Sign
   try {
     {
       const Lock lock(*this, &caller);
-      for (Request& request : requests) request.has_timeout = true, post(request);
+      for (Request& request : requests) request.has_timeout = caller.has_timeout(), post(request);
     }
     wait_for_members(
         caller, group, call, [&] { return std::ranges::all_of(requests, succeeded); }, awaited);
@@ -68,6 +68,8 @@ std::optional<Error> Messenger::obstacle(const Group& group, std::span<const int
   lock.changed = false;
   if (closed_)
     return Error(Failure::other, concat(call(), " did not finish: mesh has been shut down"));
+  if (group.left)
+    return Error(Failure::other, concat(call(), " did not finish: its group was destroyed"));
   if (roster_.complete()) return std::nullopt;
   // A death is named before the departures that it caused.
   const auto is_dead = [&](int rank) { return roster_.fate(rank) >= Fate::died; };
@@ -87,12 +89,6 @@ bool Messenger::is_absent(const Group& group, int rank) {
   return roster_.is_absent(group.context, rank);
 }
 
-bool Messenger::left_in_order(const Group& group, int rank) {
-  Lock lock(*this);
-  lock.changed = false;
-  return roster_.is_absent(group.context, rank) && !is_death(roster_.fate(rank));
-}
-
 void Messenger::notify_members(const Group& group, Departure departure) {
   if (closed_) return;
   for (const int rank : group.ranks) {
@@ -109,6 +105,10 @@ void Messenger::give_up(const Group& group, Departure departure) {
 }
 
 void Messenger::leave(const Group& group, std::shared_ptr<void> memory) {
+  {
+    const Lock lock(*this);
+    group.left = true;
+  }
   cancel_all(&group, "its group was destroyed");
   const Lock lock(*this);
   notify_members(group, {Departure::destroyed, -1});

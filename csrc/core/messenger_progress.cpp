@@ -55,6 +55,7 @@ bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> 
   Instant started{}, idle_since{}, next_check{};
 
   for (;;) {
+    if (busy_.load(std::memory_order_relaxed)) caller.release();  // There are chunks to copy.
     const bool moved = try_progress(take_in);
     if (ready()) return true;
     if (moved) idle_since = {};

@@ -5,13 +5,18 @@
 #include <csignal>
 
 #include "core/clock.h"
+#include "core/error.h"
 
 namespace mesh {
 
 void ProgressThread::unpark() {
   const std::lock_guard lock(mutex_);
   if (stopped_) return;
-  if (!thread_.joinable()) thread_ = start_thread("mesh-progress", [this] { run(); });
+  try {
+    if (!thread_.joinable()) thread_ = start_thread("mesh-progress", [this] { run(); });
+  } catch (const Error&) {
+    return;  // We are called from destructors. Waiting threads still do all the work.
+  }
   parked_.store(false);
   changed_.notify_one();
 }
@@ -42,7 +47,7 @@ void ProgressThread::stop() {
   end_thread(thread_);
 }
 
-std::thread start_thread(const char* name, std::function<void()> body) {
+std::thread start_thread(const char* name, std::function<void()> body) try {
   return std::thread([name, body = std::move(body)] {
     sigset_t signals;
     sigfillset(&signals);
@@ -51,6 +56,9 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     pthread_setname_np(pthread_self(), name);
     body();
   });
+} catch (const std::system_error& error) {
+  fail(Failure::other, "could not start a thread: ", error.what(),
+       "; check ulimit -u and pids.max");
 }
 
 void end_thread(std::thread& thread) {

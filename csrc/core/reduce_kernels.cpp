@@ -18,8 +18,10 @@ struct Avg : Sum {};
 struct Product {
   template <class T>
   static T fold(T a, T b) {
-    return static_cast<T>(1u * a * b);  // 1u keeps uint16 from being promoted to a signed int.
+    return static_cast<T>(a * b);
   }
+  // Otherwise these would be promoted to signed ints, which may overflow.
+  static uint16_t fold(uint16_t a, uint16_t b) { return static_cast<uint16_t>(uint32_t{a} * b); }
   template <class T>
   static Pair<T> fold(Pair<T> a, Pair<T> b) {
     return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
@@ -62,46 +64,71 @@ struct Xor {
   }
 };
 
-template <class Format>
-constexpr size_t kBatch = 256 / sizeof(typename Format::Value);
-
-// Reads all sources before it writes, so targets may be sources. A whole batch stays in registers.
-template <class Format, class Op>
-[[gnu::always_inline]] inline void reduce_batch(const ReduceArgs& args, size_t first,
-                                                size_t count) {
-  using Stored = typename Format::Stored;
-  using Value = typename Format::Value;
-  Value total[kBatch<Format>];
-  load_many<Format>(total, reinterpret_cast<const Stored*>(args.sources[0]) + first, count);
-  for (int s = 1; s < args.source_count; ++s) {
-    const Stored* source = reinterpret_cast<const Stored*>(args.sources[s]) + first;
-    if constexpr (__is_same(Format, Float16)) {
-      Value next[kBatch<Format>];
-      load_many<Format>(next, source, count);
-      for (size_t i = 0; i < count; ++i) total[i] = Op::fold(total[i], next[i]);
-    } else {
-      for (size_t i = 0; i < count; ++i) total[i] = Op::fold(total[i], Format::load(source[i]));
-    }
-  }
-  if constexpr (__is_same(Op, Avg)) {
-    const auto divisor = static_cast<Value>(args.divisor);
-    for (size_t i = 0; i < count; ++i) total[i] /= divisor;
-  }
-  for (int t = 0; t < args.target_count; ++t) {
-    store_many<Format>(reinterpret_cast<Stored*>(args.targets[t]) + first, total, count);
-  }
+template <class Op, class T>
+T fold(T a, T b) {
+  return Op::fold(a, b);
 }
 
-// kParts is 2 where a complex number can be treated as two real ones.
-template <class Format, class Op, size_t kParts = 1>
-void reduce(const ReduceArgs& shared_args) {
-  const ReduceArgs args = shared_args;  // A local copy cannot alias the stores.
-  const size_t count = args.count * kParts;
-  size_t first = 0;
-  for (; first + kBatch<Format> <= count; first += kBatch<Format>) {
-    reduce_batch<Format, Op>(args, first, kBatch<Format>);
+template <class Op, class T>
+Halves<T> fold(Halves<T> a, Halves<T> b) {
+  return {Op::fold(a.evens, b.evens), Op::fold(a.odds, b.odds)};
+}
+
+template <class T, class Divisor>
+T divide(T total, Divisor divisor) {
+  return total / divisor;
+}
+
+template <class T>
+Halves<T> divide(Halves<T> total, float divisor) {
+  return {total.evens / divisor, total.odds / divisor};
+}
+
+// One element at a time, for what is left over.
+template <class Format>
+struct Single : Format {};
+
+// Reduces whole batches of kRegisters registers from `first` on, and returns where it stopped.
+// A batch reads all sources before it writes, so targets may be sources.
+template <class Format, class Op, size_t kRegisters>
+size_t reduce_batches(const ReduceArgs args, size_t first, size_t count) {
+  using Stored = typename Format::Stored;
+  using Values = typename Lanes<Format>::Values;
+  constexpr size_t kLanes = sizeof(Values) / sizeof(typename Format::Value);
+  for (; first + kRegisters * kLanes <= count; first += kRegisters * kLanes) {
+    Values totals[kRegisters];
+    const Stored* source = reinterpret_cast<const Stored*>(args.sources[0]) + first;
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kRegisters; ++i) totals[i] = Lanes<Format>::load(source + i * kLanes);
+    for (int s = 1; s < args.source_count; ++s) {
+      source = reinterpret_cast<const Stored*>(args.sources[s]) + first;
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kRegisters; ++i)
+        totals[i] = fold<Op>(totals[i], Lanes<Format>::load(source + i * kLanes));
+    }
+    if constexpr (__is_same(Op, Avg)) {
+#pragma GCC unroll 4
+      for (Values& total : totals)
+        total = divide(total, static_cast<typename Format::Value>(args.divisor));
+    }
+    for (int t = 0; t < args.target_count; ++t) {
+      Stored* target = reinterpret_cast<Stored*>(args.targets[t]) + first;
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kRegisters; ++i) Lanes<Format>::store(target + i * kLanes, totals[i]);
+    }
   }
-  for (; first < count; ++first) reduce_batch<Format, Op>(args, first, 1);
+  return first;
+}
+
+// kParts is how many elements of Format make one of the dtype, as 2 for a complex sum.
+template <class Format, class Op, size_t kParts = 1>
+void reduce(const ReduceArgs& args) {
+  const size_t count = args.count * kParts;
+  size_t done = 0;
+  if constexpr (sizeof(typename Lanes<Format>::Values) > sizeof(typename Format::Value)) {
+    done = reduce_batches<Format, Op, 4>(args, 0, count);
+  }
+  reduce_batches<Single<Format>, Op, 1>(args, done, count);
 }
 
 template <class Format>

@@ -140,6 +140,16 @@ class RingReader : public RingEnd {
     return {slot.header, data_at(place(bytes)), bytes};
   }
 
+  // Whether a frame of this kind and count is waiting, anywhere in the ring.
+  bool holds(FrameKind kind, uint64_t count) const {
+    for (uint64_t frame = frames_; frame < frames_ + Ring::kSlots; ++frame) {
+      const Slot& slot = slot_at(frame);
+      if (slot.stamp.load(std::memory_order_acquire) != static_cast<uint32_t>(frame + 1)) break;
+      if (slot.header.kind == kind && slot.header.count == count) return true;
+    }
+    return false;
+  }
+
   void pop(const Frame& frame) {
     if (frame.bytes > Slot::kInline) {
       data_position_ = place(frame.bytes) + round_up(frame.bytes, kCacheLine);

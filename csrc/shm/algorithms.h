@@ -20,11 +20,6 @@ inline constexpr uint8_t kSendsNothing = 1;
 inline constexpr uint8_t kPostsLocations = 2;  // Its buffer says where the data is, and holds none.
 inline constexpr uint8_t kHasTimeout = 4;      // So it must not depend on a peer to finish writing.
 
-// A stage buffer's share for each of `lanes` blocks of up to `bytes`.
-inline size_t lane_bytes(const Board& board, size_t lanes, size_t bytes) {
-  return std::min<size_t>(bytes, round_down(board.capacity() / lanes, kCacheLine));
-}
-
 inline int count_with_flag(const Board& board, uint8_t flag) {
   int members = 0;
   for (int member = 0; member < board.size(); ++member)

@@ -46,7 +46,7 @@ class AllReduce {
   Block slice(Block whole, int member) const {
     return clip(whole, member * slice_bytes(), slice_bytes());
   }
-  size_t lane() const { return lane_bytes(board_, members_, slice_bytes()); }
+  size_t lane() const { return std::min(board_.lane_capacity(), slice_bytes()); }
 
   void fold(int target_count, size_t bytes) {
     call_.kernel({board_.targets.data(), target_count, board_.sources.data(), members_,
@@ -56,10 +56,9 @@ class AllReduce {
   void stage(size_t chunk) {
     if (is_small()) return copy_bytes(board_.next(input_.size()), input_.data(), input_.size());
     const size_t stride = lane();
-    std::byte* buffer = board_.next(stride * members_);
     for (int member = 0; member < members_; ++member) {
       const Block piece = clip(slice(input_, member), chunk * stride, stride);
-      if (member != me_) copy_bytes(buffer + member * stride, piece.data(), piece.size());
+      if (member != me_) copy_bytes(board_.lane_to(member, stride), piece.data(), piece.size());
     }
   }
 
@@ -72,32 +71,31 @@ class AllReduce {
     fold(1, input_.size());
   }
 
-  // A pipeline with one round per chunk. In a member's buffer, its own lane has its result for the
-  // previous chunk, and every other lane has its input for that member's slice of this chunk.
+  // Two rounds per chunk: inputs go out through the lanes, and results come back in the same ones.
   void in_slices() {
     const size_t stride = lane();
-    const size_t staged = stride * members_;
-    const size_t chunks = divide_up(slice_bytes(), stride);
-    for (size_t chunk = 0; chunk < chunks; ++chunk) {
+    const int root = call_.signature.root;
+    for (size_t chunk = 0;;) {
       const Block own = clip(slice(input_, me_), chunk * stride, stride);
-      for (int member = 0; member < members_; ++member) {
-        board_.sources[member] =
-            member == me_ ? own.data() : board_.posted(member, staged) + me_ * stride;
-      }
       int targets = 0;
-      if (call_.signature.root != me_)
-        board_.targets[targets++] = board_.next(staged) + me_ * stride;
-      if (!output_.empty())
-        board_.targets[targets++] = clip(slice(output_, me_), chunk * stride, stride).data();
+      for (int member = 0; member < members_; ++member) {
+        board_.sources[member] = member == me_ ? own.data() : board_.lane_from(member, stride);
+        if (root >= 0 && member != root) continue;
+        board_.targets[targets++] = member == me_
+                                        ? clip(slice(output_, me_), chunk * stride, stride).data()
+                                        : board_.lane_to(member, stride);
+      }
       fold(targets, own.size());
-      if (chunk + 1 < chunks) stage(chunk + 1);
       board_.sync();
 
+      const bool last = ++chunk * stride >= slice_bytes();
       for (int member = 0; member < members_; ++member) {
-        const Block piece = clip(slice(output_, member), chunk * stride, stride);
-        if (member != me_)
-          copy_bytes(piece.data(), board_.posted(member, staged) + member * stride, piece.size());
+        const Block piece = clip(slice(output_, member), (chunk - 1) * stride, stride);
+        if (member != me_) copy_bytes(piece.data(), board_.lane_from(member, stride), piece.size());
       }
+      if (last) return;
+      stage(chunk);
+      board_.sync();
     }
   }
 

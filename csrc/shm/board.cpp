@@ -18,6 +18,7 @@ Board::Board(const Group& whole, Group members, const Host& host, Messenger& mes
       messenger_(messenger),
       // Every member needs a lane of at least a cache line.
       capacity_(round_up(std::max<size_t>(tuning().stage_bytes, size() * kCacheLine), kCacheLine)),
+      lane_capacity_(round_down(capacity_ / std::max(size() - 1, 1), kCacheLine)),
       headers_(size()),
       signatures_(size()) {
   for (int member = 0; member < size(); ++member) {
@@ -26,7 +27,7 @@ Board::Board(const Group& whole, Group members, const Host& host, Messenger& mes
 }
 
 void Board::connect() {
-  const size_t bytes = round_up(sizeof(Header) + 2 * capacity_, kPage);
+  const size_t bytes = round_up(sizeof(Header) + 3 * capacity_, kPage);
   memory_ = host_.arena().allocate(bytes);
   headers_[me()] = reinterpret_cast<Header*>(memory_->block.data());
   std::vector<uint64_t> offsets(size(), memory_->offset);
@@ -38,7 +39,7 @@ void Board::connect() {
   for (int member = 0; member < size(); ++member) {
     if (member != me()) swaps.push_back({rank_of(member), offset_of(me()), offset_of(member)});
   }
-  messenger_.swap_with_members(*caller_, whole_, *reported_, kBoardTag, swaps);
+  swap(swaps, kBoardTag);
   for (int member = 0; member < size(); ++member) {
     if (member == me()) continue;
     headers_[member] = reinterpret_cast<Header*>(

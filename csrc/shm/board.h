@@ -15,6 +15,10 @@ namespace mesh {
 // everyone post round r + 1 proves that they have all finished reading round r, so that buffer is
 // free again.
 //
+// Data for a single reader goes through that pair's two lanes instead, and the pair trades lanes
+// every round. Each thus writes the cache lines that it has just read, and already has; between
+// cores that share no cache, that is more than twice as fast as taking them back from a reader.
+//
 // The release store of the number publishes the buffer and ends this member's reads of the previous
 // round. It pairs with the acquire loads of those who wait.
 class Board {
@@ -28,7 +32,7 @@ class Board {
     alignas(16) std::byte payload[kInline];
   };
 
-  // The stage buffers follow it.
+  // The two stage buffers follow it, and then a lane for each other member.
   struct alignas(kPage) Header {
     Post posts[2];
     // The round in which the owner gave up, or zero. From then on its user's buffers are void.
@@ -61,6 +65,16 @@ class Board {
   std::byte* next(size_t bytes) const { return buffer(me(), round_ + 1, bytes); }
   const std::byte* posted(int member, size_t bytes) const { return buffer(member, round_, bytes); }
 
+  // The same for what only one member reads. `bytes`, at most lane_capacity(), is the size of the
+  // writer's largest block.
+  size_t lane_capacity() const { return lane_capacity_; }
+  std::byte* lane_to(int member, size_t bytes) const {
+    return lane(me(), member, round_ + 1, bytes);
+  }
+  const std::byte* lane_from(int member, size_t bytes) const {
+    return lane(member, me(), round_, bytes);
+  }
+
   // The first round of a collective. Throws on every member, leaving them in step, if they
   // disagree.
   void open(const Signature& signature);
@@ -68,6 +82,11 @@ class Board {
   void sync();
   // A round that also vouches for what this member read straight from the others' own buffers.
   void sync_after_direct_reads();
+
+  // A message to or from each of these members, as part of the current call.
+  void swap(std::span<const Messenger::Swap> swaps, int tag) {
+    messenger_.swap_with_members(*caller_, whole_, *reported_, tag, swaps);
+  }
 
   // Brackets writes into the other members' own buffers. Throws if one has given up on them.
   void begin_writing();
@@ -92,7 +111,17 @@ class Board {
   std::byte* buffer(int member, uint64_t round, size_t bytes) const {
     Header* header = headers_[member];
     if (bytes <= Post::kInline) return header->posts[round & 1].payload;
+    if (size() == 2) return lane(member, 1 - member, round, bytes);
     return reinterpret_cast<std::byte*>(header + 1) + (round & 1) * capacity_;
+  }
+
+  std::byte* lane(int writer, int reader, uint64_t round, size_t bytes) const {
+    const auto index = [](int owner, int other) { return other - (other > owner); };
+    if (bytes * (size() - 1) <= Post::kInline)
+      return headers_[writer]->posts[round & 1].payload + index(writer, reader) * bytes;
+    const int owner = round & 1 ? writer : reader;
+    return reinterpret_cast<std::byte*>(headers_[owner] + 1) + 2 * capacity_ +
+           index(owner, writer + reader - owner) * lane_capacity_;
   }
 
   void connect();
@@ -104,6 +133,7 @@ class Board {
   const Host& host_;
   Messenger& messenger_;
   const size_t capacity_;
+  const size_t lane_capacity_;
   std::vector<LocalPeer*> peers_;  // Null for this member.
   std::shared_ptr<Arena::Allocation> memory_;
   std::vector<Header*> headers_;

@@ -1,5 +1,5 @@
-// The collectives that only move data. Each sender decides for itself: small blocks go through its
-// stage buffer, a lane for each, and large ones are read straight from where they lie.
+// The collectives that only move data. Each sender decides for itself: its blocks go through the
+// board, or are read straight from where they lie.
 
 #include "shm/algorithms.h"
 
@@ -12,7 +12,7 @@ class Exchange {
       : board_(board),
         call_(call),
         personal_(call.signature.kind == Kind::scatter || call.signature.kind == Kind::all_to_all),
-        lanes_(personal_ ? board.size() : 1) {}
+        blocks_(personal_ ? board.size() : 1) {}
 
   void run() {
     Signature own = call_.signature;
@@ -44,7 +44,7 @@ class Exchange {
     return signature.count * size_of(signature.dtype);
   }
   size_t lane(const Signature& signature) const {
-    return lane_bytes(board_, lanes_, bytes(signature));
+    return std::min(personal_ ? board_.lane_capacity() : board_.capacity(), bytes(signature));
   }
 
   bool sends() const {
@@ -56,9 +56,8 @@ class Exchange {
   bool prefers_direct() const {
     const size_t size = bytes(call_.signature);
     if (size >= board_.tuning().shared_bytes && all_shared(board_, call_.inputs)) return true;
-    if (size < board_.tuning().direct_bytes) return false;
-    // A root with nothing else to do halves its readers' work by staging while they copy out.
-    if (call_.signature.kind == Kind::broadcast) return false;
+    // With one reader for each block, a single copy wins. Several readers share a staged one.
+    if (size < board_.tuning().direct_bytes || !(personal_ || board_.size() == 2)) return false;
     for (int member = 0; member < board_.size(); ++member) {
       if (member != board_.me() && !board_.peer(member).copies_directly) return false;
     }
@@ -73,16 +72,17 @@ class Exchange {
 
   void stage(size_t round) {
     const size_t stride = lane(call_.signature);
-    std::byte* buffer = board_.next(stride * lanes_);
-    for (size_t index = 0; index < lanes_; ++index) {
-      if (personal_ && index == size_t(board_.me())) continue;
+    for (int index = 0; index < std::ssize(call_.inputs); ++index) {
+      if (personal_ && index == board_.me()) continue;
       const Block piece = clip(call_.inputs[index], round * stride, stride);
-      copy_bytes(buffer + index * stride, piece.data(), piece.size());
+      copy_bytes(personal_ ? board_.lane_to(index, stride) : board_.next(stride), piece.data(),
+                 piece.size());
     }
   }
 
   void collect(size_t round) {
     const size_t index = personal_ ? board_.me() : 0;
+    const size_t total = bytes(call_.signature) * call_.outputs.size();
     // Starting at our own block spreads the readers over the senders.
     for (int step = 0, member = board_.me(); step < board_.size();
          ++step, member = member + 1 == board_.size() ? 0 : member + 1) {
@@ -95,14 +95,15 @@ class Exchange {
         const size_t stride = theirs.flags == 0 ? lane(theirs) : output.size();
         const Block piece = clip(output, round * stride, stride);
         if (input.data() != output.data() && !piece.empty())
-          copy_bytes(piece.data(), input.data() + round * stride, piece.size());
+          copy_piece(piece.data(), input.data() + round * stride, piece.size(), total);
       } else if (theirs.flags == 0) {
         const size_t stride = lane(theirs);
         const Block piece = clip(output, round * stride, stride);
-        copy_bytes(piece.data(), board_.posted(member, stride * lanes_) + index * stride,
-                   piece.size());
+        copy_piece(piece.data(),
+                   personal_ ? board_.lane_from(member, stride) : board_.posted(member, stride),
+                   piece.size(), total);
       } else if (round == 0) {
-        const Location source = posted_location(board_, member, index, lanes_);
+        const Location source = posted_location(board_, member, index, blocks_);
         if (const int code = board_.peer(member).read(source, 0, output))
           board_.fail_copy(member, code);
       }
@@ -112,11 +113,22 @@ class Exchange {
   Board& board_;
   const Collective& call_;
   const bool personal_;  // Each member gets a block of its own.
-  const size_t lanes_;
+  const size_t blocks_;  // How many each sender has.
 };
 
 }  // namespace
 
-void exchange(Board& board, const Collective& call) { Exchange(board, call).run(); }
+void exchange(Board& board, const Collective& call) {
+  const bool sends = !call.inputs.empty();
+  if (call.signature.kind == Kind::broadcast && board.size() == 2 &&
+      call.signature.count * size_of(call.signature.dtype) >= board.tuning().direct_bytes) {
+    // As a message, of which each side copies half.
+    board.open(call.signature);
+    const Messenger::Swap swap{board.rank_of(1 - board.me()), sends ? call.inputs[0] : Block{},
+                               sends ? Block{} : call.outputs[0]};
+    return board.swap({&swap, 1}, kBlockTag);
+  }
+  Exchange(board, call).run();
+}
 
 }  // namespace mesh

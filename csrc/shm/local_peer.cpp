@@ -45,10 +45,20 @@ Location LocalPeer::locate(Block own) const {
           own_heap_->segment().find(own).value_or(Location::kPrivate)};
 }
 
+// Callers have claimed a chunk, so they need an errno, and no exception.
+std::byte* LocalPeer::map_shared(const Location& location, size_t offset, size_t bytes) try {
+  return heap_.at(location.heap_offset + offset, bytes);
+} catch (const Error&) {
+  return nullptr;
+}
+
 int LocalPeer::read(const Location& from, size_t offset, Block to) {
   if (to.empty()) return 0;
-  if (from.shared())
-    return copy_bytes(to.data(), heap_.at(from.heap_offset + offset, to.size()), to.size()), 0;
+  if (from.shared()) {
+    const std::byte* source = map_shared(from, offset, to.size());
+    if (source) std::memcpy(to.data(), source, to.size());
+    return source ? 0 : ENOMEM;
+  }
   const int code = transfer(false, from.address + offset, to);
   // Had the peer ended, its pid might by now be a stranger's.
   return process_exists() ? code : ESRCH;
@@ -56,8 +66,11 @@ int LocalPeer::read(const Location& from, size_t offset, Block to) {
 
 int LocalPeer::write(const Location& to, size_t offset, Block from) {
   if (from.empty()) return 0;
-  if (to.shared())
-    return copy_bytes(heap_.at(to.heap_offset + offset, from.size()), from.data(), from.size()), 0;
+  if (to.shared()) {
+    std::byte* target = map_shared(to, offset, from.size());
+    if (target) std::memcpy(target, from.data(), from.size());
+    return target ? 0 : ENOMEM;
+  }
   return process_exists() ? transfer(true, to.address + offset, from) : ESRCH;
 }
 

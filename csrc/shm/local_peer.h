@@ -52,6 +52,7 @@ class LocalPeer final : public Peer, public DirectAccess {
 
  private:
   bool process_exists() const;
+  std::byte* map_shared(const Location& location, size_t offset, size_t bytes);
   int transfer(bool writing, uint64_t address, Block local);
 
   Descriptor socket_;

@@ -1,4 +1,4 @@
-// Each member folds its own block, reading the others' from their stage buffers or, for buffers
+// Each member folds its own block, reading the others' from the lanes or, for buffers
 // from mon.empty, from where they lie.
 
 #include "shm/algorithms.h"
@@ -11,14 +11,13 @@ void reduce_scatter(Board& board, const Collective& call) {
   const Block output = call.outputs[0];
   const size_t element = size_of(call.signature.dtype);
   const size_t largest = call.signature.count * element;
-  const size_t stride = lane_bytes(board, members, largest);
+  const size_t stride = std::min(board.lane_capacity(), largest);
   const bool shares = largest >= board.tuning().shared_bytes && all_shared(board, call.inputs);
 
   const auto stage = [&](size_t offset) {
-    std::byte* buffer = board.next(stride * members);
     for (int member = 0; member < members; ++member) {
       const Block piece = clip(call.inputs[member], offset, stride);
-      if (member != me) copy_bytes(buffer + member * stride, piece.data(), piece.size());
+      if (member != me) copy_bytes(board.lane_to(member, stride), piece.data(), piece.size());
     }
   };
 
@@ -42,8 +41,7 @@ void reduce_scatter(Board& board, const Collective& call) {
     if (const Block piece = clip(output, offset, step); !piece.empty()) {
       for (int member = 0; member < members; ++member) {
         const std::byte* block = board.buffers[member];
-        board.sources[member] =
-            block ? block + offset : board.posted(member, stride * members) + me * stride;
+        board.sources[member] = block ? block + offset : board.lane_from(member, stride);
       }
       board.targets[0] = piece.data();
       call.kernel({board.targets.data(), 1, board.sources.data(), members, piece.size() / element,

@@ -153,6 +153,8 @@ void bind_work(py::module_& module) {
 void bind_engine(py::module_& module) {
   py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
       .def_property_readonly("ranks", [](const Communicator& self) { return self.group().ranks; })
+      .def_property_readonly("context",
+                             [](const Communicator& self) { return self.group().context; })
       .def_property_readonly("me", [](const Communicator& self) { return self.group().me; })
       .def_property_readonly("size", [](const Communicator& self) { return self.group().size(); })
       .def_property_readonly("spans_hosts", &Communicator::spans_hosts)

@@ -42,14 +42,15 @@ void bind_reducer(py::module_& module) {
              PythonCaller caller(self.timeout());
              self.on_gradient(caller, index, parameter);
            })
-      .def("finish", [](Reducer& self, const py::list& parameters, const py::list& buffers,
-                        bool changed, std::optional<std::tuple<int, int, bool>> join) {
-        const auto known = to_tensors(parameters), followed = to_tensors(buffers);
-        std::optional<Reducer::Participation> who;
-        if (join) who = {std::get<0>(*join), std::get<1>(*join), std::get<2>(*join)};
-        PythonCaller caller(self.timeout());
-        return self.finish(caller, known, followed, changed, who);
-      });
+      .def("finish",
+           [](Reducer& self, const py::list& parameters, const py::list& buffers, bool changed,
+              std::optional<uint64_t> epoch, std::optional<std::tuple<int, int, bool>> join) {
+             const auto known = to_tensors(parameters), followed = to_tensors(buffers);
+             std::optional<Reducer::Participation> who;
+             if (join) who = {std::get<0>(*join), std::get<1>(*join), std::get<2>(*join)};
+             PythonCaller caller(self.timeout());
+             return static_cast<int>(self.finish(caller, known, followed, changed, epoch, who));
+           });
 }
 
 at::Tensor shared_empty(c10::IntArrayRef sizes, c10::ScalarType type) {

@@ -1,6 +1,7 @@
 #include "torch/operand.h"
 
 #include <ATen/core/TensorBase.h>
+#include <pybind11/pybind11.h>
 
 #include <array>
 #include <bit>
@@ -139,6 +140,12 @@ void Operand::from_tensor(const at::TensorBase& tensor, const char* name) {
 }
 
 void Operand::from_buffer(PyObject* object, const char* name) {
+  if (!PyObject_CheckBuffer(object) && PyObject_HasAttrString(object, "__dlpack__")) {
+    // The tensor's storage keeps the array alive.
+    const auto tensor =
+        pybind11::module_::import("torch").attr("from_dlpack")(pybind11::handle(object));
+    return from_tensor(*Array(tensor.ptr()).tensor, name);
+  }
   if (!PyObject_CheckBuffer(object)) {
     fail(Failure::bad_type, "'", name, "' must be a tensor or a NumPy array, not ",
          Py_TYPE(object)->tp_name,

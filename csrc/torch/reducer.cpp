@@ -16,13 +16,32 @@
 namespace mesh {
 namespace {
 
-// After the parameters' flags: whether the model changed, then a hash of the buffers' sizes and its
-// complement. Or-ed over members that differ, those two have a bit in common.
-constexpr size_t kTrailer = 1 + 2 * sizeof(uint64_t);
+// Follows the parameters' flags. Each number comes with its complement, so that once the members'
+// copies are or-ed, a bit that is set in both shows that they differ.
+struct Trailer {
+  struct Compared {
+    uint64_t value = 0, complement = 0;
+    void set(uint64_t number) { value = number, complement = ~number; }
+    bool differs() const { return (value & complement) != 0; }
+  };
+  uint64_t changed = 0;
+  Compared buffers, buckets_started, epoch;
+};
+
+at::ScalarType gradient_type(const at::Tensor& parameter) {
+  return parameter.grad_dtype().value_or(parameter.scalar_type());
+}
 
 const at::Tensor& gradient_of(const at::Tensor& parameter) {
   static const at::Tensor none;
   return parameter.defined() ? parameter.grad() : none;
+}
+
+uint64_t hash_sizes(const Reducer::Tensors& tensors) {
+  uint64_t hash = 0;
+  for (const at::Tensor& tensor : tensors)
+    hash = c10::get_hash(hash, tensor.sizes(), static_cast<int>(tensor.scalar_type()));
+  return hash;
 }
 
 size_t choose_bucket_bytes(const Communicator& group) {
@@ -44,7 +63,7 @@ void separate_gradients(const Reducer::Tensors& parameters) {
 }  // namespace
 
 bool Reducer::Slot::fits(const at::Tensor& parameter) const {
-  return parameter.defined() && parameter.scalar_type() == type && parameter.sizes() == sizes;
+  return parameter.defined() && gradient_type(parameter) == type && parameter.sizes() == sizes;
 }
 
 at::Tensor Reducer::Slot::zeros() const { return at::zeros(sizes, at::TensorOptions(type)); }
@@ -68,9 +87,9 @@ void Reducer::set_parameters(const Tensors& parameters,
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& parameter = parameters[i];
     if (std::ranges::is_sorted(dim_orders.at(i))) dim_orders[i].clear();
-    const size_t bytes = parameter.numel() * parameter.element_size();
+    const size_t bytes = parameter.numel() * c10::elementSize(gradient_type(parameter));
     slots_.push_back({parameter.sizes().vec(),
-                      parameter.scalar_type(),
+                      gradient_type(parameter),
                       std::move(dim_orders[i]),
                       bytes,
                       {},
@@ -105,6 +124,12 @@ std::unique_ptr<Procedure> Reducer::make_average(const Bucket& bucket, const Ten
   std::vector<Operand> operands;
   operands.reserve(bucket.size());
   for (size_t i = 0; i < bucket.size(); ++i) {
+    if (gradients[i].scalar_type() != slots_[bucket[i]].type ||
+        gradients[i].sizes() != slots_[bucket[i]].sizes) {
+      fail(Failure::other,
+           "a gradient has another shape or dtype than its parameter; set the parameter's "
+           "grad_dtype");
+    }
     const std::vector<int64_t>& order = slots_[bucket[i]].dim_order;
     operands.emplace_back(order.empty() ? gradients[i] : gradients[i].permute(order), Use::update,
                           "a gradient");
@@ -118,7 +143,8 @@ std::unique_ptr<Procedure> Reducer::make_average(const Bucket& bucket, const Ten
 }
 
 void Reducer::on_gradient(Caller& caller, size_t index, const at::Tensor& parameter) {
-  slots_.at(index).reached = parameter;
+  // Autograd also calls the hook for a gradient of None.
+  if (parameter.grad().defined()) slots_.at(index).reached = parameter;
   while (started_.size() < predicted_.size() && is_ready(predicted_[started_.size()], index))
     start_bucket(caller, nullptr);
 }
@@ -136,6 +162,7 @@ bool Reducer::is_ready(const Bucket& bucket, size_t latest) const {
 void Reducer::start_bucket(Caller& caller, const Tensors* parameters) {
   const c10::NoGradGuard no_grad;
   const Bucket& bucket = predicted_[started_.size()];
+  ++buckets_started_;
   Tensors gradients;
   for (const size_t index : bucket) {
     Slot& slot = slots_[index];
@@ -151,8 +178,9 @@ void Reducer::start_bucket(Caller& caller, const Tensors* parameters) {
       background_->start(caller, make_average(bucket, gradients, 0, packed_in_background_)));
 }
 
-bool Reducer::finish(Caller& caller, const Tensors& parameters, const Tensors& buffers,
-                     bool changed, std::optional<Participation> join) {
+Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, const Tensors& buffers,
+                                 bool changed, std::optional<uint64_t> epoch,
+                                 std::optional<Participation> join) {
   const c10::NoGradGuard no_grad;
   const Participation who = join.value_or(Participation{group_->group().size(), 0, true});
   for (size_t i = 0; i < slots_.size(); ++i) {
@@ -167,7 +195,14 @@ bool Reducer::finish(Caller& caller, const Tensors& parameters, const Tensors& b
   }
   separate_gradients(parameters);
   while (started_.size() < predicted_.size()) start_bucket(caller, &parameters);
-  const std::vector<uint8_t> flags = agree(caller, parameters, buffers, changed, who.contributes);
+  Trailer trailer;
+  trailer.changed = changed;
+  trailer.buffers.set(hash_sizes(buffers));
+  trailer.buckets_started.set(buckets_started_);
+  if (epoch) trailer.epoch.set(*epoch);
+  const std::vector<uint8_t> flags =
+      agree(caller, parameters, who.contributes, std::as_writable_bytes(std::span(&trailer, 1)));
+  if (trailer.buckets_started.differs()) stop_overlapping(caller);
 
   std::vector<size_t> dense, left;
   for (size_t i = 0; i < slots_.size(); ++i) {
@@ -178,9 +213,7 @@ bool Reducer::finish(Caller& caller, const Tensors& parameters, const Tensors& b
   }
   take_back(caller, parameters, flags);
 
-  uint64_t hashes[2];
-  std::memcpy(hashes, &flags[slots_.size() + 1], sizeof hashes);
-  if (flags[slots_.size()] || (hashes[0] & hashes[1])) return false;
+  if (trailer.changed || trailer.buffers.differs()) return Outcome::changed;
 
   average_dense(caller, parameters, left, who);
   for (size_t i = 0; i < slots_.size(); ++i) {
@@ -189,12 +222,25 @@ bool Reducer::finish(Caller& caller, const Tensors& parameters, const Tensors& b
   }
   broadcast_buffers(caller, buffers, who.first_stepping);
   if (background_ && !join) predicted_ = plan(dense);
-  return true;
+  return trailer.epoch.differs() ? Outcome::averaged_across_epochs : Outcome::averaged;
 }
 
-std::vector<uint8_t> Reducer::agree(Caller& caller, const Tensors& parameters,
-                                    const Tensors& buffers, bool changed, bool contributes) {
-  std::vector<uint8_t> flags(slots_.size() + kTrailer);
+void Reducer::stop_overlapping(Caller& caller) {
+  caller.release();
+  Caller impatient(0ns);
+  background_->engine().close(*background_, impatient);
+  background_.reset();
+  predicted_.clear();
+  buckets_started_ = 0;
+  fail(Failure::other,
+       "this step's gradients are not valid, because an earlier backward() failed at different "
+       "points on "
+       "different ranks. Every rank gets this error; call zero_grad() and go on");
+}
+
+std::vector<uint8_t> Reducer::agree(Caller& caller, const Tensors& parameters, bool contributes,
+                                    Block trailer) {
+  std::vector<uint8_t> flags(slots_.size() + trailer.size());
   for (size_t i = 0; i < slots_.size() && contributes; ++i) {
     const at::Tensor& gradient = gradient_of(parameters[i]);
     if (slots_[i].lent) flags[i] = kDense;
@@ -203,12 +249,7 @@ std::vector<uint8_t> Reducer::agree(Caller& caller, const Tensors& parameters,
         gradient.is_sparse() ? kSparse | gradient.sparse_dim() << kSparseDimShift : int64_t{kDense};
     if (slots_[i].in_flight.defined()) flags[i] |= kGrewAgain;
   }
-  flags[slots_.size()] = changed;
-  uint64_t hash = 0;
-  for (const at::Tensor& buffer : buffers)
-    hash = c10::get_hash(hash, buffer.sizes(), static_cast<int>(buffer.scalar_type()));
-  const uint64_t hashes[] = {hash, ~hash};
-  std::memcpy(&flags[slots_.size() + 1], hashes, sizeof hashes);
+  std::memcpy(&flags[slots_.size()], trailer.data(), trailer.size());
 
   const Block block = std::as_writable_bytes(std::span(flags));
   const Signature signature{.kind = Kind::all_reduce,
@@ -217,6 +258,7 @@ std::vector<uint8_t> Reducer::agree(Caller& caller, const Tensors& parameters,
                             .digest = model_id_};
   SingleCall call(make_collective(signature, {&block, 1}, {&block, 1}, group_->group().me));
   group_->run(caller, call);
+  std::memcpy(trailer.data(), &flags[slots_.size()], trailer.size());
   // Counted only here, where all members are known to be together.
   ++passes_;
   return flags;
@@ -236,14 +278,14 @@ void Reducer::take_back(Caller& caller, const Tensors& parameters,
     // Fused optimizers expect a gradient to have its parameter's layout, which a stand-in may lack.
     gradient = slot.lent || parameters[i].is_contiguous()
                    ? slot.in_flight
-                   : at::zeros_like(parameters[i]).copy_(slot.in_flight);
+                   : at::zeros_like(parameters[i], slot.type).copy_(slot.in_flight);
   }
   abandon_pass();
 }
 
 void Reducer::abandon_pass() {
   // Buckets under way pair up with the other members' only if all stopped at the same point. If
-  // not, their signatures differ and they fail.
+  // not, the next pass finds out from `buckets_started_`.
   started_.clear();
   for (Slot& slot : slots_) slot.reached.reset(), slot.in_flight.reset(), slot.lent = false;
 }
@@ -259,7 +301,7 @@ void Reducer::average_dense(Caller& caller, const Tensors& parameters,
         continue;
       }
       at::Tensor& gradient = parameter.mutable_grad();
-      if (!gradient.defined()) gradient = at::zeros_like(parameter);
+      if (!gradient.defined()) gradient = at::zeros_like(parameter, slots_[index].type);
       if (gradient.is_sparse()) gradient = gradient.to_dense();
       gradients.push_back(gradient);
     }

@@ -32,10 +32,15 @@ class Reducer {
     int first_stepping;  // Whose buffers the others follow.
     bool contributes;
   };
-  // Returns false on all members, with gradients possibly not averaged, if any member says that
-  // its model has `changed`, or their buffers differ. `join` is given inside mesh.join.
-  bool finish(Caller& caller, const Tensors& parameters, const Tensors& buffers, bool changed,
-              std::optional<Participation> join);
+  // The same on all members.
+  enum class Outcome {
+    averaged,
+    averaged_across_epochs,  // The members gave different values for `epoch`.
+    changed,  // Some member's model has, or their buffers differ. Nothing is promised.
+  };
+  // `join` is given inside mesh.join.
+  Outcome finish(Caller& caller, const Tensors& parameters, const Tensors& buffers, bool changed,
+                 std::optional<uint64_t> epoch, std::optional<Participation> join);
   // Forgets a pass that will not be finished.
   void abandon_pass();
   Duration timeout() const { return group_->timeout(); }
@@ -64,8 +69,9 @@ class Reducer {
   std::vector<Bucket> plan(const std::vector<size_t>& indices) const;
   bool is_ready(const Bucket& bucket, size_t latest) const;
   void start_bucket(Caller& caller, const Tensors* parameters);
-  std::vector<uint8_t> agree(Caller& caller, const Tensors& parameters, const Tensors& buffers,
-                             bool changed, bool contributes);
+  std::vector<uint8_t> agree(Caller& caller, const Tensors& parameters, bool contributes,
+                             Block trailer);
+  [[noreturn]] void stop_overlapping(Caller& caller);
   void take_back(Caller& caller, const Tensors& parameters, const std::vector<uint8_t>& flags);
   void average_dense(Caller& caller, const Tensors& parameters, const std::vector<size_t>& indices,
                      const Participation& who);
@@ -77,13 +83,14 @@ class Reducer {
                                           std::shared_ptr<Arena::Allocation> room) const;
 
   const std::shared_ptr<Communicator> group_;
-  const std::shared_ptr<Communicator> background_;
+  std::shared_ptr<Communicator> background_;
   const uint64_t model_id_;
   const size_t bucket_bytes_;
   std::vector<Slot> slots_;
   std::vector<Bucket> predicted_;
   std::vector<std::shared_ptr<Work>> started_;
   uint64_t passes_ = 0;
+  uint64_t buckets_started_ = 0;
   // Where small tensors are packed. One for each communicator, whose calls run one at a time.
   std::shared_ptr<Arena::Allocation> packed_, packed_in_background_;
 };

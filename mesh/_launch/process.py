@@ -18,7 +18,8 @@ def _drop_leashes_in_child() -> None:
     _leashes.clear()
 
 
-os.register_at_fork(after_in_child=_drop_leashes_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_leashes_in_child)
 
 
 class Process:

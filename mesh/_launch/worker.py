@@ -21,10 +21,11 @@ def main() -> None:
     outcome = _run(task_file)
     with open(outcome_file, "wb") as file:
         pickle.dump(outcome, file)
-    failed = outcome.traceback is not None
-    if failed:
+    if outcome.traceback is not None:
         end_session(crashed=True)
-    sys.exit(failed)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # Without waiting for threads that the function left behind.
 
 
 def _run(task_file: int) -> Outcome:

@@ -11,6 +11,10 @@ _queue_callback: Any = torch.autograd.Variable._execution_engine.queue_callback
 _current_node: Any = torch._C._current_autograd_node
 
 
+def is_in_backward() -> bool:
+    return _current_node() is not None
+
+
 class EndOfBackward:
     """Made inside a backward pass. Calls `finished` at its end, or `failed` if it never gets there."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import MutableMapping
@@ -44,7 +45,8 @@ def move_inputs_of(model: nn.Module) -> None:
         or _move_inputs in model._forward_pre_hooks.values()
     ):
         return
-    model._forward_pre_hooks = _Hooks(model._forward_pre_hooks)
+    hooks: Any = model._forward_pre_hooks
+    hooks.__reduce_ex__ = functools.partial(_reduce_without_our_hook, hooks)
     model.register_forward_pre_hook(_move_inputs, prepend=True, with_kwargs=True)
 
 
@@ -53,8 +55,6 @@ def _move_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
     return None if first is None else move((args, kwargs), first.device)
 
 
-class _Hooks(OrderedDict[int, Any]):
-    """Copied or pickled, it is a plain dictionary without mesh's hook, which loads without mesh."""
-
-    def __reduce__(self) -> Any:
-        return OrderedDict, ([item for item in self.items() if item[1] is not _move_inputs],)
+def _reduce_without_our_hook(hooks: dict[int, Any], protocol: int) -> Any:
+    """A copy or a pickle of the model is a plain one, which loads without mesh."""
+    return OrderedDict, ([item for item in hooks.items() if item[1] is not _move_inputs],)

@@ -62,7 +62,7 @@ class Inventory:
             map(without_repeats, buffers.values())
         )
 
-    def entries(self, known: set[int]) -> list[tuple[Entry, torch.Tensor]]:
+    def entries(self, known: dict[int, Entry]) -> list[tuple[Entry, torch.Tensor]]:
         found: dict[int, tuple[Entry, torch.Tensor]] = {}
         for prefix, module in self.modules():
             for kind, members in (("parameter", module._parameters), ("buffer", module._buffers)):
@@ -77,7 +77,7 @@ class Inventory:
                         tensor.dtype,
                         persistent=name not in module._non_persistent_buffers_set,
                         dim_order=_dim_order(tensor),
-                        is_new=id(tensor) not in known,
+                        is_new=not _is_as_before(tensor, known.get(id(tensor))),
                     )
                     found[id(tensor)] = entry, tensor
         return list(found.values())
@@ -100,6 +100,11 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous():
         return tensor
     return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+
+
+def _is_as_before(tensor: torch.Tensor, entry: Entry | None) -> bool:
+    """Assigning to .data, as in resizing an embedding, keeps the parameter's identity."""
+    return entry is not None and (entry.shape, entry.dtype) == (tensor.shape, tensor.dtype)
 
 
 def _dim_order(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -13,9 +13,18 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from mesh._train.shares import Shares
 from mesh._train.stream import StreamShare
-from mesh._world import get_rank, get_world_size
+from mesh._world import place_in
 
 _STATE_VERSION = 1
+
+
+class _LatestShuffle:
+    """The epoch of the shuffled batch that was handed out last. Gradient sync compares it."""
+
+    epoch: int | None = None
+
+
+latest_shuffle = _LatestShuffle()
 
 
 def data_loader(
@@ -42,7 +51,8 @@ def data_loader(
             raise ValueError(f"data_loader divides the samples itself, and takes no '{option}'")
     if loader_options.get("in_order") is False:
         raise ValueError("in_order=False would keep the loader from being resumed")
-    if get_rank(group) < 0:
+    rank, ranks = place_in(group)
+    if rank < 0:
         raise ValueError("this rank is not in the group; only its members call data_loader")
     streams = isinstance(dataset, IterableDataset)
     if not streams and (not hasattr(dataset, "__getitem__") or _length(dataset) is None):
@@ -59,9 +69,8 @@ def data_loader(
             "even=False and train inside `with mesh.join(model, optimizer):`"
         )
     drop_last = bool(loader_options.pop("drop_last", False))
-    shares = Shares(
-        get_rank(group), get_world_size(group), operator.index(batch_size), bool(even), drop_last
-    )
+    shares = Shares(rank, ranks, operator.index(batch_size), bool(even), drop_last)
+    shares.may_grow = group is None and ranks == 1
     shares.require_enough(_length(dataset) or 0)
     return ShareLoader(dataset, shares, bool(shuffle), operator.index(seed), loader_options)
 
@@ -148,25 +157,26 @@ class ShareLoader(DataLoader[Any]):
         return self._position.epoch
 
     def __len__(self) -> int:
+        self._shares.follow_world()
         return self._shares.steps(len(self.dataset))  # type: ignore[arg-type]
 
     def __iter__(self) -> Any:
+        # A generator, so that nothing is settled before the first batch: Lightning takes its
+        # iterator first, and sets the epoch afterwards.
         position = self._position
         if position.begun:  # The last pass was left half-way.
             position.go_to(position.epoch + 1)
-        batches: Iterator[Any] = iter(self._inner)
-        return self._count(
-            itertools.islice(batches, position.step, None) if self._streams else batches
-        )
-
-    def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
-        # Counted here, and not where the workers prefetch.
-        position, epoch = self._position, self._position.epoch
-        for batch in batches:
+        epoch, shares = position.epoch, self._shares
+        shares.follow_world()
+        in_step = self._shuffle and shares.ranks > 1 and (shares.even or shares.drop_last)
+        # Steps are counted here, and not where the workers prefetch.
+        for batch in itertools.islice(self._inner, position.step if self._streams else 0, None):
             if position.epoch == epoch:
                 position.begun = True
                 position.step += 1
+            latest_shuffle.epoch = epoch if in_step else None
             yield batch
+        latest_shuffle.epoch = None
         if position.epoch == epoch:
             position.go_to(epoch + 1)
 
@@ -204,6 +214,7 @@ class ShareLoader(DataLoader[Any]):
         self._position.go_to(epoch, step)
 
     def _terms(self) -> dict[str, Any]:
+        self._shares.follow_world()
         return {
             "world_size": self._shares.ranks,
             "batch_size": self._shares.batch_size,

@@ -7,16 +7,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from mesh._world import is_initialized, place_in
+
 Sample = TypeVar("Sample")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shares:
     rank: int
     ranks: int
     batch_size: int
     even: bool
     drop_last: bool
+    may_grow: bool = False  # Made in a world of one, which Lightning may be about to enlarge.
+
+    def follow_world(self) -> None:
+        if self.may_grow and is_initialized():
+            self.rank, self.ranks = place_in(None)
 
     def batches(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
         """This rank's batches. It takes every n-th sample of a step, as DistributedSampler does."""

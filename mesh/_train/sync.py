@@ -1,31 +1,32 @@
-"""Keeps one model's replicas equal. The gradients themselves are averaged in C++."""
+"""Decides when a model's gradients are averaged. The averaging itself is in C++."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from mesh import _collectives as collectives
-from mesh._errors import MeshError, MismatchError, PeerDiedError
+from mesh._errors import MeshError, PeerDiedError
 from mesh._native import C
 from mesh._session import Session
-from mesh._train import registration
-from mesh._train.backward import EndOfBackward
-from mesh._train.inventory import Entry, Inventory, first_difference, without_repeats
+from mesh._train import loader, watch
+from mesh._train.backward import EndOfBackward, is_in_backward
+from mesh._train.replicas import Replicas
 
 # How many members are stepping, the first of them, and whether this one is.
 Participation = tuple[int, int, bool]
 
+_AVERAGED_ACROSS_EPOCHS, _CHANGED = 1, 2  # Of C++'s Reducer::Outcome.
+
 _serials = itertools.count()
-_pending: list[Sync] = []  # Reached by a backward pass that has not ended.
+_syncs: weakref.WeakSet[Sync] = weakref.WeakSet()
 
 
 class Sync:
@@ -34,36 +35,25 @@ class Sync:
         self.paused = 0  # The depth of no_sync blocks.
         self.announce: Callable[[Sync], Participation] | None = None  # Set inside a join block.
         self._serial = next(_serials)
-        self._inventory = Inventory(model)
-        self._parameters: list[weakref.ref[torch.Tensor]] = []
+        self._replicas = Replicas(model, members)
         self._hooks: list[RemovableHandle] = []
-        self._skipped_buffers: set[str] = set()
-        self._thread: int | None = None  # The one whose backward has reached this model.
-
-        ranks = tuple(members.ranks)
-        spare_core = session.cores_per_rank >= torch.get_num_threads() + 1
-        wish = session.settings.overlap
-        wishes = C.gather_sizes(
-            members,
-            "distribute",
-            -1,
-            0,
-            int(members.spans_hosts or spare_core if wish is None else wish),
-            None,
-        )
-        background = None
-        if all(wishes):
-            background = session.open(ranks, ("gradients",), members.timeout)
+        self._thread: int | None = None  # The one whose gradients wait to be averaged.
+        self._armed = False  # Whether the running backward pass will call us at its end.
+        self._synced_since_step = False
+        self._shares_parameters = False
+        session.models_made[members.context] += 1
+        background = _open_background(session, members)
+        if background is not None:
             weakref.finalize(self, session.close_later, background)
-        session.models_made[ranks] += 1
-        self._reducer = C.Reducer(members, background, session.models_made[ranks])
-        self._take_stock(source=0, everything=True)
+        self._reducer = C.Reducer(members, background, session.models_made[members.context])
+        self._take_stock(source=0, copy_everything=True)
 
     def detach(self) -> None:
         for hook in self._hooks:
             hook.remove()
         self._hooks.clear()
-        registration.forget(self)
+        watch.forget(self)
+        _syncs.discard(self)
 
     def watch(self, parameter: torch.Tensor, index: int | None = None) -> None:
         """Without an index it is a newcomer, which the next sync will take in."""
@@ -83,6 +73,25 @@ class Sync:
         )
         parameter.requires_grad_(trainable)
 
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        synced, self._synced_since_step = self._synced_since_step, False
+        if (synced and not is_in_backward()) or self.paused:
+            return
+        stepped = {
+            id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+        }
+        stepped.intersection_update(map(id, self._replicas.inventory.tensors(set())[0]))
+        if stepped and is_in_backward():
+            raise MeshError(
+                "an optimizer stepped during backward(), before the gradients were averaged, so "
+                "the replicas would drift apart. Step it after backward(), and not in a hook"
+            )
+        if stepped.difference(map(id, self._replicas.parameters())):
+            raise MeshError(
+                "a parameter was put into a distributed model in a way that mesh could not see, "
+                "and its gradient was not averaged. Call distribute(model) again after the change"
+            )
+
     def stop_predicting(self) -> None:
         self._reducer.stop_predicting()
 
@@ -92,9 +101,10 @@ class Sync:
             if participation is None and self.announce is not None:
                 participation = self.announce(self)
             if not self._finish(participation):
-                self._take_stock(source=participation[1] if participation else 0)
+                self._take_stock(participation[1] if participation else 0, copy_everything=False)
                 if not self._finish(participation):
                     raise MeshError("the model changed while its gradients were being averaged")
+            self._synced_since_step = True
         except PeerDiedError as error:
             if self.announce is not None or "shut down or exited" not in str(error):
                 raise
@@ -104,87 +114,83 @@ class Sync:
                 error.rank,
             ) from None
         finally:
-            self._reducer.abandon_pass()
+            self._forget_backward()
 
     def copy_from(self, source: int) -> None:
-        """Makes every member's parameters and buffers those of the member `source`."""
-        self._take_stock(source, everything=True)
+        """Makes every member's parameters, buffers and gradients those of the member `source`."""
+        self._take_stock(source, copy_everything=True)
+        self._replicas.copy_gradients(source)
+        self._thread = None
 
     def _on_gradient(self, index: int | None, parameter: torch.Tensor) -> None:
-        if self.paused:
-            return
-        if self._thread is None:
+        if not self._armed:
             self._thread = threading.get_ident()
-            _pending.append(self)
+            if self.paused:
+                return
+            self._armed = True
             EndOfBackward(functools.partial(_end_backward, self._thread), self._forget_backward)
         if index is not None:
-            self._reducer.on_gradient(index, parameter)
+            # No suppress(), which would cost a microsecond for each parameter.
+            try:  # noqa: SIM105
+                self._reducer.on_gradient(index, parameter)
+            except PeerDiedError:
+                pass  # synchronize() meets it again, and explains it.
 
     def _forget_backward(self) -> None:
-        if self._thread is not None:
-            self._thread = None
-            _pending.remove(self)
-            self._reducer.abandon_pass()
+        self._thread, self._armed = None, False
+        self._reducer.abandon_pass()
 
     def _finish(self, participation: Participation | None) -> bool:
-        known = [reference() for reference in self._parameters]
-        present, buffers = self._inventory.tensors(self._skipped_buffers)
+        known = self._replicas.parameters()
+        present, buffers = self._replicas.inventory.tensors(self._replicas.skipped_buffers)
         changed = not set(map(id, known)).issuperset(map(id, present))
-        return self._reducer.finish(known, buffers, changed, participation)
+        epoch = None if participation else loader.latest_shuffle.epoch
+        outcome = self._reducer.finish(known, buffers, changed, epoch, participation)
+        if self._shares_parameters:
+            self.stop_predicting()  # Two models cannot both have a gradient in flight.
+        if outcome == _AVERAGED_ACROSS_EPOCHS:
+            warnings.warn(
+                "mesh: the ranks' data loaders are in different epochs, so samples are repeated "
+                "and missed. Each pass counts, even next(iter(loader)): make it on every rank",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return outcome != _CHANGED
 
-    def _take_stock(self, source: int, everything: bool = False) -> None:
-        """Checks that all members have the same model, and copies what is new from `source`."""
-        own = self._inventory.entries({id(reference()) for reference in self._parameters})
-        gathered: list[Any] = [None] * self.members.size
-        collectives.all_gather_object(gathered, [entry for entry, _ in own], self.members)
-        # A cache outside the state_dict may grow with each rank's inputs, and is then its own.
-        common = set.intersection(*map(set, gathered))
-        self._skipped_buffers = {
-            e.name for es in gathered for e in es if not e.persistent and e not in common
-        }
-        shared = {
-            rank: [entry for entry in entries if entry.name not in self._skipped_buffers]
-            for rank, entries in zip(self.members.ranks, gathered, strict=True)
-        }
-        if difference := first_difference(shared):
-            raise MismatchError(f"the model differs between ranks: {difference}")
-
-        tensors = [tensor for entry, tensor in own if entry.name not in self._skipped_buffers]
-        parameters, dim_orders = [], []
-        for tensor, entries in zip(tensors, zip(*shared.values(), strict=True), strict=True):
-            entry: Entry = entries[source]
-            if everything or (entry.kind == "parameter" and any(e.is_new for e in entries)):
-                self._broadcast(tensor, source)
-            if entry.kind == "parameter":
-                parameters.append(tensor)
-                dim_orders.append(entry.dim_order)
-
+    def _take_stock(self, source: int, copy_everything: bool) -> None:
+        self._replicas.agree(source, copy_everything)
+        parameters = [p for p in self._replicas.parameters() if p is not None]
         self.detach()
-        self._parameters = list(map(weakref.ref, parameters))
-        self._reducer.set_parameters(parameters, dim_orders)
+        self._reducer.set_parameters(parameters, self._replicas.dim_orders())
         for index, parameter in enumerate(parameters):
             self.watch(parameter, index)
-        self._inventory.remember_modules()
-        registration.follow(self, [module for _, module in self._inventory.modules()])
+        watch.follow(self, [module for _, module in self._replicas.inventory.modules()])
+        own = set(map(id, parameters))
+        for other in list(_syncs):
+            if not own.isdisjoint(map(id, other._replicas.parameters())):
+                self._shares_parameters = other._shares_parameters = True
+                other.stop_predicting()
+        _syncs.add(self)
 
-    def _broadcast(self, tensor: torch.Tensor, source: int) -> None:
-        if tensor.layout == torch.strided:
-            collectives.broadcast(
-                without_repeats(tensor.detach()), group=self.members, group_src=source
-            )
-            return
-        box = [tensor.detach()]
-        collectives.broadcast_object_list(box, group=self.members, group_src=source)
-        with torch.no_grad():
-            tensor.copy_(box[0])
+
+def _open_background(session: Session, members: C.Communicator) -> C.Communicator | None:
+    """A communicator for gradients that travel during backward, if that pays on every member."""
+    wish = session.settings.overlap
+    if wish is None:
+        wish = members.spans_hosts or session.cores_per_rank >= torch.get_num_threads() + 1
+    if not all(C.gather_sizes(members, "distribute", -1, 0, int(wish), None)):
+        return None
+    return session.open(members.ranks, ("gradients", members.context), members.timeout)
 
 
 def _end_backward(thread: int) -> None:
+    # This takes in what no_sync left behind in models that the last backward did not reach.
+    waiting = [sync for sync in _syncs if sync._thread == thread and not sync.paused]
     # In the order of distribute(), since ranks may reach their models in different orders.
-    reached = sorted((sync for sync in _pending if sync._thread == thread), key=lambda s: s._serial)
+    waiting.sort(key=lambda sync: sync._serial)
     try:
-        for sync in reached:
-            sync.synchronize()
+        while waiting:
+            waiting.pop(0).synchronize()
     finally:
-        for sync in reached:
+        for sync in waiting:
             sync._forget_backward()

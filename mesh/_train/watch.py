@@ -1,7 +1,7 @@
-"""Notices parameters that are put into a distributed model later.
+"""Notices what would let replicas drift apart without any gradient hook firing.
 
-Without this, a backward pass that reaches only such parameters, as with a new head on a frozen
-body, would not sync at all. It uses torch's registration hooks, and only ever looks.
+A new head on a frozen body is the usual case: backward reaches no parameter that distribute() saw.
+This uses torch's global hooks for observers, and only ever looks.
 """
 
 from __future__ import annotations
@@ -13,33 +13,41 @@ from typing import Protocol
 import torch
 from torch import nn
 from torch.nn.modules import module as modules
-from torch.utils.hooks import RemovableHandle
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
 class Watcher(Protocol):
     def watch(self, parameter: torch.Tensor) -> None: ...
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 
-_watchers: weakref.WeakKeyDictionary[nn.Module, set[Watcher]] = weakref.WeakKeyDictionary()
-_hooks: list[RemovableHandle] = []
+_by_module: weakref.WeakKeyDictionary[nn.Module, set[Watcher]] = weakref.WeakKeyDictionary()
+_watchers: list[weakref.ref[Watcher]] = []
+_hooks: list[object] = []
 
 
 def follow(watcher: Watcher, parts: Iterable[nn.Module]) -> None:
     if not _hooks:
         _hooks.append(modules.register_module_parameter_registration_hook(_on_parameter))
         _hooks.append(modules.register_module_module_registration_hook(_on_module))
+        _hooks.append(register_optimizer_step_pre_hook(_on_step))
+    _watchers[:] = [
+        *(known for known in _watchers if known() not in (None, watcher)),
+        weakref.ref(watcher),
+    ]
     for part in parts:
-        _watchers.setdefault(part, set()).add(watcher)
+        _by_module.setdefault(part, set()).add(watcher)
 
 
 def forget(watcher: Watcher) -> None:
-    for watchers in _watchers.values():
+    _watchers[:] = [known for known in _watchers if known() is not watcher]
+    for watchers in _by_module.values():
         watchers.discard(watcher)
 
 
 def _watchers_of(owner: nn.Module) -> list[Watcher]:
     try:
-        return list(_watchers.get(owner, ()))
+        return list(_by_module.get(owner, ()))
     except (TypeError, AttributeError):  # Its own __hash__ fails, so it is no part of our models.
         return []
 
@@ -57,3 +65,11 @@ def _on_module(owner: nn.Module, name: str, part: nn.Module | None) -> None:
         follow(watcher, part.modules())
         for parameter in part.parameters():
             watcher.watch(parameter)
+
+
+def _on_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    for reference in _watchers:
+        if (watcher := reference()) is not None:
+            watcher.before_optimizer_step(optimizer)

@@ -1,0 +1,76 @@
+"""Makes the replicas of a model equal: at the start, after a change, and at the end of a join."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from mesh import _collectives as collectives
+from mesh._errors import MismatchError
+from mesh._native import C
+from mesh._train.inventory import Entry, Inventory, first_difference, without_repeats
+
+
+class Replicas:
+    def __init__(self, model: torch.nn.Module, members: C.Communicator) -> None:
+        self.inventory = Inventory(model)
+        self.skipped_buffers: set[str] = set()
+        self._members = members
+        self._parameters: list[tuple[weakref.ref[torch.Tensor], Entry]] = []
+
+    def parameters(self) -> list[torch.Tensor | None]:
+        """Those that all members last agreed on; None for one that has been freed since."""
+        return [reference() for reference, _ in self._parameters]
+
+    def dim_orders(self) -> list[tuple[int, ...]]:
+        return [entry.dim_order for _, entry in self._parameters]
+
+    def agree(self, source: int, copy_everything: bool) -> None:
+        """Checks that all members have the same model, and copies what is new from `source`."""
+        known = {id(reference()): entry for reference, entry in self._parameters}
+        own = self.inventory.entries(known)
+        gathered: list[Any] = [None] * self._members.size
+        collectives.all_gather_object(gathered, [entry for entry, _ in own], self._members)
+        # A cache outside the state_dict may grow with each rank's inputs, and is then its own.
+        common = set.intersection(*map(set, gathered))
+        skipped = {
+            e.name for entries in gathered for e in entries if not e.persistent and e not in common
+        }
+        shared = {
+            rank: [entry for entry in entries if entry.name not in skipped]
+            for rank, entries in zip(self._members.ranks, gathered, strict=True)
+        }
+        if difference := first_difference(shared):
+            raise MismatchError(f"the model differs between ranks: {difference}")
+
+        self.skipped_buffers = skipped
+        self._parameters = []
+        tensors = [tensor for entry, tensor in own if entry.name not in skipped]
+        for tensor, entries in zip(tensors, zip(*shared.values(), strict=True), strict=True):
+            is_parameter = entries[source].kind == "parameter"
+            if copy_everything or (is_parameter and any(entry.is_new for entry in entries)):
+                self._broadcast(tensor, source)
+            if is_parameter:
+                self._parameters.append((weakref.ref(tensor), entries[source]))
+        self.inventory.remember_modules()
+
+    def copy_gradients(self, source: int) -> None:
+        # One at a time, so that this takes no second copy of them all.
+        for parameter in self.parameters():
+            box = [parameter.grad if parameter is not None else None]
+            collectives.broadcast_object_list(box, group=self._members, group_src=source)
+            if parameter is not None and self._members.me != source:
+                parameter.grad = box[0]
+
+    def _broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        if tensor.layout == torch.strided:
+            collectives.broadcast(
+                without_repeats(tensor.detach()), group=self._members, group_src=source
+            )
+            return
+        box = [tensor.detach()]
+        collectives.broadcast_object_list(box, group=self._members, group_src=source)
+        with torch.no_grad():
+            tensor.copy_(box[0])
