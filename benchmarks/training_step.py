@@ -1,4 +1,7 @@
-"""A training step on 2 ranks of one thread each. Run with: mesh run -n 2 benchmarks/training_step.py"""
+"""A training step on 2 ranks of one thread each.
+
+Run with: mesh run -n 2 benchmarks/training_step.py
+"""
 
 import argparse
 import copy
@@ -105,7 +108,8 @@ def main():
         for row in rows if mon.get_rank() == 0 else []:
             median, spread = row["median_ms"], row["high_quartile_ms"] - row["low_quartile_ms"]
             print(
-                f"{name:<24}{row['contender']:<18}{median:8.3f} ms  spread {spread / median:4.0%}  {median / rows[0]['median_ms']:5.2f} x"
+                f"{name:<24}{row['contender']:<18}{median:8.3f} ms  "
+                f"spread {spread / median:4.0%}  {median / rows[0]['median_ms']:5.2f} x"
             )
     if options.json and mon.get_rank() == 0:
         options.json.write_text(

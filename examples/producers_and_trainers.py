@@ -1,7 +1,9 @@
-"""Two producers stream batches to two trainers. Run with: mesh run -n 4 examples/producers_and_trainers.py
+"""Two producers stream batches to two trainers.
 
-Only the trainers know of the trainers' group. The batches vary in shape, and the trainers send their
-weights back now and then. The buffer limit makes a producer wait for a slow trainer.
+    mesh run -n 4 examples/producers_and_trainers.py
+
+Only the trainers know of the trainers' group. The batches vary in shape, and the trainers send
+their weights back now and then. The buffer limit makes a producer wait for a slow trainer.
 """
 
 import os
@@ -44,7 +46,8 @@ def train(producer: int, model: nn.Module) -> None:
         if step % 20 == 0:
             mon.isend_object((step, model.state_dict()), producer, tag=WEIGHTS)
     print(
-        f"trainer {mon.get_rank()}: loss {loss.item():.6f}, last batch made with the weights of step {batch['version']}"
+        f"trainer {mon.get_rank()}: loss {loss.item():.6f}, "
+        f"last batch made with the weights of step {batch['version']}"
     )
 
 

@@ -11,7 +11,7 @@ from mesh._native import C
 from mesh._pickling import pack, unpack
 from mesh._settings import Timeout
 
-Group = dist.ProcessGroup | None
+Group = dist.ProcessGroup | C.Communicator | None
 
 barrier = C.barrier
 broadcast = C.broadcast

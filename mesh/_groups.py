@@ -77,7 +77,7 @@ def destroy_group(group: Any) -> None:
 def device_mesh(
     ranks: Any, *, mesh_dim_names: Sequence[str] | None = None, device_type: str = "cpu"
 ) -> DeviceMesh:
-    """A DeviceMesh of these global ranks, given as a list or as nested lists. Only they call this."""
+    """A DeviceMesh of these global ranks, in a list or nested lists. Only they call this."""
     session = current_session("device_mesh")
     try:
         layout = torch.as_tensor(ranks, device="cpu")

@@ -9,7 +9,7 @@ from mesh._native import C
 
 
 def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-    """An uninitialised CPU tensor that this host's ranks can map, so that mesh need not stage it."""
+    """An uninitialised CPU tensor that this host's ranks can map, so it needs no staging."""
     shape: Any = size
     try:
         model = torch.empty(*shape, dtype=dtype, device="meta")

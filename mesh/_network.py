@@ -64,8 +64,9 @@ def dial(
         connection.sendall(_GREETING.pack(rank, _proof(secret, rank)))
     except OSError as error:
         text = (
-            f"rank {rank} cannot reach rank {other} at {address[0]} port {address[1]} ({error}). It has "
-            "died, a firewall is in the way, or it needs MESH_ADDRESS set to another of its addresses"
+            f"rank {rank} cannot reach rank {other} at {address[0]} port {address[1]} "
+            f"({error}). It has died, a firewall is in the way, or it needs MESH_ADDRESS set to "
+            "another of its addresses"
         )
         raise (
             PeerDiedError(text, other) if isinstance(error, ConnectionError) else MeshError(text)

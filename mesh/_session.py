@@ -122,7 +122,7 @@ class Session:
         if not isinstance(group, dist.ProcessGroup):
             if type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER:
                 warnings.warn(
-                    f"mesh: rank {self.placement.rank} is not in this group, so the call does nothing",
+                    f"mesh: rank {self.placement.rank} is not in this group; nothing was done",
                     stacklevel=2,
                 )
                 return None

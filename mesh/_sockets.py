@@ -1,4 +1,4 @@
-"""Unix sockets between the processes of one user. Their names are abstract, so they leave no file."""
+"""Unix sockets between the processes of one user. Their abstract names leave no file."""
 
 from __future__ import annotations
 

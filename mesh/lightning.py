@@ -29,7 +29,7 @@ class MeshStrategy(DDPStrategy):
     strategy_name = "mesh"
 
     def __init__(self, *, timeout: Timeout = None, **plugins: Any) -> None:
-        """`plugins` are Lightning's own: accelerator, cluster_environment, start_method and so on."""
+        """`plugins` are Lightning's own: accelerator, cluster_environment and so on."""
         super().__init__(process_group_backend=_world.BACKEND, **plugins)
         if self._ddp_kwargs:
             raise TypeError(
@@ -46,8 +46,9 @@ class MeshStrategy(DDPStrategy):
         for getter, answer in _world.take_early_answers():
             if answer != actual[getter]:
                 warnings.warn(
-                    f"mesh.{getter}() answered {answer} before Lightning started the other ranks, and is "
-                    f"now {actual[getter]}. Start the script with `mesh run -n {self.world_size}`, which "
+                    f"mesh.{getter}() answered {answer} before Lightning started the other "
+                    f"ranks, and is now {actual[getter]}. Start the script with "
+                    f"`mesh run -n {self.world_size}`, which "
                     "gives the final values from the first line",
                     RuntimeWarning,
                     stacklevel=2,

@@ -10,7 +10,8 @@ from support.system import ROOT, eventually, run, started
 PROJECT = """
 cmake_minimum_required(VERSION 3.22)
 project(quick NONE)
-add_custom_target(_C COMMAND sh -c "echo built >> $ENV{LOG}; sleep $ENV{PAUSE}; touch _C.so" VERBATIM)
+add_custom_target(_C
+  COMMAND sh -c "echo built >> $ENV{LOG}; sleep $ENV{PAUSE}; touch _C.so" VERBATIM)
 """
 
 

@@ -188,9 +188,7 @@ def test_a_forked_child_cannot_communicate_and_does_not_keep_its_parent_alive(ro
     def fork(rank):
         shared = mon.empty(10_000).fill_(3)
         report, reported = os.pipe()
-        hold, held = os.pipe()
         if os.fork() == 0:
-            os.close(held)
             try:
                 with pytest.raises(mon.MeshError, match="forked child"):
                     mon.send(torch.ones(1), 0)

@@ -71,9 +71,8 @@ def two_hosts():
         for name in names:
             run("ip", "netns", "add", name)
             stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
-        run(
-            *f"ip link add cable netns {names[0]} type veth peer name cable netns {names[1]}".split()
-        )
+        ends = [f"cable netns {name}" for name in names]
+        run(*f"ip link add {ends[0]} type veth peer name {ends[1]}".split())
         for index, name in enumerate(names):
             for step in (
                 f"address add 10.77.0.{index + 1}/24 dev cable",

@@ -74,7 +74,8 @@ def test_two_jobs_run_side_by_side_and_listen_on_no_port(script):
         mon.all_reduce(total)
         if mon.get_rank() == 0:
             me = psutil.Process()
-            ports = [c for p in (me, me.parent()) for c in p.net_connections() if c.status == "LISTEN"]
+            sockets = me.net_connections() + me.parent().net_connections()
+            ports = [c for c in sockets if c.status == "LISTEN"]
             print(total.item(), ports, flush=True)
             input()
         mon.barrier()
@@ -207,7 +208,8 @@ def test_spawn_works_in_a_notebook_cell():
     cell = (
         "import mesh as mon\n"
         "def work(rank):\n"
-        "    mon.init(); box = [None] * 2; mon.all_gather_object(box, rank); print('hello'); return box\n"
+        "    mon.init(); box = [None] * 2; mon.all_gather_object(box, rank)\n"
+        "    print('hello'); return box\n"
         "print(mon.spawn(work, nprocs=2))"
     )
     try:

@@ -26,11 +26,14 @@ def test_lightning_starts_the_ranks_and_matches_one_process(script, tmp_path):
                 return torch.optim.SGD(self.parameters(), lr=0.1)
 
         module = Module()
+        samples = torch.tensor([[step / 4 + rank] * 2 for step in range(4) for rank in range(2)])
         lightning.Trainer(
-            strategy=mon.lightning.MeshStrategy(), accelerator="cpu", devices=2, max_epochs=1, accumulate_grad_batches=2,
+            strategy=mon.lightning.MeshStrategy(), accelerator="cpu", devices=2,
+            max_epochs=1, accumulate_grad_batches=2,
             logger=False, enable_checkpointing=False, enable_progress_bar=False,
-        ).fit(module, mon.data_loader(torch.tensor([[step / 4 + rank] * 2 for step in range(4) for rank in range(2)]), 1))
-        torch.save((module.layer.state_dict(), torch.distributed.get_backend()), f"{mon.get_rank()}.pt")
+        ).fit(module, mon.data_loader(samples, 1))
+        result = module.layer.state_dict(), torch.distributed.get_backend()
+        torch.save(result, f"{mon.get_rank()}.pt")
         mon.barrier()
     """)
     errors = run(sys.executable, program, cwd=tmp_path).stderr

@@ -385,7 +385,10 @@ def test_a_saved_model_loads_without_mesh(ranks, tmp_path):
         torch.save(model, tmp_path / f"{rank}.pt")
 
     ranks(2).run(body)
-    program = "import sys, torch; sys.modules['mesh'] = None; print(torch.load('1.pt', weights_only=False)(torch.ones(8)).shape)"
+    program = (
+        "import sys, torch; sys.modules['mesh'] = None; "
+        "print(torch.load('1.pt', weights_only=False)(torch.ones(8)).shape)"
+    )
     assert run(sys.executable, "-c", program, cwd=tmp_path).stdout == "torch.Size([2])\n"
 
 

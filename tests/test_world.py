@@ -47,7 +47,8 @@ def environment(monkeypatch):
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=5", Placement(0, 1, 0)),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_ID=4294967290", Placement(0, 1, 0)),
         (
-            "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1 SLURM_STEP_ID=0 SLURM_NNODES=2 WORLD_SIZE=8",
+            "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1 SLURM_STEP_ID=0 WORLD_SIZE=8 "
+            "SLURM_NNODES=2",
             Placement(5, 8, 1),
         ),
         ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", Placement(3, 4, 1)),
@@ -210,12 +211,14 @@ def test_ranks_with_different_tuning_refuse_each_other(ranks):
 
 
 def test_a_taken_port_is_named(ranks):
+    def body(rank):
+        with pytest.raises(mon.MeshError, match="could not listen at MASTER_ADDR"):
+            mon.init()
+
     with socket.create_server(("127.0.0.1", 0)) as taken:
         env = {"MESH_JOB_ID": "", "MASTER_PORT": str(taken.getsockname()[1])}
         ranks(2, env, init=False).run(
-            lambda rank: pytest.raises(mon.MeshError, mon.init).match(
-                "could not listen at MASTER_ADDR"
-            ),
+            body,
             on=[0],
         )
 
@@ -238,7 +241,7 @@ def test_torchs_door_opens_mesh_with_torchs_timeout(ranks):
 def test_init_joins_a_gloo_world_and_leaves_it_standing(ranks):
     def body(rank):
         dist.init_process_group("gloo")
-        with pytest.raises(ValueError, match="contradicts torch.distributed"):
+        with pytest.raises(ValueError, match="contradicts torch"):
             mon.init(world_size=7)
         mon.init()
         mon.init(timeout=0)

@@ -28,6 +28,15 @@ bool LocalPeer::process_exists() const {
   return poll(&lifeline, 1, 0) <= 0;
 }
 
+// A pid is not given out again within a millisecond, so a burst of copies shares one system call.
+bool LocalPeer::pid_is_the_peers() {
+  const Instant now = Clock::now();
+  if (now - seen_alive_.load(std::memory_order_relaxed) < 1ms) return true;
+  if (!process_exists()) return false;
+  seen_alive_.store(now, std::memory_order_relaxed);
+  return true;
+}
+
 Fate LocalPeer::fate() {
   // In this order: a peer that shuts down states its fate before its socket closes.
   const bool exists = process_exists();
@@ -61,7 +70,7 @@ int LocalPeer::read(const Location& from, size_t offset, Block to) {
   }
   const int code = transfer(false, from.address + offset, to);
   // Had the peer ended, its pid might by now be a stranger's.
-  return process_exists() ? code : ESRCH;
+  return pid_is_the_peers() ? code : ESRCH;
 }
 
 int LocalPeer::write(const Location& to, size_t offset, Block from) {
@@ -71,7 +80,7 @@ int LocalPeer::write(const Location& to, size_t offset, Block from) {
     if (target) std::memcpy(target, from.data(), from.size());
     return target ? 0 : ENOMEM;
   }
-  return process_exists() ? transfer(true, to.address + offset, from) : ESRCH;
+  return pid_is_the_peers() ? transfer(true, to.address + offset, from) : ESRCH;
 }
 
 int LocalPeer::transfer(bool writing, uint64_t address, Block local) {

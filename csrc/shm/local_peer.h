@@ -52,6 +52,7 @@ class LocalPeer final : public Peer, public DirectAccess {
 
  private:
   bool process_exists() const;
+  bool pid_is_the_peers();
   std::byte* map_shared(const Location& location, size_t offset, size_t bytes);
   int transfer(bool writing, uint64_t address, Block local);
 
@@ -59,6 +60,7 @@ class LocalPeer final : public Peer, public DirectAccess {
   Segment arena_;
   Segment heap_;
   pid_t pid_;
+  std::atomic<Instant> seen_alive_{};
   RankState* state_;
   std::shared_ptr<Arena> own_heap_;
   std::shared_ptr<Arena::Allocation> own_state_;

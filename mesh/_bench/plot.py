@@ -46,7 +46,8 @@ def plot(report: dict[str, Any], path: Path) -> None:
         *grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )
     figure.suptitle(
-        f"{plan['ranks']} ranks on {machine['cores']} cores of {machine['cpu']}, {plan['buffers']} buffers"
+        f"{plan['ranks']} ranks on {machine['cores']} cores of {machine['cpu']}, "
+        f"{plan['buffers']} buffers"
     )
     figure.savefig(path, dpi=110)
 

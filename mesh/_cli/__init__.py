@@ -6,14 +6,14 @@ import argparse
 import sys
 
 import mesh
-from mesh._cli import bench, run
+from mesh._cli import bench, doctor, run
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="mesh", description="Move tensors between processes.")
     parser.add_argument("--version", action="version", version=f"mesh {mesh.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (run, bench):
+    for command in (run, doctor, bench):
         command.add_parser(commands)
     arguments = parser.parse_args()
     try:

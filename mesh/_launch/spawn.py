@@ -42,7 +42,7 @@ def spawn(
 ) -> list[Result]:
     """Run fn(rank, *args) in `nprocs` new processes, and return the results by rank.
 
-    fn calls init() itself. It may be defined in a script without a __main__ guard, or in a notebook.
+    fn calls init() itself. It may come from a script with no __main__ guard, or a notebook.
     If a rank raises, the others are stopped and its exception is raised here.
     """
     if not callable(fn):
@@ -97,7 +97,10 @@ def spawn(
 def _worker_command() -> list[str]:
     # The parent may have found mesh through a path that it added itself.
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    start = f"import sys; sys.path[0:1] = []; sys.path.append({home!r}); from mesh._launch.worker import main; main()"
+    start = (
+        f"import sys; sys.path = [*filter(None, sys.path), {home!r}]; "
+        "from mesh._launch.worker import main; main()"
+    )
     return [sys.executable, "-c", start]
 
 

@@ -70,7 +70,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 
 def join(*participants: Any) -> AbstractContextManager[None]:
-    """In this block ranks may run different numbers of steps, and average over those still stepping.
+    """In this block ranks may run different numbers of steps, averaging over those still stepping.
 
     Takes distributed models, and optimizers, schedulers or anything else with a state_dict. At the
     end of the block they are equal on all ranks.

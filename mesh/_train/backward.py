@@ -16,7 +16,7 @@ def is_in_backward() -> bool:
 
 
 class EndOfBackward:
-    """Made inside a backward pass. Calls `finished` at its end, or `failed` if it never gets there."""
+    """Made inside a backward pass. Calls `finished` at its end, or `failed` after an error."""
 
     def __init__(self, finished: Callable[[], None], failed: Callable[[], None]) -> None:
         self._finished = finished

@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import MutableMapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from torch import nn
 def move(value: Any, device: torch.device) -> Any:
     """The value with its tensors on the device. What needs no change is returned as it is."""
     if isinstance(value, (torch.Tensor, nn.utils.rnn.PackedSequence)):
-        return value.to(device)
+        return cast(Any, value).to(device)
     if isinstance(value, (list, tuple)):
         items = [move(item, device) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

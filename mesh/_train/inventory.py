@@ -28,7 +28,7 @@ class Entry:
 
 
 class Inventory:
-    """Holds only weak references: hooks lead here, and Python's collector cannot see through them."""
+    """Only weak references: hooks lead here, and Python's collector cannot see through them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._modules: list[tuple[str, weakref.ref[nn.Module]]] = [("", weakref.ref(model))]
@@ -46,7 +46,7 @@ class Inventory:
         self._modules = [(name, weakref.ref(module)) for name, module in self.modules()]
 
     def tensors(self, skipped_buffers: set[str]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The parameters, perhaps with repeats, and the buffers to sync. This runs at every step."""
+        """The parameters, perhaps with repeats, and the buffers to sync. Runs at every step."""
         parameters: list[Any] = []
         buffers: dict[int, torch.Tensor] = {}
         for prefix, module in self.modules():

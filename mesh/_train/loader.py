@@ -57,11 +57,13 @@ def data_loader(
     streams = isinstance(dataset, IterableDataset)
     if not streams and (not hasattr(dataset, "__getitem__") or _length(dataset) is None):
         raise TypeError(
-            f"'dataset' must have __getitem__ and __len__, or be an IterableDataset; got {type(dataset).__name__}"
+            f"'dataset' must have __getitem__ and __len__, or be an IterableDataset; "
+            f"got {type(dataset).__name__}"
         )
     if streams and shuffle:
         raise ValueError(
-            "an IterableDataset cannot be shuffled; let it shuffle itself, with the same seed on every rank"
+            "an IterableDataset cannot be shuffled; let it shuffle itself, "
+            "with the same seed on every rank"
         )
     if even and _length(dataset) is None:
         raise ValueError(
@@ -197,7 +199,8 @@ class ShareLoader(DataLoader[Any]):
             raise ValueError("this is not the state_dict of a mesh.data_loader")
         if state["version"] != _STATE_VERSION:
             raise ValueError(
-                f"the state has version {state['version']!r}, and this mesh reads version {_STATE_VERSION}; upgrade mesh"
+                f"the state has version {state['version']!r}, and this mesh reads "
+                f"version {_STATE_VERSION}; upgrade mesh"
             )
         for name, value in self._terms().items():
             if state.get(name) != value:

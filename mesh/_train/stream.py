@@ -48,7 +48,7 @@ class StreamShare(IterableDataset[list[Any]]):
 
     @contextmanager
     def _as_only_worker(self) -> Iterator[None]:
-        """A dataset that splits itself among workers would otherwise be split twice, and lose samples."""
+        """A dataset that splits itself among workers would otherwise lose samples."""
         real = get_worker_info()
         if real is not None:
             alone = copy.copy(real)

@@ -101,6 +101,12 @@ void run_ranks(const std::vector<int>& hosts, const Settings& settings,
 
 }  // namespace mesh::test
 
+// libstdc++ counts an exception's references with atomics that TSan cannot see.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:std::__exception_ptr::exception_ptr::_M_release\nrace:std::runtime_error::~runtime_"
+         "error\n";
+}
+
 int main(int argc, char** argv) {
   int passed = 0, failed = 0;
   for (const auto& [name, body] : mesh::test::tests()) {

@@ -1,0 +1,79 @@
+"""`mesh doctor`: what is installed, which route each transfer takes, and whether it works."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+from typing import Any
+
+import torch
+
+import mesh
+from mesh import _portable
+from mesh._bench.report import format_size
+from mesh._build import ensure_built
+from mesh._cores import usable_cores
+from mesh._settings import read_settings
+from mesh._world import current_session
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("doctor", help="show the build and the routes, and test two ranks")
+    parser.set_defaults(execute=lambda arguments: _execute())
+
+
+def _execute() -> int:
+    _show("mesh", mesh.__version__)
+    _show("torch", torch.__version__)
+    _show("Python", platform.python_version())
+    _show("system", platform.platform())
+    _show("GPUs", f"{torch.cuda.device_count()} (mesh moves CPU tensors only)")
+    if not _portable.is_linux():
+        raise _portable.refusal("everything else")
+    try:
+        settings = read_settings()
+    except ValueError as error:
+        raise mesh.MeshError(str(error)) from None
+    native = importlib.import_module("mesh._native").C
+    _show("extension", ensure_built())
+    _show("usable cores", usable_cores())
+    _show("vector instructions", native.simd())
+
+    (direct, correct), (_, also_correct) = mesh.spawn(_self_test, nprocs=2)
+    why_not = "the system forbids them" if settings.direct_copy else "MESH_DIRECT_COPY=0"
+    _show("process_vm_readv, _writev", "in use" if direct else f"not in use: {why_not}")
+    eager = format_size(settings.tuning.eager_bytes)
+    staged = "staged in shared memory"
+    print("\nroutes")
+    _show(f"messages up to {eager}", "a shared-memory ring")
+    _show(
+        "larger messages",
+        "one direct copy" if direct else "a shared-memory ring, pipelined (slower)",
+    )
+    _show("reductions", staged)
+    _show(
+        "other collectives",
+        f"{staged}; direct where a large block has one reader" if direct else staged,
+    )
+    _show("tensors from mesh.empty", "read and reduced in place")
+    _show("between hosts", "mesh's TCP links for messages, and Gloo once per host for collectives")
+    passed = correct and also_correct
+    print(f"\ntwo-rank self-test: {'passed' if passed else 'FAILED: wrong data arrived'}")
+    return 0 if passed else 1
+
+
+def _self_test(rank: int) -> tuple[bool, bool]:
+    """Whether copies are direct, and whether every route gave the right data."""
+    mesh.init(timeout=60)
+    correct = True
+    for count in (1, 1 << 20):
+        for empty in (torch.empty, mesh.empty):
+            own, received = empty(count).fill_(rank + 1), empty(count)
+            mesh.sendrecv(own, 1 - rank, received, 1 - rank)
+            mesh.all_reduce(own)
+            correct &= bool(received.eq(2 - rank).all() and own.eq(3).all())
+    return current_session("doctor").engine.copies_directly(1 - rank), correct
+
+
+def _show(name: str, value: object) -> None:
+    print(f"{name:<28}{value}", flush=True)
