@@ -8,22 +8,19 @@ import os
 import tempfile
 import unittest
 
-os.environ |= {"BACKEND": "mesh", "WORLD_SIZE": "3", "OMP_NUM_THREADS": "1"}
+# torch chooses its tests by the backend's name, at import. We take those that it runs for Gloo.
+os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": "4", "OMP_NUM_THREADS": "1"}
 if __name__ == "__main__":
     folder = tempfile.TemporaryDirectory()
     os.environ["TEMP_DIR"] = folder.name
     for name in ("barrier", "test_dir"):
         os.mkdir(os.path.join(folder.name, name))
 
-from torch.testing._internal.common_distributed import DistTestCases
+from torch.testing._internal.distributed import distributed_test
 
-# torch runs these parts of its suite only for backends that it has been told about.
-for feature in ("ddp", "subgroup"):
-    DistTestCases.backend_feature[feature].add("mesh")
+import mesh._session  # noqa: F401
 
-from torch.testing._internal.distributed import distributed_test  # noqa: E402
-
-import mesh._session  # noqa: E402, F401
+distributed_test.BACKEND = os.environ["BACKEND"] = "mesh"
 
 
 class Mesh(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
