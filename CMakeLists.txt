@@ -40,6 +40,8 @@ file(GLOB engine_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/shm/*.cpp csrc/n
 list(FILTER engine_sources EXCLUDE REGEX reduce_kernels)
 add_library(engine STATIC ${engine_sources})
 target_link_libraries(engine PUBLIC Threads::Threads)
+# Users wait for this build, and most of its time goes into parsing the same headers.
+set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mf16c)
@@ -49,7 +51,11 @@ endif()
 if(MESH_TORCH_DIR)
   file(GLOB torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
   add_library(_C MODULE ${torch_sources})
-  set_target_properties(_C PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
+  set_target_properties(_C PROPERTIES
+    PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${torch_sources} PROPERTIES UNITY_GROUP bindings)
+  list(FILTER torch_sources INCLUDE REGEX "/(backend|bind_tensors|gloo_bridge|reducer|sparse)[.]cpp$")
+  set_source_files_properties(${torch_sources} PROPERTIES UNITY_GROUP aten)
   target_include_directories(_C SYSTEM PRIVATE
     ${MESH_TORCH_DIR}/include ${MESH_TORCH_DIR}/include/torch/csrc/api/include ${MESH_PYTHON_INCLUDE})
   # Linked by name, since find_package(Torch) would want a CUDA toolkit for a CUDA build of torch.

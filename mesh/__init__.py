@@ -7,7 +7,7 @@ import torch.distributed as _dist
 from torch.distributed import ReduceOp
 
 from mesh import _portable, _world
-from mesh._errors import MeshError, MeshTimeoutError, MismatchError, PeerDiedError
+from mesh._errors import DeadlockError, MeshError, MeshTimeoutError, MismatchError, PeerDiedError
 from mesh._groups import destroy_group, device_mesh, new_group
 from mesh._launch.spawn import spawn
 from mesh._train.api import distribute, join, no_sync
@@ -80,6 +80,7 @@ else:
 
 
 __all__ = [
+    "DeadlockError",
     "MeshError",
     "MeshTimeoutError",
     "MismatchError",

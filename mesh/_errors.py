@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 
@@ -28,7 +29,28 @@ class PeerDiedError(MeshError):
         return type(self), (str(self), self.rank), self.__dict__
 
 
+class DeadlockError(MeshError):
+    """Ranks wait for each other in a cycle, which nothing else could break."""
+
+    __module__ = "mesh"
+
+
 class MeshTimeoutError(MeshError, TimeoutError):
     """A call waited for longer than its timeout."""
 
     __module__ = "mesh"
+
+
+def user_place() -> str:
+    """The file and line at which this thread's code called into mesh or torch."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("mesh", "torch"):
+            # The end, since room is short; and as UTF-8, whatever the file's name.
+            return (
+                f"{frame.f_code.co_filename}:{frame.f_lineno}"[-200:]
+                .encode(errors="replace")
+                .decode()
+            )
+        frame = frame.f_back
+    return ""

@@ -47,6 +47,7 @@ class Card:
 
 @dataclass(frozen=True)
 class Wiring:
+    job: int  # The same on all ranks, and no other job's.
     hosts: list[int]  # For each rank, the lowest rank of its host.
     sockets: dict[int, socket.socket]
     address: str  # Where ranks of other hosts reach this one.
@@ -96,7 +97,9 @@ def connect_ranks(
         rivals = [card for card in cards if card.machine == own.machine]
         cores = usable_cores({cpu for card in rivals for cpu in card.cpus})
         hosts = [first_of_host[card.host] for card in cards]
-        yield Wiring(hosts, links | neighbours, address, cores / len(rivals))
+        yield Wiring(
+            int(cards[0].socket[-8:], 16), hosts, links | neighbours, address, cores / len(rivals)
+        )
 
 
 def _own_card(store: dist.Store, world_size: int, settings: Settings) -> Card:

@@ -39,6 +39,7 @@ class Session:
         rank = placement.rank
         with connect_ranks(self.store, rank, placement.world_size, settings, deadline) as wiring:
             self.engine = C.Engine(
+                wiring.job,
                 rank,
                 wiring.hosts,
                 wiring.sockets,

@@ -37,6 +37,7 @@ class Settings:
     buffer_limit: int
     linger: float
     startup_timeout: float
+    warn_after: float
     direct_copy: bool
     agree_between_hosts: bool
     overlap: bool | None  # None leaves it to mesh.
@@ -50,6 +51,7 @@ def read_settings() -> Settings:
         buffer_limit=parse_size(_text("MESH_BUFFER_LIMIT", "256M"), "MESH_BUFFER_LIMIT"),
         linger=_seconds("MESH_LINGER", 30),
         startup_timeout=_seconds("MESH_STARTUP_TIMEOUT", 300),
+        warn_after=_seconds("MESH_WARN_AFTER", 60),
         direct_copy=_switch("MESH_DIRECT_COPY"),
         agree_between_hosts=_switch("MESH_AGREE"),
         address=_text("MESH_ADDRESS", ""),

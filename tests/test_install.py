@@ -55,7 +55,7 @@ def torch_files(home):
 def test_an_install_runs_the_ring_and_leaves_torch_alone(sources, user, source, isolated):
     tools, options = (
         user / "venv/bin",
-        {"cwd": user, "env": {"XDG_CACHE_HOME": str(user / "cache")}, "timeout": 800},
+        {"cwd": user, "env": {"MESH_CACHE_DIR": str(user / "cache")}, "timeout": 800},
     )
     before = torch_files(user)
     run(tools / "pip", "uninstall", "-y", "mesh-comm")

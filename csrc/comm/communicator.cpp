@@ -102,7 +102,12 @@ void Steps::run(const Collective& call) {
 
 void Communicator::execute(Caller& caller, Procedure& procedure) {
   const Signature signature = procedure.signature();
-  caller.before_copy(signature.count * size_of(signature.dtype));
+  const uint64_t bytes = signature.count * size_of(signature.dtype);
+  const uint64_t name = signature.purpose == Purpose::none
+                            ? uint64_t(signature.kind)
+                            : RankStatus::kFirstPurpose + uint64_t(signature.purpose);
+  messenger_.monitor().own().note_call(name, -1, bytes);
+  caller.before_copy(bytes);
   Steps steps(*this, caller);
   try {
     procedure.perform(steps);
@@ -145,13 +150,18 @@ void Communicator::require_in_step() const {
 
 // The thread that has the turn takes in this rank's messages meanwhile, so this one can just sleep.
 template <class Ready>
-bool Communicator::sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, Ready ready) {
+bool Communicator::sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, Ready ready,
+                               const Signature* call) {
   if (runner_ == std::this_thread::get_id()) {
     fail(Failure::other,
          "a signal handler cannot wait for a collective of a group that the interrupted call is "
          "using");
   }
   caller.release();
+  const auto describe_wait = [&] {
+    return Awaiting{call ? describe(*call, *group_) : "", {}, Awaiting::own_thread};
+  };
+  Monitor::Watch watch(messenger_.monitor(), caller, describe_wait);
   while (!ready()) {
     // A callback that waits on the worker thread must do the worker's job.
     if (worked_for == this && front_job_can_run()) {
@@ -163,6 +173,7 @@ bool Communicator::sleep_until(Caller& caller, std::unique_lock<std::mutex>& loc
     bool expired;
     try {
       expired = caller.expired(now);
+      watch.look(now);
     } catch (...) {
       lock.lock();
       throw;
@@ -189,9 +200,12 @@ void Communicator::await_turn(Caller& caller, std::unique_lock<std::mutex>& lock
     announce_change();
   };
   try {
-    if (!sleep_until(caller, lock, [&] {
-          return stopped_.load() || (runner_ == std::thread::id() && line_.begin() == place);
-        })) {
+    if (!sleep_until(
+            caller, lock,
+            [&] {
+              return stopped_.load() || (runner_ == std::thread::id() && line_.begin() == place);
+            },
+            &call)) {
       fail(Failure::timeout, "rank ", engine_->rank(), " timed out after ",
            to_seconds(caller.timeout()), " s in ", describe(call, *group_),
            ", waiting for its earlier collectives on this group");
@@ -234,6 +248,8 @@ std::shared_ptr<Communicator::Job> Communicator::run_front_job(std::unique_lock<
   line_.pop_front();
   RelayCaller caller(job->timeout, waiting);
   std::exception_ptr error, interrupt;
+  std::atomic<int>& background_jobs = messenger_.monitor().own().background_jobs;
+  background_jobs += caller.in_background();
   try {
     require_in_step();
     const Turn turn(*this, lock, true);
@@ -245,6 +261,7 @@ std::shared_ptr<Communicator::Job> Communicator::run_front_job(std::unique_lock<
     if (waiting) interrupt = std::current_exception();
     error = waiting ? std::make_exception_ptr(*out_of_step_) : std::current_exception();
   }
+  background_jobs -= caller.in_background();
   job->finish(std::move(error));
   announce_change();
   if (interrupt) {
@@ -256,12 +273,14 @@ std::shared_ptr<Communicator::Job> Communicator::run_front_job(std::unique_lock<
 
 void Communicator::await_job(Caller& caller, Job& job) {
   messenger_.require_own_process();
+  Monitor::note_user_thread();
   std::unique_lock lock(mutex_);
   // Running it here saves two thread switches. With a timeout it must be left able to go on.
   const auto can_run_here = [&] {
     return !caller.has_timeout() && front_job_can_run() && line_.front().get() == &job;
   };
-  if (!can_run_here() && !sleep_until(caller, lock, [&] { return job.done() || can_run_here(); })) {
+  if (!can_run_here() &&
+      !sleep_until(caller, lock, [&] { return job.done() || can_run_here(); }, &job.signature)) {
     fail(Failure::timeout, "rank ", engine_->rank(), " timed out after ",
          to_seconds(caller.timeout()), " s waiting for ", describe(job.signature, *group_),
          ", which goes on. Check that every member makes this call");

@@ -77,6 +77,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   void require_open() const {
     messenger_.require_own_process();
+    Monitor::note_user_thread();
     if (const char* why = stopped_.load(std::memory_order_acquire)) fail(Failure::other, why);
   }
 
@@ -98,7 +99,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void await_turn(Caller& caller, std::unique_lock<std::mutex>& lock, const Signature& call);
   void await_job(Caller& caller, Job& job);
   template <class Ready>
-  bool sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, Ready ready);
+  bool sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, Ready ready,
+                   const Signature* call = nullptr);
   bool front_job_can_run() const {
     return runner_ == std::thread::id() && !line_.empty() && line_.front();
   }

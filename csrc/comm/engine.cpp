@@ -38,7 +38,14 @@ Engine::Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller
       host_(shared_heap(), take_local_sockets(rank, hosts_, wiring.sockets), settings, caller),
       doorbell_(host_.doorbell()) {
   Peers peers(hosts_.size());
-  for (const auto& [peer, local] : host_.peers()) peers.at(peer) = local;
+  RankStatus& status = host_.status();
+  status.job = wiring.job;
+  status.rank = rank;
+  status.world_size = world_size();
+  status.layout = sizeof status;
+  std::map<int, RankStatus*> statuses{{rank, &status}};
+  for (const auto& [peer, local] : host_.peers())
+    peers.at(peer) = local, statuses[peer] = &local->status();
   std::vector<std::shared_ptr<Link>> links;
   for (auto& [peer, socket] : wiring.sockets) {
     links.push_back(
@@ -46,7 +53,8 @@ Engine::Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller
     peers.at(peer) = links.back();
   }
   if (!links.empty()) pump_ = std::make_unique<LinkPump>(std::move(links));
-  messenger_ = std::make_shared<Messenger>(rank, std::move(peers), doorbell_, settings);
+  messenger_ =
+      std::make_shared<Messenger>(rank, std::move(peers), doorbell_, std::move(statuses), settings);
 }
 
 std::shared_ptr<Communicator> Engine::open(uint64_t context, std::vector<int> ranks,

@@ -20,6 +20,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
     std::vector<int> hosts;             // A number for each rank's host.
     std::map<int, Descriptor> sockets;  // To each other rank: a Unix one on this host, else TCP.
     BridgeFactory make_bridge;
+    uint64_t job = 0;  // Tells jobs apart in `mesh status`.
   };
 
   Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller);

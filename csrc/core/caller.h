@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdio>
+#include <string>
+
 #include "core/clock.h"
 
 namespace mesh {
@@ -15,6 +18,9 @@ class Caller {
   virtual void release() {}
   // Called every tick of a wait. Throws to end the call.
   virtual void check_interrupt() {}
+  // The file and line of the user's call, if known.
+  virtual std::string place() { return {}; }
+  virtual void warn(const std::string& text) { std::fprintf(stderr, "mesh: %s\n", text.c_str()); }
   // mesh's own threads share their cores with the user's computation, so they do not spin.
   virtual bool in_background() const { return false; }
 
@@ -70,6 +76,10 @@ class RelayCaller final : public Caller {
   }
   void check_interrupt() override {
     if (waiting_) waiting_->check_interrupt();
+  }
+  std::string place() override { return waiting_ ? waiting_->place() : ""; }
+  void warn(const std::string& text) override {
+    waiting_ ? waiting_->warn(text) : Caller::warn(text);
   }
   bool in_background() const override { return !waiting_ || waiting_->in_background(); }
 

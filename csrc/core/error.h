@@ -9,7 +9,7 @@
 namespace mesh {
 
 // Each kind becomes one Python exception class.
-enum class Failure : uint8_t { other, mismatch, peer_died, timeout, bad_type, bad_value };
+enum class Failure : uint8_t { other, mismatch, peer_died, timeout, deadlock, bad_type, bad_value };
 
 class Error : public std::runtime_error {
  public:

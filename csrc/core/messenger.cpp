@@ -8,11 +8,12 @@
 namespace mesh {
 
 Messenger::Messenger(int rank, Peers peers, std::shared_ptr<Doorbell> doorbell,
-                     const Settings& settings)
+                     std::map<int, RankStatus*> statuses, const Settings& settings)
     : rank_(rank),
       settings_(settings),
       peers_(std::move(peers)),
       doorbell_(std::move(doorbell)),
+      monitor_(rank, std::move(statuses), settings.warn_after),
       outboxes_(peers_.size()),
       inbox_(peers_, outboxes_, settings_, completions_),
       roster_(peers_.size()),
@@ -46,9 +47,9 @@ void Messenger::run(Caller& caller, Request& request, Request* second) {
       post(request);
       if (second) post(*second);
     }
-    if (!ended() && !wait(caller, ended, [] {})) {
+    if (!ended() && !wait(caller, request, second)) {
       const Request& late = second && request.done() ? *second : request;
-      cancel_both(std::make_exception_ptr(late.timeout_error(caller.timeout())));
+      cancel_both(std::make_exception_ptr(timeout_error(late, caller.timeout())));
     }
   } catch (const Error&) {
     cancel_both(std::current_exception());
@@ -65,6 +66,32 @@ void Messenger::run(Caller& caller, Request& request, Request* second) {
   }
   request.rethrow();
   if (second) second->rethrow();
+}
+
+bool Messenger::wait(Caller& caller, const Request& request, const Request* second) {
+  const auto describe = [&] {
+    const Request& late = second && request.done() ? *second : request;
+    if (late.peer != kAnySource) return Awaiting{late.describe(), {late.peer}};
+    Awaiting awaiting{late.describe(), late.group->ranks, Awaiting::any};
+    std::erase_if(awaiting.ranks,
+                  [&](int rank) { return rank == rank_ || is_absent(*late.group, rank); });
+    return awaiting;
+  };
+  return wait(
+      caller, [&] { return request.done() && (!second || second->done()); }, [] {}, describe);
+}
+
+Error Messenger::timeout_error(const Request& request, Duration timeout) const {
+  const int peer = request.peer;
+  return Error(
+      Failure::timeout,
+      concat("rank ", rank_, " timed out after ", to_seconds(timeout), " s in ", request.describe(),
+             ", waiting for ", peer == kAnySource ? "any rank" : concat("rank ", peer),
+             request.is_send() ? " to receive" : " to send",
+             ". Check that it makes the matching call, with the same group and tag, or raise the "
+             "timeout",
+             monitor_.describe({&peer, 1})),
+      peer);
 }
 
 void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request,
@@ -90,6 +117,9 @@ void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request,
 }
 
 void Messenger::post(Request& request) {
+  if (request.tag >= 0)
+    monitor_.own().note_call(request.is_send() ? RankStatus::kSend : RankStatus::kReceive,
+                             request.peer, request.data.size());
   if (closed_) return completions_.fail(request, Error(Failure::other, "mesh has been shut down"));
   if (request.group->left)
     return completions_.fail(request, Error(Failure::other, "this group has been destroyed"));
@@ -222,7 +252,7 @@ void Messenger::flush(Caller& caller, const Group* group) {
           outbox->sends(), [&](Request* send) { return send->group->context == group->context; });
     });
   };
-  wait(caller, handed_over, [] {});
+  wait(caller, handed_over, [] {}, [] { return Awaiting{}; });
 }
 
 std::vector<std::string> Messenger::close(Fate own_fate) {

@@ -10,6 +10,7 @@
 #include "core/doorbell.h"
 #include "core/function_ref.h"
 #include "core/inbox.h"
+#include "core/monitor.h"
 #include "core/progress_thread.h"
 #include "core/roster.h"
 
@@ -21,7 +22,8 @@ namespace mesh {
 // that has nothing to do polls the rings without it.
 class Messenger : public std::enable_shared_from_this<Messenger> {
  public:
-  Messenger(int rank, Peers peers, std::shared_ptr<Doorbell> doorbell, const Settings& settings);
+  Messenger(int rank, Peers peers, std::shared_ptr<Doorbell> doorbell,
+            std::map<int, RankStatus*> statuses, const Settings& settings);
 
   // Carries out one request, or a send and a receive together. On any error both have ended.
   void run(Caller& caller, Request& request, Request* second = nullptr);
@@ -34,8 +36,12 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   int probe(Caller& caller, const Group& group, int source, int tag);
 
   // Waits until `ready`; false if the caller's timeout passed first. Once the wait has grown long,
-  // `check` is called now and then, and may throw.
-  bool wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> check);
+  // `check` is called now and then, and may throw, and `describe` tells the monitor about it.
+  bool wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> check,
+            FunctionRef<Awaiting> describe);
+  // Waits for one request or two.
+  bool wait(Caller& caller, const Request& request, const Request* second = nullptr);
+  Error timeout_error(const Request& request, Duration timeout) const;
   // Does what can be done without waiting.
   void poll(Caller& caller);
 
@@ -68,6 +74,7 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   void require_own_process() const {
     if (inherited()) fail_inherited();
   }
+  Monitor& monitor() { return monitor_; }
   const Settings& settings() const { return settings_; }
 
  private:
@@ -106,7 +113,8 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   const uint32_t fork_depth_ = fork_depth();
   const Settings settings_;
   const Peers peers_;
-  const std::shared_ptr<Doorbell> doorbell_;
+  const std::shared_ptr<Doorbell> doorbell_;  // It keeps this rank's status alive too.
+  Monitor monitor_;
 
   std::mutex mutex_;
   Completions completions_;

@@ -15,13 +15,15 @@ void Messenger::wait_for_members(Caller& caller, const Group& group, const Signa
     // A member may have done its part, and then left, since we listed it.
     if (error && !ready() && awaited() == ranks) throw *error;
   };
-  if (wait(caller, ready, check)) return;
+  if (wait(caller, ready, check, [&] { return Awaiting{describe(call, group), awaited()}; }))
+    return;
   const std::vector<int> ranks = awaited();
   if (ready()) return;
   throw Error(Failure::timeout,
               concat("rank ", rank_, " timed out after ", to_seconds(caller.timeout()), " s in ",
                      describe(call, group), ", waiting for ", name_ranks(ranks),
-                     ". Check that every member makes this call, or raise the timeout"),
+                     ". Check that every member makes this call, or raise the timeout",
+                     monitor_.describe(ranks)),
               ranks.empty() ? -1 : ranks.front());
 }
 

@@ -21,6 +21,7 @@ class Messenger::Lock {
   Lock(const Lock&) = delete;
 
   ~Lock() {
+    if (changed) RankStatus::add(messenger_.monitor_.own().activity, 1);
     messenger_.publish_state();
     messenger_.mutex_.unlock();
     // A sleeper counts itself and arms the bell before its last look under this lock.

@@ -44,9 +44,11 @@ class Messenger::Waiting {
   Messenger& messenger_;
 };
 
-bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> check) {
+bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> check,
+                     FunctionRef<Awaiting> describe) {
   if (ready()) return true;
   const Waiting waiting(*this);
+  Monitor::Watch watch(monitor_, caller, describe);
   const bool modest = caller.yields || caller.in_background();
   const bool may_spin = !settings_.crowded && !modest;
   const Duration yield_for = modest ? kBackgroundYieldFor : kYieldFor;
@@ -77,11 +79,14 @@ bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> 
     if (expired || sleepy || now >= next_check) {
       next_check = now + kTick;
       const uint32_t armed = sleepy ? doorbell_->arm() : 0;
+      watch.throw_if_condemned();
       tick(caller, now);
       const bool moved_at_last = progress(caller, take_in);
       if (ready()) return true;
+      watch.throw_if_condemned();
       check();
       if (expired) return ready();
+      watch.look(now);
       if (moved_at_last) {
         idle_since = {};
       } else if (sleepy) {
@@ -194,9 +199,8 @@ bool Messenger::expire_requests(Instant now) {
   std::vector<Request*> timed = requests();
   std::erase_if(timed, [](const Request* request) { return request->deadline == kNever; });
   for (Request* request : timed) {
-    if (request->deadline <= now &&
-        cancel_locked(*request,
-                      std::make_exception_ptr(request->timeout_error(request->timeout)))) {
+    if (request->deadline <= now && cancel_locked(*request, std::make_exception_ptr(timeout_error(
+                                                                *request, request->timeout)))) {
       expired = true;
     } else {
       has_deadlines_ = true;
@@ -236,7 +240,7 @@ bool Messenger::background_step() {
             return !unattended_.load() || waiters_.load() > 1 || unsettled_.load() ||
                    stopping_.load();
           },
-          [] {});
+          [] {}, [] { return Awaiting{}; });
     } catch (const std::exception&) {
       // Out of memory, or a broken frame. The next call of the user's meets the same error.
     }

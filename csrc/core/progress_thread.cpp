@@ -6,6 +6,7 @@
 
 #include "core/clock.h"
 #include "core/error.h"
+#include "core/monitor.h"
 
 namespace mesh {
 
@@ -54,6 +55,7 @@ std::thread start_thread(const char* name, std::function<void()> body) try {
     for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     pthread_setname_np(pthread_self(), name);
+    Monitor::note_own_thread();
     body();
   });
 } catch (const std::system_error& error) {

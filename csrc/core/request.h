@@ -36,7 +36,6 @@ class Request final : public Work {
   FrameHeader header(FrameKind kind) const { return {kind, dtype, tag, group->context, count()}; }
   // "recv(100 x float32, src=1, tag=0)"
   std::string describe() const;
-  Error timeout_error(Duration timeout) const;
 
   const Direction direction;
   const DType dtype;

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "core/clock.h"
+
 namespace mesh {
 
 // Sizes that choose a route or an algorithm. All ranks of a job must agree on them.
@@ -22,6 +24,7 @@ struct Tuning {
 struct Settings {
   Tuning tuning;
   uint64_t buffer_limit;
+  Duration warn_after;
   bool direct_copy;
   bool agree_between_hosts;
   bool crowded;  // This host has more ranks than usable cores.

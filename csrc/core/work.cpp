@@ -7,7 +7,10 @@ namespace mesh {
 void Work::then(std::function<void()> callback) {
   {
     const std::lock_guard lock(mutex_);
-    if (!done()) return callbacks_.push_back(std::move(callback));
+    if (!done()) {
+      pending_callbacks.fetch_add(1);
+      return callbacks_.push_back(std::move(callback));
+    }
   }
   callback();
 }
@@ -23,7 +26,7 @@ void Work::settle(Caller* caller) {
   const auto callbacks = std::exchange(callbacks_, {});
   const auto released = std::move(attachment);
   lock.unlock();
-  for (const auto& callback : callbacks) callback();
+  for (const auto& callback : callbacks) callback(), pending_callbacks.fetch_sub(1);
 }
 
 }  // namespace mesh

@@ -53,6 +53,9 @@ class Work {
 
   std::unique_ptr<Attachment> attachment;
 
+  // Over all work. A callback may send something, and so end what looks like a deadlock.
+  static inline std::atomic<int> pending_callbacks{0};
+
  private:
   std::atomic<bool> done_{false};
   std::exception_ptr error_;

@@ -90,7 +90,7 @@ size_t ring_capacity(const Tuning& tuning, size_t peers) {
 
 Host::Host(std::shared_ptr<Arena> heap, std::map<int, Descriptor> sockets, const Settings& settings,
            Caller& caller)
-    : arena_(std::make_shared<Arena>("mesh-rank")),
+    : arena_(std::make_shared<Arena>(concat("mesh-rank-", getpid()).c_str())),
       state_(arena_->allocate(round_up(sizeof(RankState), kPage))) {
   caller.release();
   const size_t capacity = ring_capacity(settings.tuning, sockets.size());

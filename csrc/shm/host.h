@@ -21,6 +21,7 @@ class Host {
 
   Arena& arena() const { return *arena_; }
   std::shared_ptr<Doorbell> doorbell() const;
+  RankStatus& status() const { return reinterpret_cast<RankState*>(state_->block.data())->status; }
   const std::map<int, std::shared_ptr<LocalPeer>>& peers() const { return peers_; }
 
  private:

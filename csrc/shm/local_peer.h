@@ -4,6 +4,7 @@
 
 #include "core/doorbell.h"
 #include "core/peer.h"
+#include "core/status.h"
 #include "shm/arena.h"
 
 namespace mesh {
@@ -12,6 +13,7 @@ namespace mesh {
 struct RankState {
   Doorbell doorbell;
   alignas(kCacheLine) std::atomic<Fate> fate;
+  RankStatus status;
 };
 
 // Another rank of this host.
@@ -45,6 +47,7 @@ class LocalPeer final : public Peer, public DirectAccess {
 
   int socket() const { return socket_.get(); }
   Doorbell& doorbell() const { return state_->doorbell; }
+  RankStatus& status() const { return state_->status; }
   Segment& arena() { return arena_; }
   Segment& heap() { return heap_; }
 

@@ -14,12 +14,15 @@ namespace {
 void set_python_error(const Error& error) {
   if (error.failure == Failure::bad_type) return PyErr_SetString(PyExc_TypeError, error.what());
   if (error.failure == Failure::bad_value) return PyErr_SetString(PyExc_ValueError, error.what());
+  // Text that was cut short may end inside a character.
+  const py::object text = py::bytes(error.what()).attr("decode")("utf-8", "replace");
   const py::module_ errors = py::module_::import("mesh._errors");
   const py::object raised =
-      error.failure == Failure::peer_died  ? errors.attr("PeerDiedError")(error.what(), error.rank)
-      : error.failure == Failure::mismatch ? errors.attr("MismatchError")(error.what())
-      : error.failure == Failure::timeout  ? errors.attr("MeshTimeoutError")(error.what())
-                                           : errors.attr("MeshError")(error.what());
+      error.failure == Failure::peer_died  ? errors.attr("PeerDiedError")(text, error.rank)
+      : error.failure == Failure::mismatch ? errors.attr("MismatchError")(text)
+      : error.failure == Failure::deadlock ? errors.attr("DeadlockError")(text)
+      : error.failure == Failure::timeout  ? errors.attr("MeshTimeoutError")(text)
+                                           : errors.attr("MeshError")(text);
   PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());
 }
 
@@ -78,16 +81,17 @@ Settings to_settings(py::handle settings, bool crowded) {
            size("stage_bytes"), size("slice_bytes"), size("direct_bytes"), size("shared_bytes"),
            size("network_bytes"), size("bucket_bytes")},
           settings.attr("buffer_limit").cast<uint64_t>(),
+          from_seconds(settings.attr("warn_after").cast<double>()),
           settings.attr("direct_copy").cast<bool>(),
           settings.attr("agree_between_hosts").cast<bool>(),
           crowded};
 }
 
-std::shared_ptr<Engine> start_engine(int rank, std::vector<int> hosts,
+std::shared_ptr<Engine> start_engine(uint64_t job, int rank, std::vector<int> hosts,
                                      const std::map<int, py::object>& sockets,
                                      py::handle connect_gloo, py::handle settings, bool crowded,
                                      double timeout) {
-  Engine::Wiring wiring{std::move(hosts), {}, gloo_bridges(connect_gloo.ptr())};
+  Engine::Wiring wiring{std::move(hosts), {}, gloo_bridges(connect_gloo.ptr()), job};
   for (const auto& [peer, socket] : sockets)
     wiring.sockets[peer] = Descriptor(socket.attr("detach")().cast<int>());
   const Settings converted = to_settings(settings, crowded);

@@ -15,6 +15,7 @@ void bind_work(pybind11::module_& module);
 void bind_messages(pybind11::module_& module);
 void bind_collectives(pybind11::module_& module);
 void bind_tensors(pybind11::module_& module);
+void bind_status(pybind11::module_& module);
 void bind_backend(pybind11::module_& module);
 
 // The handle that Python gets. `outputs`, one or a list of them, is its future's value.

@@ -7,5 +7,6 @@ PYBIND11_MODULE(_C, module) {
   mesh::bind_messages(module);
   mesh::bind_collectives(module);
   mesh::bind_tensors(module);
+  mesh::bind_status(module);
   mesh::bind_backend(module);
 }

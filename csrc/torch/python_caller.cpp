@@ -35,6 +35,17 @@ void PythonCaller::check_interrupt() {
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
 }
 
+std::string PythonCaller::place() {
+  const Gil gil;
+  return pybind11::module_::import("mesh._errors").attr("user_place")().cast<std::string>();
+}
+
+void PythonCaller::warn(const std::string& text) {
+  const Gil gil;
+  if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "mesh: %s", text.c_str()) != 0)
+    throw pybind11::error_already_set();
+}
+
 Gil::Gil() {
   acquire_or_park([&] { state_ = PyGILState_Ensure(); });
 }

@@ -22,6 +22,8 @@ class PythonCaller final : public Caller {
 
   void release() override;
   void check_interrupt() override;
+  std::string place() override;
+  void warn(const std::string& text) override;
 
  private:
   void reacquire();

@@ -6,21 +6,21 @@ import argparse
 import sys
 
 import mesh
-from mesh._cli import bench, doctor, run
+from mesh._cli import bench, doctor, run, status
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="mesh", description="Move tensors between processes.")
     parser.add_argument("--version", action="version", version=f"mesh {mesh.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (run, doctor, bench):
+    for command in (run, status, doctor, bench):
         command.add_parser(commands)
     arguments = parser.parse_args()
     try:
-        status: int = arguments.execute(arguments)
+        code: int = arguments.execute(arguments)
     except mesh.MeshError as error:
         print(f"mesh: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return status
+    return code

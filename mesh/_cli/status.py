@@ -1,0 +1,68 @@
+"""`mesh status`: what the ranks of this user's jobs on this host are doing."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mesh._bench.report import format_size
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "status", help="show what each rank of your running jobs waits for"
+    )
+    parser.add_argument("--json", action="store_true", help="print a list of ranks as JSON")
+    parser.set_defaults(execute=_execute)
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    ranks = sorted(_find_ranks(), key=lambda rank: (rank["job"], rank["rank"]))
+    if arguments.json:
+        print(json.dumps({"format_version": 1, "ranks": ranks}, indent=1))
+    elif not ranks:
+        print("no mesh job of yours is running on this host")
+    for job, members in itertools.groupby(
+        [] if arguments.json else ranks, lambda rank: rank["job"]
+    ):
+        print(f"job {job}\n{'rank':>6}{'pid':>9}  {'state':<10}{'moved':>13}  call")
+        for rank in members:
+            waits = [
+                f"{wait['description']}, since {wait['seconds']:.1f} s" for wait in rank["waits"]
+            ]
+            doing = "; ".join(waits) or f"last: {rank['last_call']}"
+            print(
+                f"{rank['rank']:>6}{rank['pid']:>9}  {rank['state']:<10}"
+                f"{format_size(rank['bytes_moved']):>13}  {doing}"
+            )
+    return 0
+
+
+def _find_ranks() -> Iterator[dict[str, Any]]:
+    """Each rank's status starts its own segment. The kernel lets only its user open that."""
+    from mesh._native import C
+
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # It may end at any moment.
+            if process.stat().st_uid != os.geteuid():
+                continue
+            for link in (process / "fd").iterdir():
+                with suppress(FileNotFoundError):
+                    if os.readlink(link) != f"/memfd:mesh-rank-{process.name} (deleted)":
+                        continue
+                    with link.open("r+b") as segment:
+                        status = C.read_status(segment.fileno())
+                    if status is not None:
+                        stopped = (process / "stat").read_text().rpartition(")")[2].split()[
+                            0
+                        ] in "Tt"
+                        state = (
+                            "stopped" if stopped else "waiting" if status["waits"] else "running"
+                        )
+                        yield {"pid": int(process.name), "state": state, **status}
