@@ -23,8 +23,19 @@ import mesh._session  # noqa: F401
 distributed_test.BACKEND = os.environ["BACKEND"] = "mesh"
 
 
+TIED_TO_GLOO = {
+    "test_accumulate_gradients_no_sync": "builds its model only for backends that it knows by name",
+    "test_barrier_timeout_full_group": "expects Gloo's wording",
+    "test_ddp_logging_data_cpu": "torch logs every outside backend as 'custom'",
+    "test_monitored_barrier_gloo": "dist.monitored_barrier checks the backend's name",
+}
+
+
 class Mesh(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
     def setUp(self):
+        for prefix, reason in TIED_TO_GLOO.items():
+            if self._testMethodName.startswith(prefix):
+                self.skipTest(reason)
         super().setUp()
         # Forked from this process, the ranks start in milliseconds.
         self._start_processes(multiprocessing.get_context("fork").Process)
