@@ -117,7 +117,7 @@ def training_table():
             [
                 model,
                 *(with_spread(row, "ms") for row in rows),
-                f"{rows[1]['median_ms'] / rows[0]['median_ms']:.2f}",
+                f"{rows[1]['ratio']:.2f}",
             ]
             for model, rows in models.items()
         ],

@@ -33,7 +33,7 @@ MODELS = {
     "4 x Linear(1024, 1024)": (lambda: linears(1024), (32, 1024)),
     "4 transformer layers": (transformer, (4, 32, 256)),
 }
-ROUNDS, ROUND_SECONDS = 21, 0.1
+ROUNDS, ROUND_SECONDS = 31, 0.05
 
 
 class Trainer:
@@ -83,6 +83,8 @@ def measure(name, wrappers):
             "model": name,
             "contender": way,
             "median_ms": median,
+            # Round by round, so that a machine whose speed drifts does not decide it.
+            "ratio": np.median(np.divide(seconds, times["no communication"])),
             "low_quartile_ms": low,
             "high_quartile_ms": high,
         }
@@ -109,7 +111,7 @@ def main():
             median, spread = row["median_ms"], row["high_quartile_ms"] - row["low_quartile_ms"]
             print(
                 f"{name:<24}{row['contender']:<18}{median:8.3f} ms  "
-                f"spread {spread / median:4.0%}  {median / rows[0]['median_ms']:5.2f} x"
+                f"spread {spread / median:4.0%}  {row['ratio']:5.2f} x"
             )
     if options.json and mon.get_rank() == 0:
         options.json.write_text(

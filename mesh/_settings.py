@@ -28,7 +28,7 @@ class Tuning:
     slice_bytes: int = 16 * KIB  # Above this much reading per rank, ranks split a reduction.
     direct_bytes: int = 48 * KIB  # From here, a block with one reader is copied directly.
     shared_bytes: int = 8 * KIB  # From here, collectives use mon.empty buffers in place.
-    network_bytes: int = 1 * MIB  # The pieces of a collective between hosts.
+    network_bytes: int = 4 * MIB  # The pieces of a collective between hosts.
     bucket_bytes: int = 128 * KIB  # On one host, smaller gradients are packed together.
 
 

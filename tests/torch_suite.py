@@ -9,7 +9,11 @@ import tempfile
 import unittest
 
 # torch chooses its tests by the backend's name, at import. We take those that it runs for Gloo.
-os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": "4", "OMP_NUM_THREADS": "1"}
+os.environ |= {
+    "BACKEND": "gloo",
+    "WORLD_SIZE": os.environ.get("WORLD_SIZE", "3"),
+    "OMP_NUM_THREADS": "1",
+}
 if __name__ == "__main__":
     folder = tempfile.TemporaryDirectory()
     os.environ["TEMP_DIR"] = folder.name

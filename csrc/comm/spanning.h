@@ -44,7 +44,8 @@ class Spanning {
   void swap_with_leaders(Block own, std::span<const Block> by_host);
   std::vector<std::string> introduce(std::string own);
   void transfer(const std::function<void(Bridge&, Bridge::Done)>& start);
-  Block reduce_between_hosts(size_t bytes, Block outgoing, Block incoming);
+  // Returns where the result is, which may be `output` if this leader has one.
+  Block reduce_between_hosts(size_t bytes, Block outgoing, Block incoming, Block output);
   void fold(std::vector<const std::byte*> sources, std::vector<std::byte*> targets,
             size_t bytes) const;
 

@@ -78,8 +78,9 @@ void Spanning::all_reduce() {
     const size_t room = piece.size() + host_count() * kCacheLine;
     const auto [outgoing, incoming] = buffers(room, room);
     reduce_to_leader(piece, clip(outgoing, 0, piece.size()));
-    const Block result = leads() ? reduce_between_hosts(piece.size(), outgoing, incoming) : Block{};
     const Block output = call_->outputs.empty() ? Block{} : clip(call_->outputs[0], offset, step);
+    const Block result =
+        leads() ? reduce_between_hosts(piece.size(), outgoing, incoming, output) : Block{};
     if (root < 0) {
       broadcast_locally(0, result, output);
     } else if (host_of_[root] == leaders_.me) {
@@ -92,7 +93,7 @@ void Spanning::all_reduce() {
 
 // Gloo only moves the bytes. With our own kernels every dtype works, and all hosts get the same
 // bits.
-Block Spanning::reduce_between_hosts(size_t bytes, Block outgoing, Block incoming) {
+Block Spanning::reduce_between_hosts(size_t bytes, Block outgoing, Block incoming, Block output) {
   const int me = leaders_.me;
   if (host_count() == 2) {
     // Swapping everything moves no more than two steps of half would.
@@ -101,8 +102,9 @@ Block Spanning::reduce_between_hosts(size_t bytes, Block outgoing, Block incomin
     all_to_all(outgoing, sizes, incoming, sizes);
     std::vector<const std::byte*> sources(2, incoming.data());
     sources[me] = outgoing.data();
-    fold(sources, {outgoing.data()}, bytes);
-    return outgoing.first(bytes);
+    const Block result = output.empty() ? outgoing.first(bytes) : output;
+    fold(sources, {result.data()}, bytes);
+    return result;
   }
   const size_t slice = round_up(divide_up(bytes, host_count()), kCacheLine);
   std::vector<int64_t> slices;

@@ -31,7 +31,7 @@ class AllReduce {
     const int sharing = count_with_flag(board_, kPostsLocations);
     if (sharing == members_) return in_shared_buffers();
     if (sharing != 0) stage(0), board_.sync();
-    is_small() ? in_one_round() : in_slices();
+    is_small() ? in_one_round() : is_pair_reduce() ? at_root() : in_slices();
   }
 
  private:
@@ -40,6 +40,9 @@ class AllReduce {
     return input_.size() <= board_.capacity() &&
            input_.size() * (members_ - 1) <= board_.tuning().slice_bytes;
   }
+
+  // With one sender, that copies while the root folds, and no result has to travel.
+  bool is_pair_reduce() const { return members_ == 2 && call_.signature.root >= 0; }
 
   // Each member reduces one slice of the tensor.
   size_t slice_bytes() const { return round_up(divide_up(input_.size(), members_), kCacheLine); }
@@ -55,6 +58,13 @@ class AllReduce {
 
   void stage(size_t chunk) {
     if (is_small()) return copy_bytes(board_.next(input_.size()), input_.data(), input_.size());
+    if (is_pair_reduce()) {
+      const size_t stride = board_.lane_capacity();
+      const Block piece = clip(input_, chunk * stride, stride);
+      if (me_ != call_.signature.root)
+        copy_bytes(board_.lane_to(1 - me_, stride), piece.data(), piece.size());
+      return;
+    }
     const size_t stride = lane();
     for (int member = 0; member < members_; ++member) {
       const Block piece = clip(slice(input_, member), chunk * stride, stride);
@@ -69,6 +79,21 @@ class AllReduce {
     }
     board_.targets[0] = output_.data();
     fold(1, input_.size());
+  }
+
+  void at_root() {
+    const size_t stride = board_.lane_capacity();
+    for (size_t chunk = 0;;) {
+      if (const Block piece = clip(output_, chunk * stride, stride); !piece.empty()) {
+        board_.sources[me_] = input_.data() + chunk * stride;
+        board_.sources[1 - me_] = board_.lane_from(1 - me_, stride);
+        board_.targets[0] = piece.data();
+        fold(1, piece.size());
+      }
+      if (++chunk * stride >= input_.size()) return;
+      stage(chunk);
+      board_.sync();
+    }
   }
 
   // Two rounds per chunk: inputs go out through the lanes, and results come back in the same ones.

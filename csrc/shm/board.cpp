@@ -1,6 +1,7 @@
 #include "shm/board.h"
 
 #include <thread>
+#include <utility>
 
 #include "core/direct_copy.h"
 
@@ -60,26 +61,32 @@ void Board::open(const Signature& signature) {
 
 void Board::sync() {
   const uint64_t round = ++round_;
-  headers_[me()]->posts[round & 1].round.store(round, std::memory_order_release);
+  headers_[me()]->posts[round & 1].round.store(2 * round + wrote_lane_, std::memory_order_release);
   std::atomic_thread_fence(std::memory_order_seq_cst);
   for (LocalPeer* other : peers_) {
     if (other) other->doorbell().ring_after_fence();
   }
   int arrived = 0;
+  bool trade = std::exchange(wrote_lane_, false);
   const auto all_arrived = [&] {
-    while (arrived < size() && (arrived == me() || headers_[arrived]->posts[round & 1].round.load(
-                                                       std::memory_order_acquire) == round))
-      ++arrived;
-    return arrived == size();
+    for (; arrived < size(); ++arrived) {
+      if (arrived == me()) continue;
+      const uint64_t word =
+          headers_[arrived]->posts[round & 1].round.load(std::memory_order_acquire);
+      if (word / 2 != round) return false;
+      trade |= word % 2;
+    }
+    return true;
   };
   messenger_.wait_for_members(*caller_, whole_, *reported_, all_arrived,
                               [&] { return late_ranks(); });
+  trades_ += trade;
 }
 
 std::vector<int> Board::late_ranks() const {
   std::vector<int> ranks;
   for (int member = 0; member < size(); ++member) {
-    if (headers_[member]->posts[round_ & 1].round.load(std::memory_order_acquire) != round_)
+    if (headers_[member]->posts[round_ & 1].round.load(std::memory_order_acquire) / 2 != round_)
       ranks.push_back(rank_of(member));
   }
   return ranks;

@@ -16,8 +16,9 @@ namespace mesh {
 // free again.
 //
 // Data for a single reader goes through that pair's two lanes instead, and the pair trades lanes
-// every round. Each thus writes the cache lines that it has just read, and already has; between
-// cores that share no cache, that is more than twice as fast as taking them back from a reader.
+// after every round in which any were used. Each thus writes the cache lines that it has just read,
+// and already has; between cores that share no cache, that is more than twice as fast as taking
+// them back from a reader.
 //
 // The release store of the number publishes the buffer and ends this member's reads of the previous
 // round. It pairs with the acquire loads of those who wait.
@@ -27,7 +28,7 @@ class Board {
   struct alignas(2 * kCacheLine) Post {
     static constexpr size_t kInline = 32;
 
-    std::atomic<uint64_t> round;
+    std::atomic<uint64_t> round;  // Doubled, plus one if the owner wrote into a lane.
     Signature signature;
     alignas(16) std::byte payload[kInline];
   };
@@ -62,17 +63,22 @@ class Board {
 
   // This member's buffer for the coming round, and a member's for the round just passed. `bytes`,
   // the size of all that the owner puts in, decides where the buffer lies.
-  std::byte* next(size_t bytes) const { return buffer(me(), round_ + 1, bytes); }
-  const std::byte* posted(int member, size_t bytes) const { return buffer(member, round_, bytes); }
+  std::byte* next(size_t bytes) {
+    return size() == 2 ? lane_to(1 - me(), bytes) : buffer(me(), round_ + 1, bytes);
+  }
+  const std::byte* posted(int member, size_t bytes) const {
+    return size() == 2 ? lane_from(member, bytes) : buffer(member, round_, bytes);
+  }
 
   // The same for what only one member reads. `bytes`, at most lane_capacity(), is the size of the
   // writer's largest block.
   size_t lane_capacity() const { return lane_capacity_; }
-  std::byte* lane_to(int member, size_t bytes) const {
-    return lane(me(), member, round_ + 1, bytes);
+  std::byte* lane_to(int member, size_t bytes) {
+    wrote_lane_ |= !lanes_fit_inline(bytes);
+    return lane(me(), member, round_ + 1, trades_, bytes);
   }
   const std::byte* lane_from(int member, size_t bytes) const {
-    return lane(member, me(), round_, bytes);
+    return lane(member, me(), round_, trades_ - 1, bytes);
   }
 
   // The first round of a collective. Throws on every member, leaving them in step, if they
@@ -111,15 +117,15 @@ class Board {
   std::byte* buffer(int member, uint64_t round, size_t bytes) const {
     Header* header = headers_[member];
     if (bytes <= Post::kInline) return header->posts[round & 1].payload;
-    if (size() == 2) return lane(member, 1 - member, round, bytes);
     return reinterpret_cast<std::byte*>(header + 1) + (round & 1) * capacity_;
   }
 
-  std::byte* lane(int writer, int reader, uint64_t round, size_t bytes) const {
+  bool lanes_fit_inline(size_t bytes) const { return bytes * (size() - 1) <= Post::kInline; }
+  std::byte* lane(int writer, int reader, uint64_t round, uint64_t trades, size_t bytes) const {
     const auto index = [](int owner, int other) { return other - (other > owner); };
-    if (bytes * (size() - 1) <= Post::kInline)
+    if (lanes_fit_inline(bytes))
       return headers_[writer]->posts[round & 1].payload + index(writer, reader) * bytes;
-    const int owner = round & 1 ? writer : reader;
+    const int owner = trades & 1 ? writer : reader;
     return reinterpret_cast<std::byte*>(headers_[owner] + 1) + 2 * capacity_ +
            index(owner, writer + reader - owner) * lane_capacity_;
   }
@@ -140,6 +146,8 @@ class Board {
   std::vector<Signature> signatures_;
   bool connected_ = false;
   uint64_t round_ = 0;
+  uint64_t trades_ = 0;
+  bool wrote_lane_ = false;
   Caller* caller_ = nullptr;
   const Signature* reported_ = nullptr;
 };

@@ -46,7 +46,7 @@ uint64_t hash_sizes(const Reducer::Tensors& tensors) {
 
 size_t choose_bucket_bytes(const Communicator& group) {
   const Tuning& tuning = group.engine().messenger().settings().tuning;
-  return group.spans_hosts() ? 4 * tuning.network_bytes : tuning.bucket_bytes;
+  return group.spans_hosts() ? tuning.network_bytes : tuning.bucket_bytes;
 }
 
 // Autograd can leave two gradients as views of the same memory, though their means will differ.

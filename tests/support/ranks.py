@@ -32,7 +32,7 @@ def start_server():
 # Thresholds so small that tensors of a few hundred elements reach every algorithm.
 TINY = {
     "MESH_TUNING": "ring_bytes=4K,eager_bytes=512,frame_bytes=128,chunk_bytes=448,stage_bytes=512,"
-    "slice_bytes=192,direct_bytes=1K,shared_bytes=128,network_bytes=256,bucket_bytes=256"
+    "slice_bytes=192,direct_bytes=1K,shared_bytes=128,network_bytes=1K,bucket_bytes=256"
 }
 NO_DIRECT_COPY = {"MESH_DIRECT_COPY": "0"}
 
