@@ -259,6 +259,9 @@ def _has_crashed() -> bool:
 
 
 def _at_exit() -> None:
+    from mesh._native import C
+
+    C.note_exit()
     end_session(_has_crashed())
 
 

@@ -276,6 +276,16 @@ def test_the_getters_work_before_init_and_in_loader_workers(ranks):
     assert ranks(2, init=False).run(body) == [{(rank, 2, rank, "cpu")} for rank in range(2)]
 
 
+def test_exit_is_quiet_with_a_daemon_thread_still_waiting(script):
+    program = script("""
+        import threading, time, mesh as mon
+        mon.init()
+        threading.Thread(target=mon.recv_object, daemon=True).start()
+        time.sleep(0.05)
+    """)
+    assert run(sys.executable, program).stderr == ""
+
+
 def test_off_linux_a_world_of_one_trains_on_gloo_without_compiling(script):
     program = script("""
         import os, sys, pytest, torch, torch.distributed as dist, torch._dynamo

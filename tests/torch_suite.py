@@ -11,7 +11,7 @@ import unittest
 # torch chooses its tests by the backend's name, at import. We take those that it runs for Gloo.
 os.environ |= {
     "BACKEND": "gloo",
-    "WORLD_SIZE": os.environ.get("WORLD_SIZE", "3"),
+    "WORLD_SIZE": "8",
     "OMP_NUM_THREADS": "1",
 }
 if __name__ == "__main__":

@@ -11,7 +11,11 @@
 namespace mesh {
 namespace {
 
+bool exiting = false;  // Guarded by the GIL.
+
 void set_python_error(const Error& error) {
+  // A daemon thread that printed a traceback now could abort the interpreter on its way out.
+  if (exiting && gettid() != getpid()) return PyErr_SetNone(PyExc_SystemExit);
   if (error.failure == Failure::bad_type) return PyErr_SetString(PyExc_TypeError, error.what());
   if (error.failure == Failure::bad_value) return PyErr_SetString(PyExc_ValueError, error.what());
   // Text that was cut short may end inside a character.
@@ -192,6 +196,7 @@ void bind_engine(py::module_& module) {
   module.def("communicator", [](py::handle group, const char* function) {
     return to_communicator(group.ptr(), function);
   });
+  module.def("note_exit", [] { exiting = true; });
   module.def("simd", [] { return name_of(best_simd()); });
 }
 
