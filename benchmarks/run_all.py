@@ -86,23 +86,15 @@ def communication_table(name):
     )
 
 
-def run_script(name, *arguments):
-    command = [
-        sys.executable,
-        "-m",
-        "mesh",
-        "run",
-        "-n",
-        *arguments[:1],
-        ROOT / "benchmarks" / name,
-        *arguments[1:],
-    ]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+def run_script(name, *arguments, ranks=None):
+    launcher = ["-m", "mesh", "run", "-n", str(ranks)] if ranks else []
+    command = [sys.executable, *launcher, ROOT / "benchmarks" / name, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
 def training_table():
     with tempfile.NamedTemporaryFile() as file:
-        print(run_script("training_step.py", "2", "--json", file.name))
+        print(run_script("training_step.py", "--json", file.name, ranks=2))
         results = json.load(file)["results"]
     models = {}
     for row in results:
@@ -135,7 +127,8 @@ SECTIONS = {
     "machine": machine_line,
     **{name: lambda name=name: communication_table(name) for name in PLANS},
     "training": training_table,
-    "footprint": lambda: run_script("footprint.py", "8").strip(),
+    "footprint": lambda: run_script("footprint.py", ranks=8),
+    "training memory": lambda: run_script("training_memory.py"),
 }
 
 for name in sys.argv[1:] or SECTIONS:

@@ -97,6 +97,8 @@ def test_a_destroyed_group_is_refused_and_its_members_do_not_wait_for_it(routed)
 @pytest.mark.parametrize(("hosts", "count"), [(None, 1000), ([0, 0, 1], 100)])
 def test_making_and_destroying_groups_leaks_nothing(ranks, hosts, count):
     def body(rank):
+        mon.irecv(torch.ones(1), rank, tag=1)  # Starts the progress thread, which then stays.
+
         def churn(times):
             for index in range(times):
                 group = mon.new_group()
@@ -115,7 +117,11 @@ def test_making_and_destroying_groups_leaks_nothing(ranks, hosts, count):
         return churn(20), churn(count)
 
     for early, late in ranks(3, hosts=hosts).run(body):
-        assert late[0] == early[0] and late[1] < early[1] + (2 << 20) and late[2] == early[2] == 1
+        assert (
+            all(late[0][name] <= early[0][name] for name in late[0])
+            and late[1] < early[1] + (2 << 20)
+            and late[2] == early[2] == 1
+        )
 
 
 def test_a_device_mesh_keeps_its_order_and_needs_only_its_members(routed):

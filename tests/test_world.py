@@ -97,7 +97,7 @@ def test_the_master_address_comes_from_slurms_node_list(environment):
     assert host == "gpu03" and 20000 <= port < 30000
 
 
-@pytest.mark.parametrize("launcher", ["srun", "mpich", "address", "arguments"])
+@pytest.mark.parametrize("launcher", ["srun", "srun on two hosts", "mpich", "address", "arguments"])
 def test_ranks_meet_under(ranks, launcher, tmp_path):
     def body(rank):
         port = os.environ["MASTER_PORT"]
@@ -110,6 +110,17 @@ def test_ranks_meet_under(ranks, launcher, tmp_path):
                     "SLURM_NNODES": 1,
                     "SLURM_JOB_ID": port,
                     "SLURM_STEP_ID": 0,
+                },
+                "srun on two hosts": {
+                    "SLURM_PROCID": rank,
+                    "SLURM_NTASKS": 3,
+                    "SLURM_LOCALID": rank,
+                    "SLURM_NNODES": 2,
+                    "SLURM_JOB_ID": port,
+                    "SLURM_STEP_ID": 0,
+                    "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+                    "MASTER_PORT": port,
+                    "MESH_HOST_ID": rank // 2,
                 },
                 "mpich": {
                     "PMI_RANK": rank,
@@ -223,9 +234,9 @@ def test_a_taken_port_is_named(ranks):
         )
 
 
-def test_torchs_door_opens_mesh_with_torchs_timeout(ranks):
+def test_torchs_door_opens_mesh_with_torchs_timeout(ranks, tmp_path):
     def body(rank):
-        dist.init_process_group("mesh", timeout=timedelta(seconds=1))
+        dist.init_process_group("mesh", f"file://{tmp_path}/store", timedelta(seconds=1), 2, rank)
         assert mon.is_initialized() and sum_of_ranks() == 1
         data = torch.full((2,), float(rank))
         (dist.send if rank == 0 else mon.recv)(data, 1 - rank)

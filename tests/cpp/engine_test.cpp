@@ -104,13 +104,16 @@ TEST(messages_survive_timeouts_on_both_sides) {
 
 TEST(threads_reduce_in_groups_that_come_and_go) {
   run_ranks({0, 0, 0}, tiny_settings(), [](Communicator& world) {
-    const auto heap = shared_heap();
+    // One each, for good: TSan could not see that a peer's reuse of memory orders two of our
+    // threads.
+    std::vector<std::unique_ptr<Arena::Allocation>> buffers(3);
+    for (auto& buffer : buffers) buffer = shared_heap()->allocate(4 * std::ranges::max(kCounts));
     in_threads(3, [&](int thread) {
       for (uint64_t round = 0; round < 6; ++round) {
         const auto group = world.engine().open(1 + 3 * round + thread, {0, 1, 2}, kForever);
         for (const size_t count : kCounts) {
           std::vector<int32_t> values(count, world.group().me + 1);
-          const auto shared = heap->allocate(4 * count);
+          const auto& shared = buffers[thread];
           const Block data = round % 2 ? shared->block.first(4 * count) : bytes_of(values);
           if (round % 2) copy_bytes(data.data(), values.data(), data.size());
           sum_in_place(*group, data, count % 2, round % 3 ? kForever : 60s);
