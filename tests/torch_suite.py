@@ -30,8 +30,12 @@ distributed_test.BACKEND = os.environ["BACKEND"] = "mesh"
 TIED_TO_GLOO = {
     "test_accumulate_gradients_no_sync": "builds its model only for backends that it knows by name",
     "test_barrier_timeout_full_group": "expects Gloo's wording",
+    "test_barrier_timeout_group": "expects Gloo's wording",
     "test_ddp_logging_data_cpu": "torch logs every outside backend as 'custom'",
-    "test_monitored_barrier_gloo": "dist.monitored_barrier checks the backend's name",
+    **dict.fromkeys(
+        [f"test_monitored_barrier_{case}" for case in ("gloo", "failure_order", "wait_all_ranks")],
+        "dist.monitored_barrier checks the backend's name",
+    ),
 }
 
 
