@@ -5,6 +5,8 @@ project(mesh CXX)
 option(MESH_WERROR "Treat warnings as errors" OFF)
 set(MESH_TORCH_DIR "" CACHE PATH "The torch package to build the extension for")
 set(MESH_PYTHON_INCLUDE "" CACHE PATH "The folder that has Python.h")
+set(MESH_NVCC "" CACHE FILEPATH "The nvcc for the target gpu_kernel")
+option(MESH_SIMULATION "Build the simulated GPU of the tests" OFF)
 set(MESH_SANITIZE "" CACHE STRING "Build the C++ tests with these sanitizers")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -36,12 +38,13 @@ function(add_kernels name)
 endfunction()
 
 # Everything that needs neither torch nor Python.
-file(GLOB engine_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/shm/*.cpp csrc/net/*.cpp csrc/comm/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS
+  csrc/core/*.cpp csrc/shm/*.cpp csrc/net/*.cpp csrc/cuda/*.cpp csrc/nccl/*.cpp csrc/comm/*.cpp)
 list(FILTER engine_sources EXCLUDE REGEX reduce_kernels)
 add_library(engine STATIC ${engine_sources})
-target_link_libraries(engine PUBLIC Threads::Threads)
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Users wait for this build, and most of its time goes into parsing the same headers.
-set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mf16c)
@@ -54,7 +57,7 @@ if(MESH_TORCH_DIR)
   set_target_properties(_C PROPERTIES
     PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   set_source_files_properties(${torch_sources} PROPERTIES UNITY_GROUP bindings)
-  list(FILTER torch_sources INCLUDE REGEX "/(backend|bind_tensors|gloo_bridge|reducer|sparse)[.]cpp$")
+  list(FILTER torch_sources INCLUDE REGEX "/(backend|bind_tensors|gloo_bridge|gpu_[a-z]+|profiling|reducer|sparse)[.]cpp$")
   set_source_files_properties(${torch_sources} PROPERTIES UNITY_GROUP aten)
   target_include_directories(_C SYSTEM PRIVATE
     ${MESH_TORCH_DIR}/include ${MESH_TORCH_DIR}/include/torch/csrc/api/include ${MESH_PYTHON_INCLUDE})
@@ -64,6 +67,20 @@ if(MESH_TORCH_DIR)
   target_link_libraries(_C PRIVATE engine c10 torch_cpu torch_python)
 endif()
 
+# A file that the driver loads, so the extension does not depend on nvcc or on CUDA's runtime.
+# GPUs without code of their own here compile the PTX.
+if(MESH_NVCC)
+  add_custom_target(gpu_kernel
+    ${MESH_NVCC} --fatbin -std=c++20 --fmad=false --threads 0 $<$<BOOL:${MESH_WERROR}>:-Werror=all-warnings>
+    -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
+    -gencode=arch=compute_75,code=compute_75
+    -I${CMAKE_SOURCE_DIR}/csrc ${CMAKE_SOURCE_DIR}/csrc/cuda/reduce_kernel.cu -o gpu_kernel.fatbin
+    COMMAND_EXPAND_LISTS)
+endif()
+
+if(MESH_SIMULATION)
+  add_subdirectory(tests/simulation)
+endif()
 if(MESH_SANITIZE)
   add_subdirectory(tests/cpp)
 endif()

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: setup demo test test-cpp test-install test-torch lint format bench clean
 

@@ -135,5 +135,5 @@ __all__ = [
 ]
 
 _dist.Backend.register_backend(
-    _world.BACKEND, _world.create_backend, extended_api=True, devices=["cpu"]
+    _world.BACKEND, _world.create_backend, extended_api=True, devices=["cpu", "cuda"]
 )

@@ -23,6 +23,15 @@ PACKAGE = Path(__file__).resolve().parent
 # An installed package carries its sources; a checkout has them beside the package.
 IN_CHECKOUT = not (PACKAGE / "csrc").is_dir()
 SOURCE = PACKAGE.parent if IN_CHECKOUT else PACKAGE
+_KERNEL_SOURCES = (
+    "CMakeLists.txt",
+    "csrc/core/dtype.h",
+    "csrc/core/folds.h",
+    "csrc/core/number_formats.h",
+    "csrc/core/reduce.h",
+    "csrc/cuda/reduce_kernel.cu",
+    "csrc/cuda/reduce_kernel.h",
+)
 
 
 class BuildError(RuntimeError):
@@ -84,6 +93,44 @@ def ensure_built() -> Path:
     return built
 
 
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    return shutil.which(os.environ.get("MESH_NVCC", "nvcc")) or (
+        None if "MESH_NVCC" in os.environ else shutil.which("nvcc", path=f"{home}/bin")
+    )
+
+
+def ensure_kernel() -> Path | None:
+    """The GPU's reduce kernel, compiled now if need be; None without an nvcc that can."""
+    nvcc = find_nvcc()
+    if nvcc is None:
+        return None
+    digest = hashlib.sha256(os.path.realpath(nvcc).encode())
+    for path in _KERNEL_SOURCES:
+        digest.update((SOURCE / path).read_bytes())
+    built = cache_folder() / f"kernel-{digest.hexdigest()[:16]}.fatbin"
+    failed = built.with_suffix(".failed")
+    if not built.exists() and not failed.exists():
+        try:
+            with _build_lock(built.parent):
+                if not built.exists() and not failed.exists():
+                    _compile_kernel(nvcc, built, failed)
+        except BuildError as error:
+            print(f"mesh: {error}. GPU reductions will use torch's operations", file=sys.stderr)
+    return built if built.exists() else None
+
+
+def _compile_kernel(nvcc: str, built: Path, failed: Path) -> None:
+    print(f"mesh: compiling the GPU kernel with {nvcc}; this happens once", file=sys.stderr)
+    try:
+        with _build_folder(built.parent, "kernel") as folder:
+            make(folder, "gpu_kernel", MESH_NVCC=nvcc)
+            _install(folder / "gpu_kernel.fatbin", built)
+    except BuildError as error:
+        failed.write_text(str(error))  # So that no later start waits for the same failure.
+        raise BuildError(f"nvcc failed: see {failed}, and delete it to try again") from None
+
+
 @contextmanager
 def _build_lock(folder: Path) -> Iterator[None]:
     import fcntl  # Not on every platform that may import this file.
@@ -128,23 +175,29 @@ def _compile(torch: Path, destination: Path) -> None:
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").exists():
         raise BuildError(f"mesh needs Python's headers in {headers}: apt install python3-dev")
-    environment = {**os.environ, "CXX": _find_compiler(), "NINJA_STATUS": "[%f/%t] "}
-    cmake, ninja = _find_tool("cmake"), _find_tool("ninja")
+        _find_compiler(), _find_tool("cmake"), _find_tool("ninja")
     print(f"mesh: compiling for {_target(torch)}; this happens once", file=sys.stderr, flush=True)
     with _build_folder(destination.parent, _target(torch)) as folder:
-        options = {
-            "CMAKE_MAKE_PROGRAM": ninja,
-            "MESH_TORCH_DIR": torch,
-            "MESH_PYTHON_INCLUDE": headers,
-            "MESH_WERROR": "ON" if os.environ.get("MESH_WERROR") == "1" else "OFF",
-        }
-        defines = [f"-D{name}={value}" for name, value in options.items()]
-        _run([cmake, "-S", str(SOURCE), "-B", str(folder), "-GNinja", *defines], environment)
-        _run([ninja, "-C", str(folder), f"-j{_parallel_jobs()}", "_C"], environment)
-        # Renamed into place, so that nobody loads half a file.
-        partial = destination.with_suffix(".partial")
-        shutil.copy(folder / "_C.so", partial)
-        partial.replace(destination)
+        make(folder, "_C", MESH_TORCH_DIR=torch, MESH_PYTHON_INCLUDE=headers)
+        _install(folder / "_C.so", destination)
+
+
+def make(folder: Path, target: str, **options: object) -> None:
+    """Builds one of CMake's targets."""
+    environment = {**os.environ, "CXX": _find_compiler(), "NINJA_STATUS": "[%f/%t] "}
+    cmake, ninja = _find_tool("cmake"), _find_tool("ninja")
+    options["CMAKE_MAKE_PROGRAM"] = ninja
+    options["MESH_WERROR"] = "ON" if os.environ.get("MESH_WERROR") == "1" else "OFF"
+    defines = [f"-D{name}={value}" for name, value in options.items()]
+    _run([cmake, "-S", str(SOURCE), "-B", str(folder), "-GNinja", *defines], environment)
+    _run([ninja, "-C", str(folder), f"-j{_parallel_jobs()}", target], environment)
+
+
+def _install(built: Path, destination: Path) -> None:
+    """Renamed into place, so that nobody loads half a file."""
+    partial = destination.with_suffix(".partial")
+    shutil.copy(built, partial)
+    partial.replace(destination)
 
 
 @contextmanager

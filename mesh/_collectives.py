@@ -5,13 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from mesh._native import C
-from mesh._pickling import pack, unpack
+from mesh._pickling import Packed, make_gpu_buffer, pack, unpack
 from mesh._settings import Timeout
+from mesh._world import own_gpu
 
 Group = dist.ProcessGroup | C.Communicator | None
+
+_NOTHING = Packed(b"")
 
 barrier = C.barrier
 broadcast = C.broadcast
@@ -42,14 +46,17 @@ def broadcast_object_list(
     if members := C.communicator(group, "broadcast_object_list"):
         root = members.root(src, group_src, "src")
         _require_list(object_list, "object_list")
-        packed = pack(list(object_list)) if members.me == root else b""
-        sizes = _agree(
-            "broadcast_object_list", members, root, len(packed), timeout, len(object_list)
+        packed = pack(list(object_list)) if members.me == root else _NOTHING
+        sizes, on_gpu = _agree(
+            "broadcast_object_list", members, root, [packed], timeout, len(object_list)
         )
-        buffer = packed if members.me == root else _blank(sizes[root])
-        broadcast(buffer, group=members, group_src=root, timeout=timeout)
+        host = packed.host if members.me == root else _blank(sizes[root])
+        broadcast(host, group=members, group_src=root, timeout=timeout)
+        gpu = packed.gpu if members.me == root else make_gpu_buffer(host)
+        if on_gpu:
+            broadcast(_or_empty(gpu), group=members, group_src=root, timeout=timeout)
         if members.me != root:
-            object_list[:] = unpack(buffer)
+            object_list[:] = unpack(host, gpu)
 
 
 def all_gather_object(
@@ -59,11 +66,11 @@ def all_gather_object(
     if members := C.communicator(group, "all_gather_object"):
         _require_list(object_list, "object_list", members.size)
         packed = pack(obj)
-        buffers = list(
-            map(_blank, _agree("all_gather_object", members, None, len(packed), timeout))
-        )
-        all_gather(buffers, packed, members, timeout=timeout)
-        object_list[:] = map(unpack, buffers)
+        sizes, on_gpu = _agree("all_gather_object", members, None, [packed], timeout)
+        hosts = list(map(_blank, sizes))
+        all_gather(hosts, packed.host, members, timeout=timeout)
+        gpus = _exchange_on_gpu(members, hosts, [packed] * members.size, on_gpu, timeout)
+        object_list[:] = map(unpack, hosts, gpus)
 
 
 def gather_object(
@@ -83,12 +90,13 @@ def gather_object(
         elif object_gather_list:
             raise ValueError("'object_gather_list' must be given only on the root rank")
         packed = pack(obj)
-        sizes = _agree("gather_object", members, root, len(packed), timeout)
-        buffers = [_blank(size if members.me == root else 0) for size in sizes]
-        outgoing = [packed if member == root else b"" for member in range(members.size)]
-        all_to_all(buffers, outgoing, members, timeout=timeout)
+        sizes, on_gpu = _agree("gather_object", members, root, [packed], timeout)
+        hosts = [_blank(size if members.me == root else 0) for size in sizes]
+        outgoing = [packed if member == root else _NOTHING for member in range(members.size)]
+        all_to_all(hosts, [item.host for item in outgoing], members, timeout=timeout)
+        gpus = _exchange_on_gpu(members, hosts, outgoing, on_gpu, timeout)
         if object_gather_list:
-            object_gather_list[:] = map(unpack, buffers)
+            object_gather_list[:] = map(unpack, hosts, gpus)
 
 
 def scatter_object_list(
@@ -106,29 +114,51 @@ def scatter_object_list(
         _require_list(scatter_object_output_list, "scatter_object_output_list")
         if not scatter_object_output_list:
             raise ValueError("'scatter_object_output_list' must have room for one object")
-        outgoing, sizes = [b""] * members.size, []
+        outgoing, sizes = [_NOTHING] * members.size, []
         if members.me == root:
             _require_list(scatter_object_input_list, "scatter_object_input_list", members.size)
             outgoing = list(map(pack, scatter_object_input_list or []))
-            sizes = [np.array(len(packed)) for packed in outgoing]
-        _agree("scatter_object_list", members, root, 0, timeout)
+            sizes = [np.array(len(packed.host)) for packed in outgoing]
+        _, on_gpu = _agree("scatter_object_list", members, root, outgoing, timeout)
         size = np.array(0)
         scatter(size, sizes, group=members, group_src=root, timeout=timeout)
-        buffers = [_blank(int(size) if member == root else 0) for member in range(members.size)]
-        all_to_all(buffers, outgoing, members, timeout=timeout)
-        scatter_object_output_list[0] = unpack(buffers[root])
+        hosts = [_blank(int(size) if member == root else 0) for member in range(members.size)]
+        all_to_all(hosts, [item.host for item in outgoing], members, timeout=timeout)
+        gpus = _exchange_on_gpu(members, hosts, outgoing, on_gpu, timeout)
+        scatter_object_output_list[0] = unpack(hosts[root], gpus[root])
 
 
 def _agree(
     call: str,
     members: C.Communicator,
     root: int | None,
-    size: int,
+    own: list[Packed],
     timeout: Timeout,
     objects: int = 1,
-) -> list[int]:
-    """Every member's size, once all are known to be in this same call."""
-    return C.gather_sizes(members, call, -1 if root is None else root, objects, size, timeout)
+) -> tuple[list[int], bool]:
+    """Once all are in this same call: each member's first size, and whether any has GPU tensors."""
+    word = 2 * len(own[0].host) + any(packed.gpu is not None for packed in own)
+    words = C.gather_sizes(members, call, -1 if root is None else root, objects, word, timeout)
+    return [word // 2 for word in words], any(word % 2 for word in words)
+
+
+def _exchange_on_gpu(
+    members: C.Communicator,
+    hosts: list[Any],
+    outgoing: list[Packed],
+    needed: bool,
+    timeout: Timeout,
+) -> list[torch.Tensor | None]:
+    """The GPU buffers that belong to `hosts`."""
+    gpus = [make_gpu_buffer(host) if needed and len(host) else None for host in hosts]
+    if needed:
+        inputs = [_or_empty(packed.gpu) for packed in outgoing]
+        all_to_all(list(map(_or_empty, gpus)), inputs, members, timeout=timeout)
+    return gpus
+
+
+def _or_empty(gpu: torch.Tensor | None) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=own_gpu()) if gpu is None else gpu.to(own_gpu())
 
 
 def _blank(size: int) -> Any:

@@ -3,6 +3,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 
+from mesh import _recovery
 from mesh._errors import MeshTimeoutError
 
 
@@ -23,6 +24,7 @@ class StartupDeadline:
         return min(0.05, 0.001 + (time.monotonic() - self._start) / 50)
 
     def check(self, missing: Iterable[int], hint: str = "") -> None:
+        _recovery.check_excuses(self._rank)
         if self.remaining() == 0:
             raise self.error(missing, hint)
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
 
+from mesh._errors import PeerDiedError
 from mesh._native import C
-from mesh._pickling import pack, unpack
+from mesh._pickling import Packed, gpu_bytes, gpu_number, make_gpu_buffer, pack, unpack
 from mesh._settings import Timeout
+from mesh._world import current_session
 
 Group = dist.ProcessGroup | None
+
+_numbers = itertools.count()
 
 Work = C.Work
 send = C.send
@@ -32,7 +38,13 @@ def send_object(
     timeout: Timeout = None,
 ) -> None:
     """Send anything that can be pickled. Tensors inside it travel as raw bytes."""
-    C.send_object(pack(obj), dst, group, tag, group_dst, timeout)
+    packed = _pack(obj)
+    if packed.gpu is None:
+        return C.send_object(packed.host, dst, group, tag, group_dst, timeout)
+    with _sending_gpu_tensors(packed, dst, group, group_dst) as earlier:
+        if earlier is not None:
+            earlier.wait(timeout)  # So that a fast producer's snapshots cannot fill its GPU.
+        C.send_object(packed.host, dst, group, tag, group_dst, timeout)
 
 
 def isend_object(
@@ -45,7 +57,11 @@ def isend_object(
     timeout: Timeout = None,
 ) -> C.Work:
     """Start sending a snapshot of the object, which may be changed at once."""
-    return C.isend_object(pack(obj), dst, group, tag, group_dst, timeout)
+    packed = _pack(obj)
+    if packed.gpu is None:
+        return C.isend_object(packed.host, dst, group, tag, group_dst, timeout)
+    with _sending_gpu_tensors(packed, dst, group, group_dst):
+        return C.isend_object(packed.host, dst, group, tag, group_dst, timeout)
 
 
 def recv_object(
@@ -58,9 +74,78 @@ def recv_object(
     return_src: bool = False,
 ) -> Any:
     """Receive an object; with return_src, the pair of the object and its sender."""
-    packed, sender = C.recv_object(src, group, tag, group_src, timeout)
-    obj = None if packed is None else unpack(packed)
+    host, sender, gpu = _take_half_received(src, group, tag, group_src) or (
+        *C.recv_object(src, group, tag, group_src, timeout),
+        None,
+    )
+    obj = None
+    if host is not None:
+        if gpu is None and gpu_bytes(host):
+            gpu = _receive_gpu_tensors(host, sender, group, tag, timeout)
+        obj = unpack(host, gpu)
     return (obj, sender) if return_src else obj
+
+
+def _pack(obj: object) -> Packed:
+    return pack(obj, next(_numbers) % (1 << 30))
+
+
+@contextmanager
+def _sending_gpu_tensors(
+    packed: Packed, dst: int | None, group: Group, group_dst: int | None
+) -> Iterator[C.Work | None]:
+    """They go on by themselves after the block. Gives the work for the object before this one."""
+    members = C.communicator(group, "send_object")
+    if members is None or (dst is None and group_dst is None):
+        yield None  # Sending the pickle will say so.
+        return
+    peer = members.ranks[members.root(dst, group_dst, "dst")]
+    unsent = current_session("send_object").unsent_gpu_tensors
+    work = C.start_attached(members, True, packed.gpu, peer, gpu_number(packed.host))
+    try:
+        earlier = unsent.get(peer)
+        yield None if earlier is None or earlier.is_completed() else earlier
+    except BaseException:
+        work._cancel()
+        raise
+    unsent[peer] = work
+
+
+def _receive_gpu_tensors(
+    host: C.Bytes, sender: int, group: Group, tag: int, timeout: Timeout
+) -> Any:
+    members = C.communicator(group, "recv_object")
+    assert members is not None
+    gpu = work = None
+    try:
+        gpu = make_gpu_buffer(host)
+        work = C.start_attached(members, False, gpu, sender, gpu_number(host))
+        work.wait(members.timeout if timeout is None else timeout)
+    except PeerDiedError:
+        raise
+    except BaseException:
+        if work is not None:
+            work._cancel()
+        # The object is still there for the next receive.
+        kept = (host, sender, gpu if work is not None and work._succeeded() else None)
+        current_session("recv_object").half_received.append((members.context, tag, kept))
+        raise
+    return gpu
+
+
+def _take_half_received(
+    src: int | None, group: Group, tag: int, group_src: int | None
+) -> tuple[C.Bytes, int, Any] | None:
+    waiting = current_session("recv_object").half_received
+    if not waiting or not (members := C.communicator(group, "recv_object")):
+        return None
+    if group_src is not None:
+        src = members.ranks[members.root(src, group_src, "src")]
+    for index, (context, its_tag, kept) in enumerate(waiting):
+        if (context, its_tag) == (members.context, tag) and src in (None, kept[1]):
+            del waiting[index]
+            return kept
+    return None
 
 
 class P2POp:

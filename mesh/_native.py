@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch.distributed
 
-from mesh import _portable
+from mesh import _gpu, _portable
 from mesh._build import BuildError, ensure_built
 from mesh._errors import MeshError
 
@@ -39,5 +39,6 @@ if TYPE_CHECKING:
     from mesh import _C as C
 else:
     C = _load()
+    _gpu.kernel_file()  # So that a launcher compiles it before any rank starts.
 
 __all__ = ["C"]

@@ -1,4 +1,7 @@
-"""Objects as one buffer: a pickle, followed by the raw bytes of the tensors and arrays in it."""
+"""Objects as a pickle, followed by the raw bytes of the tensors and arrays in it.
+
+The tensors that lie on a GPU stay there, end to end in one buffer, which travels by itself.
+"""
 
 from __future__ import annotations
 
@@ -8,38 +11,155 @@ import io
 import pickle
 import struct
 from collections import ChainMap
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 
+from mesh import _gpu, _world
+from mesh._native import C
+
+Part = torch.Tensor | memoryview | bytearray  # A tensor here is flat, and of bytes.
+
 _ALIGNMENT = 64
+_HEADER = struct.Struct("<QQII")  # Bytes of the pickle and on the GPU, parts, and the GPU's number.
+_BUFFER, _TENSOR, _GPU_TENSOR, _GPU_TENSOR_ON_HOST = range(4)
 
 
-def pack(value: object) -> bytes:
-    """A snapshot: later changes to the value do not reach it."""
-    try:
-        parts = _pickle(value, pickle.Pickler)
-    except (pickle.PicklingError, AttributeError):
-        # Slower, but it takes classes that cannot be imported, as those of a notebook.
-        parts = _pickle(value, cloudpickle.Pickler)
-    pieces: list[bytes | memoryview] = [
-        struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
-    ]
-    size = len(pieces[0])
-    for index, part in enumerate(parts):
-        padding = -size % _ALIGNMENT if index else 0
-        pieces += [bytes(padding), part]
-        size += padding + len(part)
-    return b"".join(pieces)
+class Pieces(NamedTuple):
+    pickled: bytes
+    parts: list[Part]
+
+    def load(self) -> Any:
+        return pickle.loads(self.pickled, buffers=self.parts)
 
 
-def _pickle(value: object, kind: Any) -> list[memoryview]:
+def split(value: object, by_value: bool = False) -> Pieces:
+    """The parts still share the value's memory. `by_value` includes the classes of __main__."""
+    if not by_value:
+        try:
+            return _pickle(value, pickle.Pickler)
+        except (pickle.PicklingError, AttributeError):
+            pass
+    # Slower, but it takes classes that cannot be imported, as those of a notebook.
+    return _pickle(value, cloudpickle.Pickler)
+
+
+class Layout:
+    """Where the pieces go in one buffer on the host, and in one on the GPU."""
+
+    def __init__(self, pieces: Pieces, through_host: bool = False) -> None:
+        self._pieces = pieces
+        self._table: list[int] = []  # For each part: its kind, its offset and its size.
+        self.host_bytes = _HEADER.size + 24 * len(pieces.parts) + len(pieces.pickled)
+        self.gpu_bytes = 0
+        for part in pieces.parts:
+            kind = _TENSOR if isinstance(part, torch.Tensor) else _BUFFER
+            if isinstance(part, torch.Tensor) and not part.is_cpu:
+                kind = _GPU_TENSOR_ON_HOST if through_host or not len(part) else _GPU_TENSOR
+            end = self.gpu_bytes if kind == _GPU_TENSOR else self.host_bytes
+            offset = end + -end % _ALIGNMENT
+            self._table += (kind, offset, len(part))
+            if kind == _GPU_TENSOR:
+                self.gpu_bytes = offset + len(part)
+            else:
+                self.host_bytes = offset + len(part)
+
+    def write(self, host: memoryview, number: int = 0) -> torch.Tensor | None:
+        """Fills the buffer on the host, and returns the one on the GPU."""
+        pickled, parts = self._pieces
+        _HEADER.pack_into(host, 0, len(pickled), self.gpu_bytes, len(parts), number)
+        struct.pack_into(f"<{len(self._table)}Q", host, _HEADER.size, *self._table)
+        start = _HEADER.size + 8 * len(self._table)
+        host[start : start + len(pickled)] = pickled
+        gpu = None
+        for index, part in enumerate(parts):
+            kind, offset, size = self._table[3 * index : 3 * index + 3]
+            if isinstance(part, torch.Tensor) and kind == _GPU_TENSOR:
+                if gpu is None:
+                    gpu = _bytes_on(_sending_gpu(part), self.gpu_bytes)
+                gpu[offset : offset + size].copy_(part)
+            else:
+                source = part.cpu() if isinstance(part, torch.Tensor) else part
+                C.copy_array(host[offset : offset + size], source)
+        return gpu
+
+
+class Packed(NamedTuple):
+    host: Any
+    gpu: torch.Tensor | None = None
+
+
+def pack(value: object, number: int = 0) -> Packed:
+    """A snapshot: later changes to the value do not reach it. `number` names its GPU buffer."""
+    layout = Layout(split(value))
+    host = bytearray(layout.host_bytes)
+    return Packed(host, layout.write(memoryview(host), number))
+
+
+def gpu_number(host: Any) -> int:
+    number: int = _HEADER.unpack_from(host)[3]
+    return number
+
+
+def gpu_bytes(host: Any) -> int:
+    size: int = _HEADER.unpack_from(host)[1]
+    return size
+
+
+def make_gpu_buffer(host: Any) -> torch.Tensor | None:
+    """Room for the GPU buffer that belongs to this one, if it has any."""
+    size = gpu_bytes(host)
+    return _bytes_on(_world.own_gpu(), size) if size else None
+
+
+def copy_out(host: Any, gpu: torch.Tensor | None) -> Pieces:
+    """Each part gets memory of its own, so that a small tensor does not keep the rest alive."""
+    view = memoryview(host)
+    pickle_bytes, _, count, _ = _HEADER.unpack_from(view)
+    table = struct.unpack_from(f"<{3 * count}Q", view, _HEADER.size)
+    start = _HEADER.size + 24 * count
+    parts: list[Part] = []
+    for kind, offset, size in zip(table[::3], table[1::3], table[2::3], strict=True):
+        if kind == _BUFFER:
+            parts.append(bytearray(view[offset : offset + size]))
+        elif kind == _GPU_TENSOR and gpu is not None:
+            parts.append(gpu[offset : offset + size].clone())
+        else:
+            tensor = _bytes_on("cpu", size)
+            C.copy_array(tensor, view[offset : offset + size])
+            parts.append(tensor if kind == _TENSOR else tensor.to(_world.own_gpu()))
+    return Pieces(bytes(view[start : start + pickle_bytes]), parts)
+
+
+def unpack(host: Any, gpu: torch.Tensor | None = None) -> Any:
+    return copy_out(host, gpu).load()
+
+
+def _bytes_on(device: torch.device | str, size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def _sending_gpu(tensor: torch.Tensor) -> torch.device:
+    session = _world.active_session()
+    return tensor.device if session is None or session.engine.gpu is None else _world.own_gpu()
+
+
+class _StandIn(bytearray):
+    """pickle takes only buffers out of band. This empty one brings a tensor along."""
+
+    __slots__ = ("tensor",)
+    tensor: torch.Tensor
+
+
+def _pickle(value: object, kind: Any) -> Pieces:
     buffers: list[pickle.PickleBuffer] = []
     stream = io.BytesIO()
-    pickler = _with_tensors(kind)(stream, protocol=5, buffer_callback=buffers.append)
-    pickler.dump(value)
-    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    _with_tensors(kind)(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    views = [buffer.raw() for buffer in buffers]
+    return Pieces(
+        stream.getvalue(), [v.obj.tensor if isinstance(v.obj, _StandIn) else v for v in views]
+    )
 
 
 @functools.cache
@@ -50,32 +170,17 @@ def _with_tensors(kind: Any) -> Any:
     )
 
 
-def unpack(packed: Any) -> Any:
-    view = memoryview(packed)
-    (count,) = struct.unpack_from("<Q", view)
-    offset = 8 * (count + 1)
-    parts = []
-    for index, size in enumerate(struct.unpack_from(f"<{count}Q", view, 8)):
-        offset += -offset % _ALIGNMENT if index else 0
-        parts.append(view[offset : offset + size])
-        offset += size
-    return pickle.loads(parts[0], buffers=parts[1:])
-
-
-def _raw_bytes(dense: torch.Tensor) -> Any:
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-
-
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
-    if not plain or tensor.is_quantized or tensor.__dict__:
+    plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+    if not plain or not (tensor.is_cpu or _gpu.is_gpu(tensor.device)) or tensor.__dict__:
         return tensor.__reduce_ex__(5)
     dense = tensor.detach().resolve_conj().resolve_neg()
     if not dense.is_contiguous():
         dense = dense.clone()  # Only the viewed elements travel. Channels-last stays as it is.
-    data = pickle.PickleBuffer(_raw_bytes(dense))
+    stand_in = _StandIn()
+    stand_in.tensor = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
     return _rebuild_tensor, (
-        data,
+        pickle.PickleBuffer(stand_in),
         dense.dtype,
         tuple(dense.shape),
         dense.stride(),
@@ -84,13 +189,11 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def _rebuild_tensor(
-    data: memoryview,
+    data: torch.Tensor,
     dtype: torch.dtype,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     requires_grad: bool,
 ) -> torch.Tensor:
-    # A copy, so that one small tensor does not keep the whole message alive.
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    memoryview(_raw_bytes(tensor))[:] = data
-    return tensor.requires_grad_(requires_grad)
+    tensor = torch.empty(0, dtype=dtype, device=data.device)
+    return tensor.set_(data.untyped_storage(), 0, shape, strides).requires_grad_(requires_grad)

@@ -115,6 +115,7 @@ def _own_card(store: dist.Store, world_size: int, settings: Settings) -> Card:
             "the version of mesh": source_hash(),
             "the world size": world_size,
             "MESH_AGREE": settings.agree_between_hosts,
+            "MESH_CUDA_IPC": settings.cuda_ipc,
             "MESH_TUNING": dataclasses.asdict(settings.tuning),
         },
     )

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mesh import _c10d, _gloo
+from mesh import _c10d, _gloo, _gpu, _recovery
 from mesh._deadline import StartupDeadline
 from mesh._errors import MeshError
 from mesh._native import C
@@ -44,13 +44,17 @@ class Session:
                 wiring.hosts,
                 wiring.sockets,
                 functools.partial(_gloo.connect, wiring.address),
+                str(_gpu.kernel_override or _gpu.kernel_file() or ""),
                 settings,
                 wiring.cores_per_rank < 1,
                 deadline.remaining() + 1,
             )
         self.hosts = wiring.hosts
         self.cores_per_rank = wiring.cores_per_rank
-        self.models_made: Counter[int] = Counter()  # By the context of their group.
+        self.unsent_gpu_tensors: dict[int, C.Work] = {}  # Of the latest object, by receiver.
+        self.half_received: list[
+            tuple[int, int, tuple[C.Bytes, int, Any]]
+        ] = []  # By context and tag.
         if placement.local_rank is None:
             placement = dataclasses.replace(
                 placement, local_rank=self.hosts[:rank].count(self.hosts[rank])
@@ -84,7 +88,29 @@ class Session:
 
     def peek_context(self, ranks: Sequence[int], name: object) -> int:
         """The identity of the next group of these ranks and this name."""
+        _recovery.await_clearance()
         return _hash(tuple(ranks), name, self._made[tuple(ranks), name])
+
+    def next_model(self, members: C.Communicator) -> int:
+        """How many models have been distributed over this group, with the next one."""
+        _recovery.await_clearance()
+        key = (tuple(members.ranks), ("models", members.context))
+        self._made[key] += 1
+        return self._made[key]
+
+    def counts(self) -> dict[Any, int]:
+        """Of the groups and models made so far, by their ranks and name."""
+        # Those of torch's other backends have names that are unique already.
+        return {
+            (ranks, name): count
+            for (ranks, name), count in list(self._made.items())
+            if not (isinstance(name, tuple) and name[0] == "torch")
+        }
+
+    def catch_up(self, counts: dict[Any, int]) -> None:
+        """Skips what other members made in an actor call that failed here."""
+        for key, count in counts.items():
+            self._made[key] = max(self._made[key], count)
 
     def open(self, ranks: Sequence[int], name: object, timeout: float) -> C.Communicator:
         with self._lock:
@@ -153,6 +179,7 @@ class Session:
         """Returns a warning for each kind of thing that had to be dropped."""
         C.set_world(None, None)
         self._communicators.clear()
+        self.unsent_gpu_tensors.clear()
         if self.excepthooks is not None and sys.excepthook is self.excepthooks[1]:
             sys.excepthook = self.excepthooks[0]
         return self.engine.shutdown(0 if crashed else self.settings.linger, crashed)

@@ -30,6 +30,9 @@ class Tuning:
     shared_bytes: int = 8 * KIB  # From here, collectives use mon.empty buffers in place.
     network_bytes: int = 4 * MIB  # The pieces of a collective between hosts.
     bucket_bytes: int = 128 * KIB  # On one host, smaller gradients are packed together.
+    gpu_piece_bytes: int = 16 * MIB  # Each of the four slots for GPU messages to a peer.
+    gpu_stage_bytes: int = 32 * MIB  # Each of a rank's two stage buffers on a shared GPU.
+    gpu_bucket_bytes: int = 16 * MIB  # On a GPU, smaller gradients are packed together.
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Settings:
     warn_after: float
     direct_copy: bool
     agree_between_hosts: bool
+    cuda_ipc: bool
     overlap: bool | None  # None leaves it to mesh.
     host_id: str
     address: str
@@ -54,6 +58,7 @@ def read_settings() -> Settings:
         warn_after=_seconds("MESH_WARN_AFTER", 60),
         direct_copy=_switch("MESH_DIRECT_COPY"),
         agree_between_hosts=_switch("MESH_AGREE"),
+        cuda_ipc=_switch("MESH_CUDA_IPC"),
         address=_text("MESH_ADDRESS", ""),
         overlap=_switch("MESH_OVERLAP") if _text("MESH_OVERLAP", "auto") != "auto" else None,
         host_id=_text("MESH_HOST_ID", ""),

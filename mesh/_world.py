@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from mesh import _c10d, _portable
+from mesh import _c10d, _gpu, _portable, _recovery
 from mesh._deadline import StartupDeadline
 from mesh._errors import MeshError
 from mesh._placement import Placement, own_job, read_placement
@@ -50,6 +50,7 @@ def init(
     variables. `timeout` bounds the start-up and every later wait.
     """
     global _device, _alone_on_gloo, _own_gloo_world
+    _recovery.await_clearance()
     with _lock:
         if _alone_on_gloo:
             return
@@ -65,8 +66,8 @@ def init(
             )
         placement = _choose_placement(rank, world_size)
         chosen = None if device is None else resolve_device(device, placement.local_rank)
-        if chosen is not None and chosen.type == "cuda":
-            torch.cuda.set_device(chosen)
+        if chosen is not None and _gpu.is_gpu(chosen):
+            _gpu.module().set_device(chosen)
         if not _portable.is_linux():
             if placement.world_size > 1:
                 raise _portable.refusal(f"a world of {placement.world_size} ranks")
@@ -79,11 +80,13 @@ def init(
             store = _c10d.default_store()
         session = _start(placement, store, seconds, None if timeout is None else seconds)
         _device = chosen
-        if dist.is_initialized():
-            session.adopted_group = dist.group.WORLD
-            return
+        session.adopted_group = dist.group.WORLD if dist.is_initialized() else None
         hook = sys.excepthook
         try:
+            if chosen is not None and _gpu.is_gpu(chosen):
+                session.engine.use_gpu(chosen.index)
+            if dist.is_initialized():
+                return
             dist.init_process_group(
                 BACKEND,
                 store=session.store,
@@ -166,6 +169,19 @@ def get_device() -> torch.device:
     return _device or _default_device(get_local_rank())
 
 
+def own_gpu() -> torch.device:
+    """Where GPU tensors that come inside objects are put. The CPU, if there is no GPU."""
+    if _session is not None and _session.engine.gpu is not None:
+        return _gpu.device(_session.engine.gpu)
+    if _gpu.count() and _gpu.module().is_initialized() and _gpu.module().current_device():
+        return _gpu.device(_gpu.module().current_device())
+    return _default_device(get_local_rank())
+
+
+def active_session() -> Session | None:
+    return _session
+
+
 def resolve_device(device: torch.device | str | int, local_rank: int | None = None) -> torch.device:
     if isinstance(device, (list, tuple)):
         raise ValueError(
@@ -177,13 +193,13 @@ def resolve_device(device: torch.device | str | int, local_rank: int | None = No
     if device == "auto":
         return _device or _default_device(local_rank)
     try:
-        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        chosen = _gpu.device(device) if isinstance(device, int) else torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"'device' is no device: {error}") from None
-    if chosen.type != "cuda":
+    if not _gpu.is_gpu(chosen):
         return chosen
-    if (chosen.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device={device!r}, but torch sees {torch.cuda.device_count()} GPU(s)")
+    if (chosen.index or 0) >= _gpu.count():
+        raise ValueError(f"device={device!r}, but torch sees {_gpu.count()} GPU(s)")
     return _default_device(local_rank) if chosen.index is None else chosen
 
 
@@ -227,6 +243,7 @@ def _start(
 ) -> Session:
     global _session
     settings = read_settings()
+    _recovery.await_clearance()
     from mesh._session import Session  # This loads the extension, and may first compile it.
 
     if startup is None:
@@ -235,6 +252,7 @@ def _start(
     _session = Session(
         placement, store or open_store(placement, deadline), settings, timeout, deadline
     )
+    _recovery.on_start(_session)
     # Registered last, so that it runs before the exit handlers of torch.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
@@ -327,8 +345,8 @@ def _launcher_local_rank(rank: int) -> int | None:
 
 
 def _default_device(local_rank: int) -> torch.device:
-    gpus = torch.cuda.device_count()
-    return torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
+    gpus = _gpu.count()
+    return _gpu.device(local_rank % gpus) if gpus else torch.device("cpu")
 
 
 def _reset_lock_in_child() -> None:

@@ -3,6 +3,7 @@ import textwrap
 
 import hypothesis
 import pytest
+from support import gpu
 from support.ranks import NO_DIRECT_COPY, TINY, Pool, Ranks, start_server
 
 hypothesis.settings.register_profile(
@@ -17,6 +18,7 @@ hypothesis.settings.load_profile("mesh")
 
 def pytest_sessionstart():
     importlib.import_module("mesh._native")  # Compiles, outside any test's time limit.
+    gpu.build()
     start_server()
 
 
@@ -57,6 +59,14 @@ def trainers(request, ranks):
         return ranks(size, TINY | {"MESH_OVERLAP": str(int(request.param == "overlapped"))})
 
     return start
+
+
+@pytest.fixture(params=["shared", "distinct", "hosts"])
+def on_gpus(request, ranks):
+    """As `ranks`, once for each route between GPUs, with small thresholds by default."""
+    return lambda size, env=None, **options: ranks(
+        size, TINY | (env or {}), gpus=request.param, **options
+    )
 
 
 @pytest.fixture(scope="module")

@@ -62,7 +62,8 @@ Communicator::Communicator(std::shared_ptr<Engine> engine, Group group, Duration
       group_(std::make_shared<const Group>(std::move(group))),
       members_(engine_->world_size(), -1),
       timeout_(timeout),
-      board_(*group_, local_part(*group_, *engine_), engine_->host(), messenger_) {
+      board_(*group_, local_part(*group_, *engine_), engine_->host(), messenger_),
+      gpu_group_(*group_, *engine_, board_, spanning_) {
   if (board_.size() != group_->size()) spanning_.emplace(*group_, *engine_, board_);
   for (int member = 0; member < group_->size(); ++member)
     members_.at(group_->ranks[member]) = member;
@@ -74,7 +75,8 @@ void Communicator::announce_change() {
 }
 
 void Communicator::run(Caller& caller, Procedure& procedure) {
-  require_open();
+  admit(caller);
+  if (procedure.gpu() != kOnHost) engine_->gpu().use(procedure.gpu());
   std::unique_lock lock(mutex_);
   if (runner_ != std::thread::id() || !line_.empty())
     await_turn(caller, lock, procedure.signature());
@@ -90,9 +92,10 @@ void Steps::run(const Collective& call) {
   try {
     board.begin(caller_, call.signature);
     auto& spanning = communicator_.spanning_;
+    if (call.signature.on_gpu) return communicator_.gpu_group_.run(caller_, call);
     spanning ? spanning->run(caller_, call) : run_on_board(board, call);
   } catch (const Error& error) {
-    if (error.failure != Failure::mismatch) caller_.release(), board.abandon();
+    if (!error.unanimous) caller_.release(), board.abandon();
     throw;
   } catch (...) {
     caller_.release(), board.abandon();
@@ -102,7 +105,7 @@ void Steps::run(const Collective& call) {
 
 void Communicator::execute(Caller& caller, Procedure& procedure) {
   const Signature signature = procedure.signature();
-  const uint64_t bytes = signature.count * size_of(signature.dtype);
+  const uint64_t bytes = signature.bytes();
   const uint64_t name = signature.purpose == Purpose::none
                             ? uint64_t(signature.kind)
                             : RankStatus::kFirstPurpose + uint64_t(signature.purpose);
@@ -112,8 +115,7 @@ void Communicator::execute(Caller& caller, Procedure& procedure) {
   try {
     procedure.perform(steps);
   } catch (const Error& error) {
-    // After a mismatch all members stop at the same point.
-    if (error.failure != Failure::mismatch) give_up(signature, &error);
+    if (!error.unanimous) give_up(signature, &error);
     throw;
   } catch (...) {
     give_up(signature, nullptr);
@@ -122,13 +124,7 @@ void Communicator::execute(Caller& caller, Procedure& procedure) {
 }
 
 void Communicator::give_up(const Signature& call, const Error* error) {
-  Departure departure{Departure::interrupted, -1};
-  if (error) {
-    departure = {error->failure == Failure::peer_died ? Departure::lost_peer
-                 : error->failure == Failure::timeout ? Departure::timed_out
-                                                      : Departure::failed,
-                 error->rank};
-  }
+  const Departure departure = error ? departure_for(*error) : Departure{Departure::interrupted, -1};
   {
     const std::lock_guard lock(mutex_);
     if (out_of_step_) return;
@@ -141,10 +137,12 @@ void Communicator::give_up(const Signature& call, const Error* error) {
         departure.culprit);
   }
   messenger_.give_up(*group_, departure);
+  if (error) messenger_.pass_on(*error);
 }
 
 void Communicator::require_in_step() const {
   if (const char* why = stopped_.load(std::memory_order_relaxed)) fail(Failure::other, why);
+  gpu_group_.require_intact();
   if (out_of_step_) throw *out_of_step_;
 }
 
@@ -223,10 +221,14 @@ void Communicator::await_turn(Caller& caller, std::unique_lock<std::mutex>& lock
 }
 
 std::shared_ptr<Work> Communicator::start(Caller& caller, std::unique_ptr<Procedure> procedure) {
-  require_open();
+  admit(caller);
   const auto job = std::make_shared<Job>(*this, std::move(procedure), caller.timeout());
   std::unique_lock lock(mutex_);
   require_in_step();
+  if (line_.size() >= kMostPending) {
+    fail(Failure::other, "this group has ", kMostPending,
+         " asynchronous collectives under way, which is the limit. Wait for some of them first");
+  }
   if (!worker_.joinable())
     worker_ = start_thread("mesh-group", [self = shared_from_this()] { self->work(); });
   line_.push_back(job);
@@ -307,13 +309,40 @@ void Communicator::work() {
   }
 }
 
-void Communicator::finish_pending(Caller& caller) {
+bool Communicator::await_jobs(Caller& caller) {
   std::unique_lock lock(mutex_);
   // Called by a signal handler that interrupted a collective, which cannot go on until we return.
-  if (runner_ == std::this_thread::get_id()) return;
-  sleep_until(caller, lock, [&] {
+  if (runner_ == std::this_thread::get_id()) return false;
+  return sleep_until(caller, lock, [&] {
     return !running_job_ && std::ranges::count(line_, nullptr) == std::ssize(line_);
   });
+}
+
+void Communicator::finish_pending(Caller& caller) {
+  if (await_jobs(caller)) gpu_group_.finish(caller);
+}
+
+bool Communicator::wind_down(Caller& caller) {
+  if (!await_jobs(caller)) {
+    const Error error(Failure::other, "the endpoint that started it failed");
+    give_up({Kind::barrier}, &error);
+    Caller patient;
+    await_jobs(patient);
+  }
+  const std::lock_guard lock(mutex_);
+  return out_of_step_.has_value();
+}
+
+void Communicator::renew() {
+  std::unique_lock lock(mutex_);
+  Caller patient;
+  sleep_until(patient, lock, [&] { return runner_ == std::thread::id(); });
+  const Turn turn(*this, lock, false);
+  gpu_group_.reset();
+  board_.reset();
+  const std::lock_guard inner(mutex_);
+  out_of_step_.reset();
+  ++renewals_;
 }
 
 size_t Communicator::stop(const char* why) {
@@ -327,7 +356,7 @@ size_t Communicator::stop(const char* why) {
   announce_change();
   const size_t dropped = running_job_ + queued.size();
   const bool own_turn = runner_ == std::this_thread::get_id();
-  if (runner_ != std::thread::id()) {
+  if (runner_ != std::thread::id() || gpu_group_.is_busy()) {
     // This ends the running collective at its next look around.
     lock.unlock();
     messenger_.give_up(*group_, {Departure::closed, -1});
@@ -340,6 +369,7 @@ size_t Communicator::stop(const char* why) {
   for (const auto& job : queued) job->settle();
   end_thread(worker);
   if (spanning_ && !own_turn) spanning_->disconnect();
+  if (!own_turn) gpu_group_.reset();
   return dropped;
 }
 

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "comm/engine.h"
+#include "comm/gpu_group.h"
 #include "comm/spanning.h"
 #include "shm/board.h"
 
@@ -29,6 +30,8 @@ class Procedure : public Attachment {
   // What errors call it before it has begun.
   virtual Signature signature() const = 0;
   virtual void perform(Steps& steps) = 0;
+  // The ordinal of the GPU that its data is on, or kOnHost.
+  virtual int gpu() const { return kOnHost; }
 };
 
 class SingleCall final : public Procedure {
@@ -60,26 +63,33 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   }
 
   void run(Caller& caller, Request& request, Request* second = nullptr) {
-    require_open();
+    admit(caller);
     messenger_.run(caller, request, second);
   }
   void start(Caller& caller, const std::shared_ptr<Request>& request) {
-    require_open();
+    admit(caller);
     messenger_.start(caller, request, group_);
   }
   int probe(Caller& caller, int source, int tag) {
-    require_open();
+    admit(caller);
     return messenger_.probe(caller, *group_, source, tag);
   }
 
   void run(Caller& caller, Procedure& procedure);
   std::shared_ptr<Work> start(Caller& caller, std::unique_ptr<Procedure> procedure);
 
-  void require_open() const {
+  // Every call starts with this.
+  void admit(Caller& caller) const {
     messenger_.require_own_process();
     Monitor::note_user_thread();
     if (const char* why = stopped_.load(std::memory_order_acquire)) fail(Failure::other, why);
+    engine_->await_release(caller);
   }
+  // Throws if the GPU's part of an earlier collective was cut short.
+  void require_gpu_results() const { gpu_group_.require_intact(); }
+  // How often the group has been put back in step.
+  uint64_t renewals() const { return renewals_.load(); }
+  const char* gpu_route() const { return gpu_group_.route_name(); }
 
  private:
   friend class Engine;
@@ -90,6 +100,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // For the engine's use in closing. stop() returns how many asynchronous calls it cut short.
   void finish_pending(Caller& caller);
   size_t stop(const char* why);
+  // For the engine's use after an actor call has failed. wind_down() ends the asynchronous calls,
+  // and returns whether the group is out of step.
+  bool wind_down(Caller& caller);
+  void renew();
   std::shared_ptr<void> shared_memory() const { return board_.memory(); }
 
   void execute(Caller& caller, Procedure& procedure);
@@ -97,6 +111,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void require_in_step() const;
 
   void await_turn(Caller& caller, std::unique_lock<std::mutex>& lock, const Signature& call);
+  bool await_jobs(Caller& caller);
   void await_job(Caller& caller, Job& job);
   template <class Ready>
   bool sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, Ready ready,
@@ -115,6 +130,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::atomic<Duration> timeout_;
   Board board_;
   std::optional<Spanning> spanning_;
+  GpuGroup gpu_group_;
+  std::atomic<uint64_t> renewals_{0};
   std::atomic<const char*> stopped_{nullptr};
 
   mutable std::mutex mutex_;

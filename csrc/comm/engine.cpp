@@ -23,6 +23,8 @@ void linger_then(Linger linger, TearDown tear_down) {
 std::map<int, Descriptor> take_local_sockets(int rank, const std::vector<int>& hosts,
                                              std::map<int, Descriptor>& sockets) {
   std::map<int, Descriptor> local;
+  if (const size_t count = std::ranges::count(hosts, hosts[rank]); count > kMostLocalRanks)
+    fail(Failure::other, "this host has ", count, " ranks, but mesh's limit is ", kMostLocalRanks);
   for (int peer = 0; peer < std::ssize(hosts); ++peer) {
     if (peer != rank && hosts[peer] == hosts[rank]) local.insert(sockets.extract(peer));
   }
@@ -36,7 +38,9 @@ Engine::Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller
       rank_(rank),
       hosts_(std::move(wiring.hosts)),
       host_(shared_heap(), take_local_sockets(rank, hosts_, wiring.sockets), settings, caller),
-      doorbell_(host_.doorbell()) {
+      doorbell_(host_.doorbell()),
+      gpu_(std::make_shared<GpuTransport>(rank, host_, settings, std::move(wiring.gpu_kernel),
+                                          std::move(wiring.fold_in_torch))) {
   Peers peers(hosts_.size());
   RankStatus& status = host_.status();
   status.job = wiring.job;
@@ -53,8 +57,8 @@ Engine::Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller
     peers.at(peer) = links.back();
   }
   if (!links.empty()) pump_ = std::make_unique<LinkPump>(std::move(links));
-  messenger_ =
-      std::make_shared<Messenger>(rank, std::move(peers), doorbell_, std::move(statuses), settings);
+  messenger_ = std::make_shared<Messenger>(rank, std::move(peers), doorbell_, std::move(statuses),
+                                           settings, gpu_);
 }
 
 std::shared_ptr<Communicator> Engine::open(uint64_t context, std::vector<int> ranks,
@@ -85,7 +89,46 @@ void Engine::close(Communicator& communicator, Caller& caller) {
       [&] {
         communicator.stop("this group has been destroyed");
         messenger_->leave(communicator.group(), communicator.shared_memory());
+        gpu_->free_retired();
       });
+}
+
+void Engine::hold(bool held) {
+  held_.store(held, std::memory_order_release);
+  doorbell_->ring();
+}
+
+void Engine::wait_while_held(Caller& caller) {
+  const auto released = [&] { return !held_.load(std::memory_order_acquire); };
+  if (messenger_->wait(caller, released, [] {}, [] { return Awaiting{}; })) return;
+  fail(Failure::timeout, "rank ", rank_, " timed out after ", to_seconds(caller.timeout()),
+       " s, waiting for the other ranks to leave an earlier actor call, which failed here");
+}
+
+std::map<uint64_t, std::shared_ptr<Communicator>> Engine::open_groups() {
+  const std::lock_guard lock(mutex_);
+  return communicators_;
+}
+
+std::vector<Group> Engine::wind_down(uint16_t call, const std::set<int>& participants,
+                                     Caller& caller) {
+  caller.release();
+  messenger_->cancel_call(call);
+  std::vector<Group> out_of_step;
+  for (const auto& [context, communicator] : open_groups()) {
+    const Group& group = communicator->group();
+    const auto takes_part = [&](int rank) { return participants.contains(rank); };
+    if (std::ranges::all_of(group.ranks, takes_part) && communicator->wind_down(caller))
+      out_of_step.push_back({context, group.ranks, group.me});
+  }
+  return out_of_step;
+}
+
+void Engine::recover(uint16_t call, const std::vector<uint64_t>& contexts) {
+  for (const auto& [context, communicator] : open_groups()) {
+    if (std::ranges::count(contexts, context) != 0) communicator->renew();
+  }
+  messenger_->forget_call(call, contexts);
 }
 
 std::vector<std::string> Engine::shutdown(Caller& caller, Fate fate) {
@@ -93,6 +136,7 @@ std::vector<std::string> Engine::shutdown(Caller& caller, Fate fate) {
   caller.release();
   std::unique_lock lock(mutex_);
   shut_down_ = true;
+  hold(false);
   const auto communicators = std::exchange(communicators_, {});
   lock.unlock();
 
@@ -109,6 +153,7 @@ std::vector<std::string> Engine::shutdown(Caller& caller, Fate fate) {
           dropped += entry.second->stop("mesh has been shut down");
         warnings = messenger_->close(fate);
         pump_.reset();
+        gpu_->close();
       });
   if (dropped != 0)
     warnings.push_back(concat("rank ", rank_, " dropped ", dropped,

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "comm/gpu_transport.h"
 #include "core/messenger.h"
 #include "net/bridge.h"
 #include "net/link.h"
@@ -20,7 +21,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
     std::vector<int> hosts;             // A number for each rank's host.
     std::map<int, Descriptor> sockets;  // To each other rank: a Unix one on this host, else TCP.
     BridgeFactory make_bridge;
-    uint64_t job = 0;  // Tells jobs apart in `mesh status`.
+    GpuFold fold_in_torch{};
+    std::string gpu_kernel{};  // The file of the fused reduce kernel, if there is one.
+    uint64_t job = 0;          // Tells jobs apart in `mesh status`.
   };
 
   Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller);
@@ -34,20 +37,36 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // dropped.
   std::vector<std::string> shutdown(Caller& caller, Fate fate);
 
+  // After an actor call has failed on this rank. While the engine is held, new calls wait.
+  void hold(bool held);
+  void await_release(Caller& caller) {
+    if (held_.load(std::memory_order_acquire)) wait_while_held(caller);
+  }
+  // Ends what the call left pending among `participants`. Returns the groups that are out of step.
+  std::vector<Group> wind_down(uint16_t call, const std::set<int>& participants, Caller& caller);
+  // Once all participants have wound down: drops the call's messages, and renews these groups.
+  void recover(uint16_t call, const std::vector<uint64_t>& contexts);
+
   int rank() const { return rank_; }
   int world_size() const { return static_cast<int>(hosts_.size()); }
   int host_of(int rank) const { return hosts_[rank]; }
   const std::shared_ptr<Doorbell>& doorbell() const { return doorbell_; }
   const Host& host() const { return host_; }
+  GpuTransport& gpu() const { return *gpu_; }
   Messenger& messenger() const { return *messenger_; }
 
   const BridgeFactory make_bridge;
 
  private:
+  void wait_while_held(Caller& caller);
+  std::map<uint64_t, std::shared_ptr<Communicator>> open_groups();
+
   const int rank_;
   const std::vector<int> hosts_;
   Host host_;
   const std::shared_ptr<Doorbell> doorbell_;
+  const std::shared_ptr<GpuTransport> gpu_;
+  std::atomic<bool> held_{false};
   std::unique_ptr<LinkPump> pump_;
   std::shared_ptr<Messenger> messenger_;
   std::mutex mutex_;

@@ -40,7 +40,8 @@ void Spanning::run(Caller& caller, const Collective& call) {
   caller.release();
   const YieldingScope yielding(caller);
   const Kind kind = call.signature.kind;
-  if (messenger_.settings().agree_between_hosts || kind == Kind::barrier) agree();
+  if (messenger_.settings().agree_between_hosts || kind == Kind::barrier)
+    require_agreement(gather(caller, call, call.signature), group_);
   used_bridge_ = false;
   switch (kind) {
     case Kind::barrier: break;
@@ -60,7 +61,9 @@ void Spanning::run(Caller& caller, const Collective& call) {
   swap_with_leaders(blocks[leaders_.me], blocks);
 }
 
-void Spanning::agree() {
+std::vector<Signature> Spanning::gather(Caller& caller, const Collective& call, Signature own) {
+  caller_ = &caller;
+  call_ = &call;
   std::vector<Signature> by_host(group_.size());
   std::vector<Block> host_blocks;
   const Block all = std::as_writable_bytes(std::span(by_host));
@@ -69,11 +72,10 @@ void Spanning::agree() {
     host_blocks.push_back(all.subspan(offset, members.size() * sizeof(Signature)));
     offset += host_blocks.back().size();
   }
-  Signature own = call_->signature;
   std::vector<Block> parts;
   for (int i = 0; i < board_.size(); ++i)
     parts.push_back(host_blocks[leaders_.me].subspan(i * sizeof own, sizeof own));
-  collect_at_leader(std::as_writable_bytes(std::span(&own, 1)), parts);
+  collect_at_leader(bytes_of(own), parts);
   if (leads()) swap_with_leaders(host_blocks[leaders_.me], host_blocks);
   broadcast_locally(0, all, all);
 
@@ -82,7 +84,7 @@ void Spanning::agree() {
   for (const std::vector<int>& members : hosts_) {
     for (const int member : members) by_member[member] = *next++;
   }
-  require_agreement(by_member, group_);
+  return by_member;
 }
 
 void Spanning::as_messages() {
@@ -165,7 +167,7 @@ void Spanning::swap_with_leaders(Block own, std::span<const Block> by_host) {
 std::vector<std::string> Spanning::introduce(std::string own) {
   std::vector<uint32_t> sizes(host_count(), own.size());
   std::vector<Block> blocks;
-  for (uint32_t& size : sizes) blocks.push_back(std::as_writable_bytes(std::span(&size, 1)));
+  for (uint32_t& size : sizes) blocks.push_back(bytes_of(size));
   swap_with_leaders(blocks[leaders_.me], blocks);
   std::vector<std::string> texts(host_count(), own);
   for (int host = 0; host < host_count(); ++host) {

@@ -16,6 +16,8 @@ class Spanning {
   Spanning(const Group& group, Engine& engine, Board& board);
 
   void run(Caller& caller, const Collective& call);
+  // Every member's `own`, as a step of `call`. It crosses the links only.
+  std::vector<Signature> gather(Caller& caller, const Collective& call, Signature own);
   void disconnect() { bridge_.reset(); }
 
  private:
@@ -23,7 +25,6 @@ class Spanning {
   int host_count() const { return static_cast<int>(hosts_.size()); }
   const std::vector<int>& neighbours() const { return hosts_[leaders_.me]; }
 
-  void agree();
   void as_messages();
   void broadcast();
   void all_reduce();

@@ -8,8 +8,6 @@
 namespace mesh {
 namespace {
 
-size_t bytes_of(const Signature& signature) { return signature.count * size_of(signature.dtype); }
-
 // One piece of each member's block, laid out by host.
 struct Pieces {
   Pieces(std::span<const Block> blocks, const std::vector<std::vector<int>>& hosts, size_t offset,
@@ -125,7 +123,7 @@ Block Spanning::reduce_between_hosts(size_t bytes, Block outgoing, Block incomin
 
 void Spanning::reduce_scatter() {
   const size_t step = round_up(divide_up(board_.tuning().network_bytes, group_.size()), kCacheLine);
-  for (size_t offset = 0; offset < bytes_of(call_->signature); offset += step) {
+  for (size_t offset = 0; offset < call_->signature.bytes(); offset += step) {
     const Pieces pieces(call_->inputs, hosts_, offset, step);
     const int64_t own_bytes = pieces.host_bytes[leaders_.me];
     const auto [outgoing, incoming] = buffers(pieces.total, own_bytes * host_count());
@@ -147,7 +145,7 @@ void Spanning::reduce_scatter() {
 
 void Spanning::all_gather() {
   const size_t step = round_up(divide_up(board_.tuning().network_bytes, group_.size()), kCacheLine);
-  for (size_t offset = 0; offset < bytes_of(call_->signature); offset += step) {
+  for (size_t offset = 0; offset < call_->signature.bytes(); offset += step) {
     const Pieces pieces(call_->outputs, hosts_, offset, step);
     const int64_t own_bytes = pieces.host_bytes[leaders_.me];
     const auto [outgoing, incoming] = buffers(own_bytes * host_count(), pieces.total);

@@ -49,6 +49,7 @@ class Caller {
   Duration nap(Instant now) const { return std::min(next_tick_, deadline_) - now; }
 
   bool yields = false;
+  bool polls = false;  // It waits for a GPU, which rings no doorbell.
 
  private:
   Duration timeout_;

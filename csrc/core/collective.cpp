@@ -26,7 +26,7 @@ size_t largest(std::span<const Block> blocks) {
 
 bool same_call(const Signature& a, const Signature& b) {
   return a.kind == b.kind && a.purpose == b.purpose && a.dtype == b.dtype &&
-         a.reduction == b.reduction && a.root == b.root &&
+         a.reduction == b.reduction && a.root == b.root && a.on_gpu == b.on_gpu &&
          (a.kind == Kind::all_to_all || (a.count == b.count && a.digest == b.digest));
 }
 
@@ -65,10 +65,10 @@ bool same_call(const Signature& a, const Signature& b) {
          "\nEach backward() must reach the same distributed models on every rank. If ranks run "
          "different numbers of steps, put the loop inside `with mesh.join(model, optimizer):`");
   }
-  fail(
-      Failure::mismatch, text,
-      "\nAll must call the same collective with the same dtype, count, root and reduction. No data "
-      "was changed");
+  fail(Failure::mismatch, text,
+       "\nAll must call the same collective with the same dtype, count, root, reduction and kind "
+       "of device. No data "
+       "was changed");
 }
 
 }  // namespace
@@ -166,6 +166,7 @@ std::string describe(const Signature& signature, const Group& group) {
                           purpose == Purpose::gather_object;
     arguments.push_back(concat(collects ? "dst=" : "src=", group.ranks[signature.root]));
   }
+  if (signature.on_gpu) arguments.push_back("on a GPU");
   std::string text =
       concat(purpose == Purpose::none ? name_of(signature.kind) : name_of(purpose), "(");
   for (size_t i = 0; i < arguments.size(); ++i) text += (i ? ", " : "") + arguments[i];

@@ -3,6 +3,7 @@
 #include <span>
 #include <string>
 
+#include "core/gpu.h"
 #include "core/group.h"
 #include "core/memory.h"
 #include "core/reduce.h"
@@ -44,11 +45,14 @@ struct Signature {
   Reduction reduction = Reduction::none;
   uint8_t flags = 0;  // How this member moves its data; free to differ.
   Purpose purpose : 8 = Purpose::none;
-  int32_t root : 24 = -1;  // An index into the group.
+  bool on_gpu : 1 = false;
+  int32_t root : 23 = -1;  // An index into the group.
   uint64_t count = 0;      // Elements in the largest block.
   // A hash of the block sizes where those differ. For all_to_all, hashes of what this member sends
   // less those of what it expects, so that the digests of all members sum to zero.
   uint64_t digest = 0;
+
+  size_t bytes() const { return count * size_of(dtype); }
 };
 
 // One member's call. Blocks are contiguous; where there is one per member, they are in group order.
@@ -68,6 +72,9 @@ struct Collective {
   std::span<const Block> outputs{};
   ReduceKernel kernel = nullptr;
   int divisor = 0;  // What avg divides by, if not by the number of members.
+
+  GpuStream stream = nullptr;  // For a call on the GPU.
+  bool in_one_buffer = false;  // The members' blocks are its equal parts.
 
   int divisor_for(int members) const { return divisor != 0 ? divisor : members; }
 };

@@ -18,6 +18,8 @@ class Error : public std::runtime_error {
 
   Failure failure;
   int rank;  // The global rank at fault, or -1.
+  // All members of a collective throw this at the same point, so their group stays in step.
+  bool unanimous = failure == Failure::mismatch;
 };
 
 template <class... Parts>

@@ -15,12 +15,16 @@ enum class FrameKind : uint8_t {
   message,   // A message and its first bytes; `more` frames follow at once with the rest.
   more,      // Further bytes of the latest `message`.
   offer,     // A message whose bytes stay with the sender for now.
-  request,   // To the sender: stream the bytes of an offer.
+  request,   // To the sender: stream the bytes of an offer; with tag 1, from GPU to GPU.
   data,      // Streamed bytes of an offer.
   help,      // To the sender: copy chunks of an offer straight into my buffer.
   done,      // To the sender: I no longer need the offer's buffer or ticket.
   withdraw,  // The sender takes an offer back.
   leave,     // The sender takes no further part in a group.
+  blame,     // A call of the sender's has failed because the rank `tag` is gone.
+  piece,     // `tag` further bytes of an offer are coming through the pipe between our GPUs.
+  pipe,      // From one end of that pipe to the other.
+  broken,    // That pipe has failed, for the reason in the payload.
   // Only on a link, where shared memory cannot tell these.
   throttle,
   goodbye,
@@ -29,6 +33,7 @@ enum class FrameKind : uint8_t {
 struct FrameHeader {
   FrameKind kind;
   DType dtype = DType::uint8;
+  uint16_t call = 0;  // The actor call during which a message was sent.
   int32_t tag = 0;
   uint64_t context = 0;  // The group.
   uint64_t count = 0;    // Elements in a message or offer; in replies and data, the offer's id.
@@ -47,6 +52,10 @@ struct Location {
 struct Offer {
   static constexpr uint64_t kNoTicket = ~uint64_t{0};
 
+  static constexpr uint64_t kOnGpu = kNoTicket - 1;  // Then `source` has the address of the pipe.
+
+  bool has_ticket() const { return ticket < kOnGpu; }
+
   uint64_t id;
   uint64_t ticket;  // With one, the receiver copies from `source` by itself.
   Location source;
@@ -59,6 +68,13 @@ struct Departure {
   Cause cause;
   int32_t culprit;  // The global rank that died, for lost_peer.
 };
+
+inline Departure departure_for(const Error& error) {
+  return {error.failure == Failure::peer_died ? Departure::lost_peer
+          : error.failure == Failure::timeout ? Departure::timed_out
+                                              : Departure::failed,
+          error.rank};
+}
 
 // The shared state of one direct copy. The receiver claims chunks from the front and the sender
 // from the back. The sender reuses a ticket only after the receiver's `done`.

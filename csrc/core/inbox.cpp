@@ -24,13 +24,6 @@ Error mismatch(const Request& request, int source, const FrameHeader& header) {
                source);
 }
 
-Error lost_message(const Request& request, int source) {
-  return Error(Failure::peer_died,
-               concat(request.describe(), " failed: rank ", source,
-                      " left or died half-way through sending its message"),
-               source);
-}
-
 void check_envelope(const FrameHeader& header) {
   constexpr uint64_t kMostElements = uint64_t{1} << 48;
   if (!is_valid(header.dtype) || header.count > kMostElements) {
@@ -41,11 +34,12 @@ void check_envelope(const FrameHeader& header) {
 }  // namespace
 
 Inbox::Inbox(const Peers& peers, std::span<std::unique_ptr<Outbox>> outboxes,
-             const Settings& settings, Completions& completions)
+             const Settings& settings, Completions& completions, GpuAccess& gpu)
     : peers_(peers),
       outboxes_(outboxes),
       settings_(settings),
       completions_(completions),
+      gpu_(gpu),
       sources_(peers.size()) {}
 
 void Inbox::receive(Request& request) {
@@ -66,13 +60,20 @@ void Inbox::put_back(Request& receive) {
   if (is_object) header.count = receive.object.size();
   const ArrivalPtr arrival = make_arrival(receive.source, header);
   arrival->order = next_front_order_--;
+  arrival->storage = std::move(receive.object);
+  keep_whole(arrival, receive);
+}
+
+// Files a copy of the message that lies in the buffer of `holder`.
+void Inbox::keep_whole(const ArrivalPtr& arrival, const Request& holder) {
   arrival->stage = Arrival::Stage::complete;
   arrival->received = arrival->bytes;
-  arrival->storage = std::move(receive.object);
-  arrival->target = is_object ? arrival->storage.block() : receive.data;
+  arrival->target = holder.dtype == DType::object ? arrival->storage.block() : holder.data;
+  arrival->on_gpu = holder.side.has_value();
+  arrival->stream = holder.side.value_or(nullptr);
   buffer(*arrival);
   unexpected_.emplace(arrival->key(), arrival);
-  if (Request* next = take_posted(arrival->source, header)) bind(arrival, *next);
+  if (Request* next = take_posted(arrival->source, arrival->header)) bind(arrival, *next);
 }
 
 void Inbox::match(Request& request) {
@@ -85,7 +86,7 @@ void Inbox::match(Request& request) {
     posted_.insert(std::ranges::upper_bound(posted_, request.order, {}, &Request::order), &request);
   } else if (arrival->stage == Arrival::Stage::dropped) {
     unexpected_.erase(arrival->key());
-    completions_.fail(request, lost_message(request, arrival->source));
+    fail_lost(request, *arrival);
   } else if (agrees(request, arrival->header)) {
     bind(arrival, request);
   } else {
@@ -134,6 +135,7 @@ void Inbox::on_frame(int source, const Frame& frame) {
     case FrameKind::more: return on_data(source, kEagerId, frame);
     case FrameKind::offer: return on_offer(source, frame);
     case FrameKind::data: return on_data(source, frame.header.count, frame);
+    case FrameKind::piece: return on_piece(source, frame.header);
     case FrameKind::withdraw: {
       const auto& incomplete = sources_[source].incomplete;
       const auto found = incomplete.find(frame.header.count);
@@ -145,7 +147,9 @@ void Inbox::on_frame(int source, const Frame& frame) {
 }
 
 void Inbox::deliver_own(const Request& send) {
-  on_message(send.peer, send.header(FrameKind::message), send.data.data(), send.data.size());
+  const FrameHeader header = send.header(FrameKind::message);
+  if (send.side) return keep_whole(make_arrival(send.peer, header), send);
+  on_message(send.peer, header, send.data.data(), send.data.size());
 }
 
 Inbox::ArrivalPtr Inbox::make_arrival(int source, const FrameHeader& header) {
@@ -165,7 +169,7 @@ void Inbox::on_message(int source, const FrameHeader& header, const std::byte* p
   // Before anything changes, since it may throw.
   Bytes storage(header.dtype == DType::object ? total : 0);
   Request* request = take_posted(source, header);
-  if (request && whole && header.dtype != DType::object) {
+  if (request && whole && header.dtype != DType::object && !request->side) {
     copy_bytes(request->data.data(), payload, bytes);
     request->source = source;
     return completions_.finish(*request);
@@ -173,9 +177,8 @@ void Inbox::on_message(int source, const FrameHeader& header, const std::byte* p
   const ArrivalPtr arrival = make_arrival(source, header);
   arrival->storage = std::move(storage);
   arrival->target = arrival->storage.block();
-  if (request) {
-    bind(arrival, *request);
-  } else {
+  if (request) bind(arrival, *request);
+  if (!arrival->receive) {
     buffer(*arrival);
     unexpected_.emplace(arrival->key(), arrival);
   }
@@ -192,7 +195,8 @@ void Inbox::on_offer(int source, const Frame& frame) {
   std::memcpy(&arrival->offer, frame.payload, sizeof(Offer));
   const bool bad_ticket =
       arrival->direct() && (arrival->offer.ticket >= Ring::kTickets || !peers_[source]->direct);
-  if (bad_ticket || !sources_[source].incomplete.emplace(arrival->offer.id, arrival).second) {
+  if (bad_ticket || arrival->offer.id == kEagerId ||
+      !sources_[source].incomplete.emplace(arrival->offer.id, arrival).second) {
     throw ProtocolError("an offer has an impossible ticket or id");
   }
   arrival->stage = Arrival::Stage::held;
@@ -201,7 +205,7 @@ void Inbox::on_offer(int source, const Frame& frame) {
   if (Request* request = take_posted(source, frame.header)) return bind(arrival, *request);
   unexpected_.emplace(arrival->key(), arrival);
   // A collective's message needs no taking in: its receive is about to be posted.
-  if (frame.header.tag < 0) return;
+  if (is_step(frame.header.tag)) return;
   auto& held = sources_[source].held;
   while (!held.empty() && held.front()->stage != Arrival::Stage::held) held.pop_front();
   held.push_back(arrival);
@@ -211,7 +215,7 @@ void Inbox::on_data(int source, uint64_t id, const Frame& frame) {
   const auto found = sources_[source].incomplete.find(id);
   if (found == sources_[source].incomplete.end()) return;  // Its group was destroyed.
   Arrival& arrival = *found->second;
-  if (arrival.stage != Arrival::Stage::moving || arrival.direct() ||
+  if (arrival.stage != Arrival::Stage::moving || arrival.direct() || arrival.on_gpu ||
       frame.bytes > arrival.bytes - arrival.received) {
     throw ProtocolError("data does not fit its message");
   }
@@ -221,29 +225,39 @@ void Inbox::on_data(int source, uint64_t id, const Frame& frame) {
 }
 
 void Inbox::bind(const ArrivalPtr& arrival, Request& request) {
-  if (request.dtype != DType::object) {
-    // What was buffered so far moves over, and the rest goes straight to the receiver.
-    copy_bytes(request.data.data(), arrival->target.data(), arrival->received);
-    arrival->target = request.data;
-    arrival->storage = {};
-  } else if (arrival->storage.size() != arrival->bytes) {
-    try {
+  try {
+    if (arrival->gpu_storage) {
+      // It ends its way there, and is then copied.
+    } else if (request.side && arrival->stage == Arrival::Stage::held &&
+               arrival->offer.ticket == Offer::kOnGpu) {
+      choose_pipe(*arrival);
+      arrival->target = request.data;
+      arrival->stream = *request.side;
+    } else if (request.dtype != DType::object && !request.side) {
+      // What was buffered so far moves over, and the rest goes straight to the receiver.
+      copy_bytes(request.data.data(), arrival->target.data(), arrival->received);
+      arrival->target = request.data;
+      arrival->storage = {};
+    } else if (arrival->storage.size() != arrival->bytes) {
       arrival->storage = Bytes(arrival->bytes);
-    } catch (const Error& error) {
-      unexpected_.emplace(arrival->key(), arrival);
-      return completions_.fail(request, error);
+      arrival->target = arrival->storage.block();
     }
-    arrival->target = arrival->storage.block();
+  } catch (const Error& error) {
+    unexpected_.emplace(arrival->key(), arrival);
+    if (arrival->stage == Arrival::Stage::held) sources_[arrival->source].held.push_back(arrival);
+    return completions_.fail(request, error);
   }
   unexpected_.erase(arrival->key());
   refund(*arrival);
   arrival->receive = &request;
   if (arrival->stage == Arrival::Stage::held) start(arrival);
-  if (arrival->stage == Arrival::Stage::complete) hand_over(*arrival);
+  if (arrival->stage == Arrival::Stage::complete) hand_over(arrival);
 }
 
 void Inbox::buffer(Arrival& arrival) {
-  if (arrival.storage.size() != arrival.bytes) {
+  if (arrival.on_gpu) {
+    buffer_on_gpu(arrival);
+  } else if (arrival.storage.size() != arrival.bytes) {
     arrival.storage = Bytes(arrival.bytes);
     copy_bytes(arrival.storage.data(), arrival.target.data(), arrival.received);
     arrival.target = arrival.storage.block();
@@ -255,8 +269,10 @@ void Inbox::start(const ArrivalPtr& arrival) {
   arrival->stage = Arrival::Stage::moving;
   --held_count_;
   Outbox& outbox = *outboxes_[arrival->source];
-  if (!arrival->direct())
-    return outbox.notify({.kind = FrameKind::request, .count = arrival->offer.id});
+  if (!arrival->direct()) {
+    return outbox.notify(
+        {.kind = FrameKind::request, .tag = arrival->on_gpu, .count = arrival->offer.id});
+  }
   pulling_.push_back(arrival);
   // A buffered message gets no help, because a receive may redirect it at any moment.
   if (!arrival->receive || arrival->receive->has_timeout) return;
@@ -275,6 +291,7 @@ bool Inbox::take_in() {
       if (arrival->stage != Arrival::Stage::held) continue;
       const bool within_limit = buffered_bytes_ + arrival->bytes <= settings_.buffer_limit;
       if (!within_limit && source.buffered_messages != 0) break;
+      if (arrival->offer.ticket == Offer::kOnGpu) try_buffering_on_gpu(*arrival);
       buffer(*arrival);
       arrival->taken_in = true;
       ++taking_in_;
@@ -352,105 +369,32 @@ void Inbox::end_transfer(Arrival& arrival, Arrival::Stage stage) {
 
 void Inbox::complete(const ArrivalPtr& arrival) {
   end_transfer(*arrival, Arrival::Stage::complete);
-  if (arrival->receive) hand_over(*arrival);
+  if (arrival->receive) hand_over(arrival);
 }
 
-void Inbox::hand_over(Arrival& arrival) {
-  Request& request = *std::exchange(arrival.receive, nullptr);
-  request.source = arrival.source;
-  request.object = std::move(arrival.storage);
+void Inbox::hand_over(const ArrivalPtr& arrival) {
+  Request& request = *std::exchange(arrival->receive, nullptr);
+  try {
+    if (arrival->gpu_storage || (request.side && !arrival->on_gpu)) copy_across(*arrival, request);
+  } catch (const Error& error) {
+    charge(*arrival);
+    unexpected_.emplace(arrival->key(), arrival);
+    return completions_.fail(request, error);
+  }
+  request.source = arrival->source;
+  if (request.dtype == DType::object) request.object = std::move(arrival->storage);
+  arrival->storage = {};
+  arrival->gpu_storage.reset();
   completions_.finish(request);
 }
 
-void Inbox::drop(ArrivalPtr arrival) {
-  end_transfer(*arrival, Arrival::Stage::dropped);
-  unexpected_.erase(arrival->key());
-  refund(*arrival);
-  arrival->storage = {};
-  if (Request* request = std::exchange(arrival->receive, nullptr)) match(*request);
-}
-
-bool Inbox::cancel(Request& request, std::exception_ptr reason) {
-  if (std::erase(posted_, &request) != 0)
-    return completions_.finish(request, std::move(reason)), true;
-  for (Source& source : sources_) {
-    for (const auto& entry : source.incomplete) {
-      if (entry.second->receive != &request) continue;
-      const ArrivalPtr arrival = entry.second;
-      if (arrival->direct()) return false;
-      arrival->receive = nullptr;
-      try {
-        buffer(*arrival);
-      } catch (const Error& error) {
-        drop(arrival);
-        completions_.fail(request,
-                          Error(error.failure, concat(error.what(), "; the message is lost")));
-        return true;
-      }
-      completions_.finish(request, std::move(reason));
-      unexpected_.emplace(arrival->key(), arrival);
-      if (Request* next = take_posted(arrival->source, arrival->header)) bind(arrival, *next);
-      return true;
-    }
-  }
-  return true;
-}
-
-std::vector<Request*> Inbox::receives() const {
-  std::vector<Request*> requests = posted_;
-  for (const Source& source : sources_) {
-    for (const auto& [id, arrival] : source.incomplete) {
-      if (arrival->receive) requests.push_back(arrival->receive);
-    }
-  }
-  return requests;
-}
-
-void Inbox::drop_incomplete_from(int source) {
-  auto& incomplete = sources_[source].incomplete;
-  while (!incomplete.empty()) {
-    const ArrivalPtr arrival = incomplete.begin()->second;
-    const auto next = unexpected_.upper_bound(arrival->key());
-    const auto same_line = [&](const Arrival& other) {
-      return other.source == source && other.header.tag == arrival->header.tag &&
-             other.header.context == arrival->header.context;
-    };
-    if (next == unexpected_.end() || !same_line(*next->second)) {
-      drop(arrival);
-      continue;
-    }
-    // It keeps its place, so that a later message cannot pass for it.
-    end_transfer(*arrival, Arrival::Stage::dropped);
-    refund(*arrival);
-    if (Request* request = std::exchange(arrival->receive, nullptr))
-      completions_.fail(*request, lost_message(*request, source));
-  }
-}
-
-void Inbox::drop_unreceived(uint64_t context) {
-  for (;;) {
-    const auto found = unexpected_.lower_bound({context, INT32_MIN, 0, 0});
-    if (found == unexpected_.end() || found->second->header.context != context) return;
-    drop(found->second);
-  }
-}
-
-std::map<int, size_t> Inbox::unreceived() const {
-  std::map<int, size_t> counts;
-  for (const auto& [key, arrival] : unexpected_) {
-    if (arrival->header.tag >= 0 && arrival->stage != Arrival::Stage::dropped)
-      ++counts[arrival->source];
-  }
-  return counts;
-}
-
 void Inbox::charge(Arrival& arrival) {
-  if (arrival.header.tag < 0) return;
+  if (is_step(arrival.header.tag)) return;
   constexpr size_t kBookkeeping = 256;  // So that empty messages count too.
   Source& source = sources_[arrival.source];
   arrival.charged = arrival.bytes + kBookkeeping;
   buffered_bytes_ += arrival.charged;
-  ++source.buffered_messages;
+  source.buffered_messages += arrival.header.tag >= 0;  // An object and its GPU tensors are one.
   if (buffered_bytes_ > settings_.buffer_limit && !source.throttled && peers_[arrival.source]) {
     source.throttled = throttling_ = true;
     peers_[arrival.source]->throttle(true);
@@ -460,7 +404,7 @@ void Inbox::charge(Arrival& arrival) {
 void Inbox::refund(Arrival& arrival) {
   if (arrival.charged == 0) return;
   buffered_bytes_ -= std::exchange(arrival.charged, 0);
-  --sources_[arrival.source].buffered_messages;
+  sources_[arrival.source].buffered_messages -= arrival.header.tag >= 0;
   if (!throttling_ || buffered_bytes_ > settings_.buffer_limit) return;
   throttling_ = false;
   for (size_t rank = 0; rank < sources_.size(); ++rank) {

@@ -14,10 +14,10 @@ namespace mesh {
 class Inbox {
  public:
   Inbox(const Peers& peers, std::span<std::unique_ptr<Outbox>> outboxes, const Settings& settings,
-        Completions& completions);
+        Completions& completions, GpuAccess& gpu);
 
   void receive(Request& request);
-  // Handles a peer's `message`, `more`, `offer`, `data` or `withdraw`.
+  // Handles a peer's `message`, `more`, `offer`, `data`, `piece` or `withdraw`.
   void on_frame(int source, const Frame& frame);
   // A send to oneself. It is always taken, since nobody else could make room.
   void deliver_own(const Request& send);
@@ -42,7 +42,15 @@ class Inbox {
   const std::vector<Request*>& posted() const { return posted_; }
   std::vector<Request*> receives() const;
 
+  // Takes the pieces that have come from a peer's GPU; true if any had. Throws if the pipe fails.
+  bool progress_on_gpu(int source);
+  bool busy_on_gpu(int source) const { return !sources_[source].pieces.empty(); }
+  // The pipe has failed, and with it the messages that were in it.
+  void drop_piped_from(int source, const Error& reason);
+
   void drop_incomplete_from(int source);
+  // Drops what was sent during this actor call and never received.
+  void drop_sent_in(uint16_t call);
   void drop_unreceived(uint64_t context);
   // How many messages of each rank nobody has received.
   std::map<int, size_t> unreceived() const;
@@ -70,8 +78,12 @@ class Inbox {
     bool taken_in = false;
     bool all_claimed = false;
     int copy_error = 0;
+    bool on_gpu = false;         // Whether `target` is, and so the payload takes the pipe.
+    GpuStream stream = nullptr;  // That orders the writes to it.
+    std::unique_ptr<GpuBuffer> gpu_storage{};  // Then in place of `storage`.
+    std::exception_ptr loss{};                 // Why it was dropped, if not for its sender's end.
 
-    bool direct() const { return offer.ticket != Offer::kNoTicket; }
+    bool direct() const { return offer.has_ticket(); }
     Key key() const { return {header.context, header.tag, source, order}; }
   };
   using ArrivalPtr = std::shared_ptr<Arrival>;
@@ -82,6 +94,7 @@ class Inbox {
   struct Source {
     std::unordered_map<uint64_t, ArrivalPtr> incomplete;  // By id.
     std::deque<ArrivalPtr> held;                          // Offers, oldest first.
+    std::deque<std::pair<uint64_t, size_t>> pieces;       // In the pipe: an id, and bytes.
     size_t buffered_messages = 0;
     bool throttled = false;
   };
@@ -97,20 +110,31 @@ class Inbox {
   void match(Request& request);
   void bind(const ArrivalPtr& arrival, Request& request);
   void buffer(Arrival& arrival);
+  void keep_whole(const ArrivalPtr& arrival, const Request& holder);
   void start(const ArrivalPtr& arrival);
   bool pull(const ArrivalPtr& arrival);
   void complete(const ArrivalPtr& arrival);
-  void hand_over(Arrival& arrival);
+  void hand_over(const ArrivalPtr& arrival);
   void drop(ArrivalPtr arrival);
+  void mark_lost(Arrival& arrival);
+  void fail_lost(Request& request, const Arrival& arrival);
   void end_transfer(Arrival& arrival, Arrival::Stage stage);
 
   void charge(Arrival& arrival);
   void refund(Arrival& arrival);
 
+  // inbox_gpu.cpp
+  void on_piece(int source, const FrameHeader& header);
+  void choose_pipe(Arrival& arrival);
+  void try_buffering_on_gpu(Arrival& arrival);
+  void buffer_on_gpu(Arrival& arrival);
+  void copy_across(Arrival& arrival, const Request& request);
+
   const Peers& peers_;
   std::span<std::unique_ptr<Outbox>> outboxes_;
   const Settings& settings_;
   Completions& completions_;
+  GpuAccess& gpu_;
   std::vector<Source> sources_;
   std::vector<Request*> posted_;
   std::map<Key, ArrivalPtr> unexpected_;

@@ -24,6 +24,11 @@ inline Block clip(Block block, size_t offset, size_t bytes) {
   return block.subspan(offset, bytes < block.size() - offset ? bytes : block.size() - offset);
 }
 
+template <class Plain>
+Block bytes_of(Plain& value) {
+  return std::as_writable_bytes(std::span(&value, 1));
+}
+
 inline bool overlap(Block a, Block b) {
   return !a.empty() && !b.empty() && a.data() < b.data() + b.size() &&
          b.data() < a.data() + a.size();

@@ -8,20 +8,23 @@
 namespace mesh {
 
 Messenger::Messenger(int rank, Peers peers, std::shared_ptr<Doorbell> doorbell,
-                     std::map<int, RankStatus*> statuses, const Settings& settings)
+                     std::map<int, RankStatus*> statuses, const Settings& settings,
+                     std::shared_ptr<GpuAccess> gpu)
     : rank_(rank),
       settings_(settings),
       peers_(std::move(peers)),
       doorbell_(std::move(doorbell)),
+      gpu_(std::move(gpu)),
       monitor_(rank, std::move(statuses), settings.warn_after),
       outboxes_(peers_.size()),
-      inbox_(peers_, outboxes_, settings_, completions_),
+      inbox_(peers_, outboxes_, settings_, completions_, *gpu_),
       roster_(peers_.size()),
       undelivered_(peers_.size()),
       progress_thread_([this] { return background_step(); }) {
   for (size_t peer = 0; peer < peers_.size(); ++peer) {
     if (peers_[peer])
-      outboxes_[peer] = std::make_unique<Outbox>(*peers_[peer], settings_.tuning, completions_);
+      outboxes_[peer] = std::make_unique<Outbox>(*peers_[peer], settings_.tuning, completions_,
+                                                 GpuLine(*gpu_, static_cast<int>(peer)));
   }
 }
 
@@ -51,8 +54,11 @@ void Messenger::run(Caller& caller, Request& request, Request* second) {
       const Request& late = second && request.done() ? *second : request;
       cancel_both(std::make_exception_ptr(timeout_error(late, caller.timeout())));
     }
-  } catch (const Error&) {
+    request.rethrow();
+    if (second) second->rethrow();
+  } catch (const Error& error) {
     cancel_both(std::current_exception());
+    if (request.peer != kAnySource && (!second || second->peer != kAnySource)) pass_on(error);
     throw;
   } catch (...) {
     cancel_both(std::current_exception());
@@ -64,8 +70,6 @@ void Messenger::run(Caller& caller, Request& request, Request* second) {
     }
     throw;
   }
-  request.rethrow();
-  if (second) second->rethrow();
 }
 
 bool Messenger::wait(Caller& caller, const Request& request, const Request* second) {
@@ -106,6 +110,10 @@ void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request,
   }
   {
     const Lock lock(*this, &caller);
+    if (completions_.pending >= kMostPending) {
+      fail(Failure::other, "rank ", rank_, " has ", kMostPending,
+           " isend and irecv calls under way, which is the limit. Wait for some of them first");
+    }
     has_deadlines_ |= caller.has_timeout();
     request->self = request;
     ++completions_.pending;
@@ -117,7 +125,8 @@ void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request,
 }
 
 void Messenger::post(Request& request) {
-  if (request.tag >= 0)
+  request.call = call_.load(std::memory_order_relaxed);
+  if (!is_step(request.tag))
     monitor_.own().note_call(request.is_send() ? RankStatus::kSend : RankStatus::kReceive,
                              request.peer, request.data.size());
   if (closed_) return completions_.fail(request, Error(Failure::other, "mesh has been shut down"));
@@ -145,7 +154,7 @@ void Messenger::post(Request& request) {
     return completions_.fail(request,
                              *roster_.absence(*request.group, request.peer, request.describe()));
   }
-  outbox.send(request);
+  request.side ? send_from_gpu(request, outbox) : outbox.send(request);
 }
 
 bool Messenger::cancel_locked(Request& request, std::exception_ptr reason) {
@@ -187,12 +196,13 @@ std::vector<Request*> Messenger::requests() const {
   return all;
 }
 
-void Messenger::cancel_all(const Group* group, const std::string& why) {
+void Messenger::cancel_all(const std::function<bool(const Request&)>& chosen,
+                           const std::string& why) {
   repeat_until_cancelled([&] {
     bool all_ended = true;
     // Posted receives come first in the list, so that no cancelled message passes to another.
     for (Request* request : requests()) {
-      if (group && request->group->context != group->context) continue;
+      if (!chosen(*request)) continue;
       const Error error(Failure::other, concat(request->describe(), " did not finish: ", why));
       all_ended &= cancel_locked(*request, std::make_exception_ptr(error));
     }
@@ -215,6 +225,7 @@ int Messenger::probe(Caller& caller, const Group& group, int source, int tag) {
 
 void Messenger::lose(int rank, Fate fate) {
   roster_.note_gone(rank, fate);
+  hear_of_end(rank);
   peers_[rank]->cut_off.store(true, std::memory_order_relaxed);
   inbox_.drop_incomplete_from(rank);
   for (Request* send : outboxes_[rank]->sends()) {
@@ -260,7 +271,7 @@ std::vector<std::string> Messenger::close(Fate own_fate) {
     const Lock lock(*this);
     if (std::exchange(closed_, true)) return {};
   }
-  cancel_all(nullptr, "mesh has been shut down");
+  cancel_all([](const Request&) { return true; }, "mesh has been shut down");
   stopping_.store(true);
   doorbell_->ring();
   progress_thread_.stop();
@@ -269,10 +280,11 @@ std::vector<std::string> Messenger::close(Fate own_fate) {
   std::vector<std::shared_ptr<Work>> unsettled;
   {
     const Lock lock(*this);
-    std::vector<bool> stranded;  // Still in this process, on their way to another host.
+    std::vector<bool> stranded;  // Still in this process, on their way to another host or GPU.
     for (size_t rank = 0; rank < peers_.size(); ++rank) {
-      stranded.push_back(peers_[rank] && peers_[rank]->remote &&
-                         outboxes_[rank]->has_unread_messages());
+      const auto& outbox = outboxes_[rank];
+      stranded.push_back(outbox && ((peers_[rank]->remote && outbox->has_unread_messages()) ||
+                                    (outbox->gpu.made && !outbox->gpu.made->flushed())));
     }
     // Hanging up first means that a late message is seen either here or by its sender.
     for (const auto& peer : peers_) {
@@ -296,6 +308,10 @@ std::vector<std::string> Messenger::close(Fate own_fate) {
     for (const auto& [rank, count] : inbox_.unreceived()) {
       warnings.push_back(concat("rank ", rank_, " dropped ", count, " message(s) from rank ", rank,
                                 " that it never received"));
+    }
+    for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+      if (peers_[rank] && outboxes_[rank]->gpu.made)
+        break_pipe(rank, Error(Failure::other, "mesh has been shut down"), false);
     }
     unsettled = std::exchange(completions_.unsettled, {});
   }

@@ -23,7 +23,8 @@ namespace mesh {
 class Messenger : public std::enable_shared_from_this<Messenger> {
  public:
   Messenger(int rank, Peers peers, std::shared_ptr<Doorbell> doorbell,
-            std::map<int, RankStatus*> statuses, const Settings& settings);
+            std::map<int, RankStatus*> statuses, const Settings& settings,
+            std::shared_ptr<GpuAccess> gpu);
 
   // Carries out one request, or a send and a receive together. On any error both have ended.
   void run(Caller& caller, Request& request, Request* second = nullptr);
@@ -58,10 +59,29 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   void swap_with_members(Caller& caller, const Group& group, const Signature& call, int tag,
                          std::span<const Swap> swaps);
   bool is_absent(const Group& group, int rank);
+  // These take no lock.
+  bool has_left(int rank) const { return peers_[rank] && peers_[rank]->fate() != Fate::alive; }
+  bool has_died(int rank) const { return peers_[rank] && is_death(peers_[rank]->fate()); }
   // Tells the other members that this rank has given up on the group's collectives.
   void give_up(const Group& group, Departure departure);
   // Ends this rank's part in the group. `memory` is kept until no member can be reading it.
   void leave(const Group& group, std::shared_ptr<void> memory);
+  // Why work that the GPU still has for `call` may never end. This waits for no lock, since its
+  // holder may be stuck behind that very work.
+  std::optional<Error> trouble(const Group& group, const Signature& call);
+
+  // A wait has ended in this error. If a rank's end caused it, those who wait for us are told.
+  void pass_on(const Error& error);
+
+  // For actors. Requests carry the number of the call during which they were made.
+  void set_call(uint16_t call) { call_.store(call, std::memory_order_relaxed); }
+  // Waits that need one of these ranks fail, with its reason. Returns whether any has, since the
+  // last change.
+  bool excuse(std::map<int, std::string> reasons);
+  void cancel_call(uint16_t call);
+  // Drops the call's unreceived messages, and forgets that members gave up on these groups.
+  void forget_call(uint16_t call, std::span<const uint64_t> contexts);
+
   // Has the progress thread settle the work.
   void settle_later(std::shared_ptr<Work> work);
 
@@ -86,7 +106,7 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   void post(Request& request);
   bool cancel_locked(Request& request, std::exception_ptr reason);
   void repeat_until_cancelled(FunctionRef<bool> cancel_step);
-  void cancel_all(const Group* group, const std::string& why);
+  void cancel_all(const std::function<bool(const Request&)>& chosen, const std::string& why);
   std::vector<Request*> requests() const;
 
   std::optional<Error> obstacle(const Group& group, std::span<const int> awaited,
@@ -109,11 +129,24 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   void publish_state();
   bool background_step();
 
+  // messenger_gpu.cpp
+  void send_from_gpu(Request& request, Outbox& outbox);
+  bool advance_on_gpu();
+  bool busy_on_gpu() const;
+  void on_pipe_frame(int source, const Frame& frame);
+  void break_pipe(int rank, const Error& error, bool tell_peer);
+
+  // messenger_setbacks.cpp
+  void on_blame(int source, const FrameHeader& header);
+  void hear_of_end(int rank);
+  void throw_if_set_back(const Awaiting& awaiting, size_t ends_known, Instant started);
+
   const int rank_;
   const uint32_t fork_depth_ = fork_depth();
   const Settings settings_;
   const Peers peers_;
   const std::shared_ptr<Doorbell> doorbell_;  // It keeps this rank's status alive too.
+  const std::shared_ptr<GpuAccess> gpu_;
   Monitor monitor_;
 
   std::mutex mutex_;
@@ -122,11 +155,24 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   Inbox inbox_;
   Roster roster_;
   std::vector<size_t> undelivered_;  // Asynchronous sends that failed, by rank.
+  struct Blame {
+    int rank, culprit;
+    Instant heard;
+  };
+  std::vector<Blame> blames_;
+  std::vector<int> ends_;  // The ranks that are gone, in the order in which we heard of it.
+  std::set<int> passed_on_;
+  std::map<int, std::string> excuses_;
+  bool excuse_used_ = false;
   bool has_deadlines_ = false;
   bool closed_ = false;
 
   // Hints about the state under the lock, so that idle threads need not take it.
   std::atomic<bool> busy_{false};
+  std::atomic<bool> polling_{false};  // A GPU is awaited.
+  std::atomic<bool> has_setbacks_{false};
+  std::atomic<size_t> end_count_{0};
+  std::atomic<uint16_t> call_{0};
   std::atomic<bool> holds_offers_{false};
   std::atomic<bool> unattended_{false};  // There is work that no blocking call is responsible for.
   std::atomic<bool> unsettled_{false};

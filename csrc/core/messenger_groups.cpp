@@ -19,12 +19,13 @@ void Messenger::wait_for_members(Caller& caller, const Group& group, const Signa
     return;
   const std::vector<int> ranks = awaited();
   if (ready()) return;
-  throw Error(Failure::timeout,
-              concat("rank ", rank_, " timed out after ", to_seconds(caller.timeout()), " s in ",
-                     describe(call, group), ", waiting for ", name_ranks(ranks),
-                     ". Check that every member makes this call, or raise the timeout",
-                     monitor_.describe(ranks)),
-              ranks.empty() ? -1 : ranks.front());
+  throw Error(
+      Failure::timeout,
+      concat("rank ", rank_, " timed out after ", to_seconds(caller.timeout()), " s in ",
+             describe(call, group), ", waiting for ", ranks.empty() ? "NCCL" : name_ranks(ranks),
+             ". Check that every member makes this call, or raise the timeout",
+             monitor_.describe(ranks)),
+      ranks.empty() ? -1 : ranks.front());
 }
 
 void Messenger::swap_with_members(Caller& caller, const Group& group, const Signature& call,
@@ -111,7 +112,8 @@ void Messenger::leave(const Group& group, std::shared_ptr<void> memory) {
     const Lock lock(*this);
     group.left = true;
   }
-  cancel_all(&group, "its group was destroyed");
+  cancel_all([&](const Request& request) { return request.group->context == group.context; },
+             "its group was destroyed");
   const Lock lock(*this);
   notify_members(group, {Departure::destroyed, -1});
   roster_.note_own_departure(group, std::move(memory));

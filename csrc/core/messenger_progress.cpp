@@ -18,6 +18,7 @@ constexpr Duration kYieldFor = 2ms;
 constexpr Duration kBackgroundYieldFor = 50us;
 // An offer is buffered only by a wait that is not about to end: its receive may be the next call.
 constexpr Duration kTakeInAfter = 50us;
+constexpr Duration kPollEvery = 50us;
 
 inline void relax() {
 #if defined(__x86_64__)
@@ -53,6 +54,7 @@ bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> 
   const bool may_spin = !settings_.crowded && !modest;
   const Duration yield_for = modest ? kBackgroundYieldFor : kYieldFor;
   int spins = may_spin ? kSpinsPerClockRead : 0;
+  const size_t ends_known = end_count_.load(std::memory_order_relaxed);
   bool take_in = false;
   Instant started{}, idle_since{}, next_check{};
 
@@ -85,13 +87,16 @@ bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> 
       if (ready()) return true;
       watch.throw_if_condemned();
       check();
+      if (has_setbacks_.load(std::memory_order_relaxed))
+        throw_if_set_back(describe(), ends_known, started);
       if (expired) return ready();
       watch.look(now);
       if (moved_at_last) {
         idle_since = {};
       } else if (sleepy) {
-        doorbell_->sleep(
-            armed, std::min(caller.nap(now), next_tick_.load(std::memory_order_relaxed) - now));
+        const bool polls = caller.polls || polling_.load(std::memory_order_relaxed);
+        doorbell_->sleep(armed, std::min({caller.nap(now), polls ? kPollEvery : kTick,
+                                          next_tick_.load(std::memory_order_relaxed) - now}));
       }
     } else if (may_spin && idle < kSpinFor) {
       spins = moved ? 0 : kSpinsPerClockRead;
@@ -137,6 +142,7 @@ bool Messenger::advance(bool take_in) {
     if (peers_[rank]->in.has_frame()) moved |= drain(rank, Drain::until_a_call_ends);
     if (outboxes_[rank]->busy()) moved |= outboxes_[rank]->progress();
   }
+  if (gpu_->in_use()) moved |= advance_on_gpu();
   if (completions_.blocking_finished != finished) return true;
   if (take_in && inbox_.holds_offers()) moved |= inbox_.take_in();
   return inbox_.progress() || moved;
@@ -164,6 +170,9 @@ bool Messenger::read_frames(int source, Drain how_far) {
       case FrameKind::help:
       case FrameKind::done: outboxes_[source]->on_reply(frame); break;
       case FrameKind::leave: on_leave(source, frame); break;
+      case FrameKind::blame: on_blame(source, frame.header); break;
+      case FrameKind::pipe:
+      case FrameKind::broken: on_pipe_frame(source, frame); break;
       default: inbox_.on_frame(source, frame);
     }
     ring.pop(frame);
@@ -185,6 +194,7 @@ void Messenger::tick(Caller& caller, Instant now) {
     const Fate fate = peers_[rank]->fate();
     if (fate == Fate::alive) continue;
     drain(rank, Drain::all);  // What it had finished sending still arrives.
+    if (gpu_->in_use() && !is_death(fate)) advance_on_gpu();
     if (roster_.fate(rank) == Fate::alive) lose(rank, fate);
     lock.changed = true;
   }
@@ -210,14 +220,18 @@ bool Messenger::expire_requests(Instant now) {
 }
 
 void Messenger::publish_state() {
-  bool busy = inbox_.busy();
-  bool owes_frames = false;
+  const bool polling = gpu_->in_use() && busy_on_gpu();
+  bool busy = polling || inbox_.busy();
+  bool owes_frames = polling;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (!outboxes_[rank] || !outboxes_[rank]->busy() || roster_.fate(rank) != Fate::alive) continue;
     busy = true;
     owes_frames |= outboxes_[rank]->owes_frames();
   }
   busy_.store(busy, std::memory_order_relaxed);
+  polling_.store(polling, std::memory_order_relaxed);
+  // However long a GPU takes, waiting for it is no deadlock.
+  if (polling) RankStatus::add(monitor_.own().activity, 1);
   holds_offers_.store(inbox_.holds_offers(), std::memory_order_relaxed);
 
   // A peer may be waiting for a frame in the backlog, or for the end of a copy that we began.

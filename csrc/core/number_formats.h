@@ -1,23 +1,25 @@
 #pragma once
 
-// How each dtype is stored and what it is computed in. Only for reduce_kernels.cpp: everything has
-// internal linkage, so that the linker cannot hand AVX code to the portable build of that file.
+// How each dtype is stored and what it is computed in. Only for the reduce kernels: everything has
+// internal linkage, so that the linker cannot hand AVX code to the portable build of them.
 
 #include <cstddef>
 #include <cstdint>
 
-#ifdef __F16C__
-#include <immintrin.h>
+#ifdef __CUDACC__
+#define MESH_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define MESH_ANYWHERE inline
 #endif
 
 namespace mesh {
 namespace {
 
-inline float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-inline uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
+MESH_ANYWHERE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+MESH_ANYWHERE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
 
 // Drops the low `bits` bits, rounding to nearest and ties to even.
-constexpr uint32_t round_off(uint32_t value, int bits) {
+MESH_ANYWHERE constexpr uint32_t round_off(uint32_t value, int bits) {
   return (value + ((1u << (bits - 1)) - 1) + ((value >> bits) & 1)) >> bits;
 }
 
@@ -25,22 +27,22 @@ template <class T>
 struct Plain {
   using Stored = T;
   using Value = T;
-  static Value load(Stored stored) { return stored; }
-  static Stored store(Value value) { return value; }
+  MESH_ANYWHERE static Value load(Stored stored) { return stored; }
+  MESH_ANYWHERE static Stored store(Value value) { return value; }
 };
 
 struct Boolean {
   using Stored = uint8_t;
   using Value = uint8_t;
-  static Value load(Stored stored) { return stored != 0; }
-  static Stored store(Value value) { return value; }
+  MESH_ANYWHERE static Value load(Stored stored) { return stored != 0; }
+  MESH_ANYWHERE static Stored store(Value value) { return value; }
 };
 
 struct BFloat16 {
   using Stored = uint16_t;
   using Value = float;
-  static Value load(Stored stored) { return as_float(uint32_t{stored} << 16); }
-  static Stored store(Value value) {
+  MESH_ANYWHERE static Value load(Stored stored) { return as_float(uint32_t{stored} << 16); }
+  MESH_ANYWHERE static Stored store(Value value) {
     return static_cast<Stored>(value != value ? 0x7fc0 : round_off(as_bits(value), 16));
   }
 };
@@ -62,20 +64,20 @@ struct SmallFloat {
   // Adding this float leaves a subnormal's digits, rounded, in the low bits of the sum.
   static constexpr uint32_t kSubnormalAnchor = uint32_t{127 - kBias + kShift + 1} << 23;
 
-  static Value load(Stored stored) {
+  MESH_ANYWHERE static Value load(Stored stored) {
     const uint32_t magnitude = stored & (kSign - 1);
     float value = magnitude >> kMantissa
                       ? as_float((magnitude << kShift) + kRebias)
                       : as_float(kSubnormalAnchor + magnitude) - as_float(kSubnormalAnchor);
-    if (kSpecials == Specials::ieee && magnitude == kInfinity) value = __builtin_inff();
+    if (kSpecials == Specials::ieee && magnitude == kInfinity) value = as_float(0x7f800000);
     const bool nan = kSpecials == Specials::ieee     ? magnitude > kInfinity
                      : kSpecials == Specials::finite ? magnitude == kSign - 1
                                                      : stored == kSign;
-    if (nan) value = __builtin_nanf("");
+    if (nan) value = as_float(0x7fc00000);
     return stored & kSign ? -value : value;
   }
 
-  static Stored store(Value value) {
+  MESH_ANYWHERE static Stored store(Value value) {
     const uint32_t bits = as_bits(value) & 0x7fffffff;
     const uint32_t sign = as_bits(value) >> 31 ? kSign : 0;
     const uint32_t magnitude =
@@ -106,89 +108,13 @@ template <class Part>
 struct Complex {
   using Stored = Pair<typename Part::Stored>;
   using Value = Pair<typename Part::Value>;
-  static Value load(Stored stored) { return {Part::load(stored.real), Part::load(stored.imag)}; }
-  static Stored store(Value value) { return {Part::store(value.real), Part::store(value.imag)}; }
-};
-
-#if defined(__AVX512F__)
-constexpr size_t kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr size_t kVectorBytes = 32;
-#else
-constexpr size_t kVectorBytes = 16;
-#endif
-
-template <class T, size_t kBytes = kVectorBytes>
-using Vector [[gnu::vector_size(kBytes)]] = T;
-
-template <class Loaded>
-Loaded load_unaligned(const void* from) {
-  Loaded loaded;
-  __builtin_memcpy(&loaded, from, sizeof loaded);
-  return loaded;
-}
-
-template <class Stored>
-void store_unaligned(void* to, Stored stored) {
-  __builtin_memcpy(to, &stored, sizeof stored);
-}
-
-// A format's elements, a register at a time. Without a specialisation, one at a time.
-template <class Format>
-struct Lanes {
-  using Values = typename Format::Value;
-  static Values load(const typename Format::Stored* from) { return Format::load(*from); }
-  static void store(typename Format::Stored* to, Values values) { *to = Format::store(values); }
-};
-
-template <class T>
-struct Lanes<Plain<T>> {
-  using Values = Vector<T>;
-  static Values load(const T* from) { return load_unaligned<Values>(from); }
-  static void store(T* to, Values values) { store_unaligned(to, values); }
-};
-
-template <>
-struct Lanes<Boolean> : Lanes<Plain<uint8_t>> {
-  static Values load(const uint8_t* from) { return Values(load_unaligned<Values>(from) != 0) & 1; }
-};
-
-template <class T>
-struct Halves {
-  T evens, odds;
-};
-
-// Each 32-bit lane holds two elements. Taken as evens and odds, they need no shuffling.
-template <>
-struct Lanes<BFloat16> {
-  using Values = Halves<Vector<float>>;
-  using Bits = Vector<uint32_t>;
-
-  static Values load(const uint16_t* from) {
-    const auto both = load_unaligned<Bits>(from);
-    return {Vector<float>(both << 16), Vector<float>(both & 0xffff0000)};
+  MESH_ANYWHERE static Value load(Stored stored) {
+    return {Part::load(stored.real), Part::load(stored.imag)};
   }
-  static void store(uint16_t* to, Values values) {
-    store_unaligned(to, round(values.evens) >> 16 | (round(values.odds) & 0xffff0000));
-  }
-  static Bits round(Vector<float> values) {
-    const auto bits = Bits(values);
-    return values != values ? Bits{} + 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+  MESH_ANYWHERE static Stored store(Value value) {
+    return {Part::store(value.real), Part::store(value.imag)};
   }
 };
-
-#ifdef __F16C__
-template <>
-struct Lanes<Float16> {
-  using Values = Vector<float, 32>;
-  static Values load(const uint16_t* from) {
-    return _mm256_cvtph_ps(load_unaligned<Vector<long long, 16>>(from));
-  }
-  static void store(uint16_t* to, Values values) {
-    store_unaligned<Vector<long long, 16>>(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-  }
-};
-#endif
 
 }  // namespace
 }  // namespace mesh

@@ -6,8 +6,9 @@
 
 namespace mesh {
 
-Outbox::Outbox(Peer& peer, const Tuning& tuning, Completions& completions)
-    : peer_(peer),
+Outbox::Outbox(Peer& peer, const Tuning& tuning, Completions& completions, GpuLine gpu)
+    : gpu(std::move(gpu)),
+      peer_(peer),
       tuning_(tuning),
       completions_(completions),
       frame_bytes_(std::min<size_t>(tuning.frame_bytes, peer.out.largest_payload())),
@@ -31,9 +32,10 @@ void Outbox::notify(const FrameHeader& header, const void* payload, size_t bytes
 bool Outbox::try_send(Request& request) {
   // The flag is only advice: what slips past it is bounded by the size of the ring.
   const bool throttled =
-      request.tag >= 0 && peer_.out.shared().throttled.load(std::memory_order_relaxed);
-  return throttled || request.data.size() > eager_bytes_ ? try_offer(request)
-                                                         : try_send_eagerly(request);
+      !is_step(request.tag) && peer_.out.shared().throttled.load(std::memory_order_relaxed);
+  return throttled || request.side || request.data.size() > eager_bytes_
+             ? try_offer(request)
+             : try_send_eagerly(request);
 }
 
 bool Outbox::try_send_eagerly(Request& request) {
@@ -54,13 +56,18 @@ bool Outbox::try_send_eagerly(Request& request) {
 }
 
 bool Outbox::try_discard(Request& request) {
-  if (request.data.size() > eager_bytes_ || !try_send_eagerly(request)) return false;
+  if (request.data.size() > eager_bytes_) return false;
+  if (request.side) {
+    last_message_frame_ = ~uint64_t{0};
+    return completions_.finish(request), true;
+  }
+  if (!try_send_eagerly(request)) return false;
   if (peer_.remote) cancel(request, nullptr);
   return true;
 }
 
 void Outbox::all_written(Request& request) {
-  if (request.tag >= 0) last_message_frame_ = peer_.out.frames_written();
+  if (!is_step(request.tag)) last_message_frame_ = peer_.out.frames_written();
   if (peer_.remote) return leaving_.push_back({&request, peer_.out.frames_written()});
   completions_.finish(request);
 }
@@ -77,11 +84,14 @@ bool Outbox::finish_departed() {
 bool Outbox::try_offer(Request& request) {
   if (!peer_.out.has_room(1, sizeof(Offer))) return false;
   Offer offer{next_id_++, Offer::kNoTicket, {}};
-  if (peer_.direct && request.data.size() > eager_bytes_) {
+  if (request.side) {
+    offer.source.address = pipe_address_;
+  } else if (peer_.direct && request.data.size() > eager_bytes_) {
     offer.source = peer_.direct->locate(request.data);
     if (peer_.direct->reaches(offer.source)) offer.ticket = take_ticket();
   }
   offers_.emplace(offer.id, Offered{&request, offer.ticket});
+  if (request.side) offer.ticket = Offer::kOnGpu;
   peer_.out.push(request.header(FrameKind::offer), &offer, sizeof offer);
   return true;
 }
@@ -107,14 +117,15 @@ void Outbox::on_reply(const Frame& frame) {
   Offered& offered = found->second;
   const bool direct = offered.ticket != Offer::kNoTicket;
   if (frame.header.kind == FrameKind::request && !direct) {
-    streams_.push_back(id);
+    offered.to_gpu = frame.header.tag == 1;
+    (offered.request->side ? gpu_streams_ : streams_).push_back(id);
   } else if (frame.header.kind == FrameKind::help && direct && frame.bytes == sizeof(Location)) {
     std::memcpy(&offered.target, frame.payload, sizeof(Location));
     helping_.push_back(id);
-  } else if (frame.header.kind == FrameKind::done && direct) {
-    const auto& state = peer_.out.shared().tickets[offered.ticket].state;
-    const bool taken = state.load(std::memory_order_acquire) == Ticket::taken;
-    tickets_in_use_[offered.ticket] = false;
+  } else if (frame.header.kind == FrameKind::done) {
+    const bool taken = direct && peer_.out.shared().tickets[offered.ticket].state.load(
+                                     std::memory_order_acquire) == Ticket::taken;
+    if (direct) tickets_in_use_[offered.ticket] = false;
     if (offered.request && taken) {
       completions_.finish(*offered.request);
     } else if (offered.request) {
@@ -122,7 +133,7 @@ void Outbox::on_reply(const Frame& frame) {
           *offered.request,
           Error(Failure::other,
                 concat("rank ", offered.request->peer, " discarded ", offered.request->describe(),
-                       ": it destroyed the group, or its copy failed")));
+                       ": it destroyed the group, its endpoint raised, or its copy failed")));
     }
     offers_.erase(found);
   } else {
@@ -171,6 +182,45 @@ bool Outbox::stream() {
     }
   }
   return moved;
+}
+
+bool Outbox::progress_on_gpu() {
+  bool moved = gpu.made && gpu.made->progress();
+  while (!gpu_streams_.empty() && backlog_.empty()) {
+    const auto found = offers_.find(gpu_streams_.front());
+    if (found != offers_.end()) {
+      auto& [id, offered] = *found;
+      if (!(offered.to_gpu ? push_piece(id, offered) : push_downloaded(id, offered))) break;
+      moved = true;
+      if (offered.moved != offered.request->data.size()) continue;
+      all_written(*offered.request);
+      offers_.erase(found);
+    }
+    gpu_streams_.pop_front();
+  }
+  if (moved) peer_.wake();
+  return moved;
+}
+
+bool Outbox::push_piece(uint64_t id, Offered& offered) {
+  const Block piece = clip(offered.request->data, offered.moved, tuning_.gpu_piece_bytes);
+  if (!peer_.out.has_room(1, 0) || !gpu.pipe(*this).try_push(piece, *offered.request->side))
+    return false;
+  peer_.out.push({.kind = FrameKind::piece, .tag = static_cast<int32_t>(piece.size()), .count = id},
+                 nullptr, 0);
+  offered.moved += piece.size();
+  return true;
+}
+
+bool Outbox::push_downloaded(uint64_t id, Offered& offered) {
+  if (!download_) download_ = gpu.access.make_download();
+  const Request& request = *offered.request;
+  const Block piece =
+      clip(download_->fetch(id, request.data, offered.moved, *request.side), 0, frame_bytes_);
+  if (piece.empty() || !peer_.out.has_room(1, piece.size())) return false;
+  peer_.out.push({.kind = FrameKind::data, .count = id}, piece.data(), piece.size());
+  offered.moved += piece.size();
+  return true;
 }
 
 bool Outbox::help() {
@@ -245,6 +295,9 @@ void Outbox::clear() {
   offers_.clear();
   streams_.clear();
   helping_.clear();
+  gpu_streams_.clear();
+  download_.reset();
+  gpu.made.reset();
 }
 
 }  // namespace mesh

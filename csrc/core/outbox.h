@@ -15,13 +15,15 @@ namespace mesh {
 // Everything on its way to one peer. Used under the messenger's lock.
 class Outbox {
  public:
-  Outbox(Peer& peer, const Tuning& tuning, Completions& completions);
+  static constexpr size_t kLongestNotice = 192;
+
+  Outbox(Peer& peer, const Tuning& tuning, Completions& completions, GpuLine gpu);
 
   void send(Request& request);
   // For a peer that has shut down: ends the request, unless it would have had to wait for that
   // peer.
   bool try_discard(Request& request);
-  // Sends a frame with at most Slot::kInline bytes, after all that was sent before it.
+  // Sends a frame with at most kLongestNotice bytes, after all that was sent before it.
   void notify(const FrameHeader& header, const void* payload = nullptr, size_t bytes = 0);
   // Handles the peer's `request`, `help` or `done`.
   void on_reply(const Frame& frame);
@@ -31,7 +33,10 @@ class Outbox {
   bool busy() const {
     return !backlog_.empty() || !streams_.empty() || !helping_.empty() || !leaving_.empty();
   }
-  bool flushed() const { return backlog_.empty() && sends().empty() && peer_.flushed(); }
+  bool flushed() const {
+    return backlog_.empty() && sends().empty() && peer_.flushed() &&
+           (!gpu.made || gpu.made->flushed());
+  }
   bool owes_frames() const { return !backlog_.empty(); }
   std::vector<Request*> sends() const;
 
@@ -41,11 +46,18 @@ class Outbox {
   void clear();
   bool has_unread_messages() const { return peer_.out.frames_read() < last_message_frame_; }
 
+  // Payloads that lie on the GPU. These throw when the GPU or the pipe fails.
+  void open_pipe() { pipe_address_ = gpu.pipe(*this).open(); }
+  bool progress_on_gpu();
+  bool busy_on_gpu() const { return !gpu_streams_.empty() || (gpu.made && gpu.made->busy()); }
+
+  GpuLine gpu;
+
  private:
   struct Queued {
     Request* request;  // Null for a notification.
     FrameHeader header;
-    std::array<std::byte, Slot::kInline> payload;
+    std::array<std::byte, kLongestNotice> payload;
     size_t bytes;
   };
 
@@ -54,6 +66,7 @@ class Outbox {
     uint64_t ticket;
     uint64_t moved = 0;  // Bytes streamed, or chunks pushed.
     Location target{};
+    bool to_gpu = false;
   };
 
   bool try_send(Request& request);
@@ -63,6 +76,8 @@ class Outbox {
   bool try_offer(Request& request);
   bool flush_backlog();
   bool stream();
+  bool push_piece(uint64_t id, Offered& offered);
+  bool push_downloaded(uint64_t id, Offered& offered);
   bool help();
   uint64_t take_ticket();
 
@@ -77,6 +92,9 @@ class Outbox {
   std::unordered_map<uint64_t, Offered> offers_;
   std::deque<uint64_t> streams_;
   std::deque<uint64_t> helping_;
+  std::deque<uint64_t> gpu_streams_;
+  uint64_t pipe_address_ = 0;
+  std::unique_ptr<GpuDownload> download_;
   // Sends to another host, with the number of their last frame.
   std::deque<std::pair<Request*, uint64_t>> leaving_;
   std::bitset<Ring::kTickets> tickets_in_use_;

@@ -1,68 +1,10 @@
 // Compiled once per instruction set, with MESH_FIND_KERNEL naming the entry point.
 
-#include "core/number_formats.h"
-#include "core/reduce.h"
+#include "core/folds.h"
+#include "core/lanes.h"
 
 namespace mesh {
 namespace {
-
-struct Sum {
-  template <class T>
-  static T fold(T a, T b) {
-    return static_cast<T>(a + b);
-  }
-};
-
-struct Avg : Sum {};
-
-struct Product {
-  template <class T>
-  static T fold(T a, T b) {
-    return static_cast<T>(a * b);
-  }
-  // Otherwise these would be promoted to signed ints, which may overflow.
-  static uint16_t fold(uint16_t a, uint16_t b) { return static_cast<uint16_t>(uint32_t{a} * b); }
-  template <class T>
-  static Pair<T> fold(Pair<T> a, Pair<T> b) {
-    return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
-  }
-};
-
-// A NaN wins, as in torch.minimum and torch.maximum.
-struct Min {
-  template <class T>
-  static T fold(T a, T b) {
-    return (b < a) | (b != b) ? b : a;
-  }
-};
-
-struct Max {
-  template <class T>
-  static T fold(T a, T b) {
-    return (b > a) | (b != b) ? b : a;
-  }
-};
-
-struct And {
-  template <class T>
-  static T fold(T a, T b) {
-    return a & b;
-  }
-};
-
-struct Or {
-  template <class T>
-  static T fold(T a, T b) {
-    return a | b;
-  }
-};
-
-struct Xor {
-  template <class T>
-  static T fold(T a, T b) {
-    return a ^ b;
-  }
-};
 
 template <class Op, class T>
 T fold(T a, T b) {
@@ -120,8 +62,7 @@ size_t reduce_batches(const ReduceArgs args, size_t first, size_t count) {
   return first;
 }
 
-// kParts is how many elements of Format make one of the dtype, as 2 for a complex sum.
-template <class Format, class Op, size_t kParts = 1>
+template <class Format, class Op, size_t kParts>
 void reduce(const ReduceArgs& args) {
   const size_t count = args.count * kParts;
   size_t done = 0;
@@ -131,82 +72,18 @@ void reduce(const ReduceArgs& args) {
   reduce_batches<Single<Format>, Op, 1>(args, done, count);
 }
 
-template <class Format>
-ReduceKernel floating(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::sum: return reduce<Format, Sum>;
-    case Reduction::avg: return reduce<Format, Avg>;
-    case Reduction::product: return reduce<Format, Product>;
-    case Reduction::min: return reduce<Format, Min>;
-    case Reduction::max: return reduce<Format, Max>;
-    default: return nullptr;
+struct PickKernel {
+  template <class Format, class Op, size_t kParts = 1>
+  ReduceKernel use() const {
+    return reduce<Format, Op, kParts>;
   }
-}
-
-template <class Part>
-ReduceKernel complex(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::sum: return reduce<Part, Sum, 2>;
-    case Reduction::avg: return reduce<Part, Avg, 2>;
-    case Reduction::product: return reduce<Complex<Part>, Product>;
-    default: return nullptr;
-  }
-}
-
-// Arithmetic is unsigned: it wraps, and gives the same bits for signed types.
-template <class T, class Unsigned = T>
-ReduceKernel integer(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::sum: return reduce<Plain<Unsigned>, Sum>;
-    case Reduction::product: return reduce<Plain<Unsigned>, Product>;
-    case Reduction::min: return reduce<Plain<T>, Min>;
-    case Reduction::max: return reduce<Plain<T>, Max>;
-    case Reduction::band: return reduce<Plain<uint8_t>, And, sizeof(T)>;
-    case Reduction::bor: return reduce<Plain<uint8_t>, Or, sizeof(T)>;
-    case Reduction::bxor: return reduce<Plain<uint8_t>, Xor, sizeof(T)>;
-    default: return nullptr;
-  }
-}
-
-ReduceKernel boolean(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::sum:
-    case Reduction::max:
-    case Reduction::bor: return reduce<Boolean, Or>;
-    case Reduction::product:
-    case Reduction::min:
-    case Reduction::band: return reduce<Boolean, And>;
-    case Reduction::bxor: return reduce<Boolean, Xor>;
-    default: return nullptr;
-  }
-}
+  ReduceKernel none() const { return nullptr; }
+};
 
 }  // namespace
 
 ReduceKernel MESH_FIND_KERNEL(DType dtype, Reduction reduction) {
-  switch (dtype) {
-    case DType::boolean: return boolean(reduction);
-    case DType::uint8: return integer<uint8_t>(reduction);
-    case DType::uint16: return integer<uint16_t>(reduction);
-    case DType::uint32: return integer<uint32_t>(reduction);
-    case DType::uint64: return integer<uint64_t>(reduction);
-    case DType::int8: return integer<int8_t, uint8_t>(reduction);
-    case DType::int16: return integer<int16_t, uint16_t>(reduction);
-    case DType::int32: return integer<int32_t, uint32_t>(reduction);
-    case DType::int64: return integer<int64_t, uint64_t>(reduction);
-    case DType::float16: return floating<Float16>(reduction);
-    case DType::bfloat16: return floating<BFloat16>(reduction);
-    case DType::float32: return floating<Plain<float>>(reduction);
-    case DType::float64: return floating<Plain<double>>(reduction);
-    case DType::complex32: return complex<Float16>(reduction);
-    case DType::complex64: return complex<Plain<float>>(reduction);
-    case DType::complex128: return complex<Plain<double>>(reduction);
-    case DType::float8_e5m2: return floating<Float8E5M2>(reduction);
-    case DType::float8_e4m3fn: return floating<Float8E4M3Fn>(reduction);
-    case DType::float8_e5m2fnuz: return floating<Float8E5M2Fnuz>(reduction);
-    case DType::float8_e4m3fnuz: return floating<Float8E4M3Fnuz>(reduction);
-    default: return nullptr;
-  }
+  return choose_fold(dtype, reduction, PickKernel());
 }
 
 }  // namespace mesh

@@ -6,7 +6,7 @@ namespace mesh {
 
 // Closing a messenger ends all its requests, so one that has lost its messenger is done.
 
-void Request::wait(Caller& caller) {
+void Request::wait(Caller& caller) try {
   if (const auto owner = done() ? nullptr : messenger.lock()) {
     owner->require_own_process();
     Monitor::note_user_thread();
@@ -14,6 +14,9 @@ void Request::wait(Caller& caller) {
   }
   settle(&caller);
   rethrow();
+} catch (const Error& error) {
+  if (const auto owner = peer == kAnySource ? nullptr : messenger.lock()) owner->pass_on(error);
+  throw;
 }
 
 bool Request::poll(Caller& caller) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/frame.h"
+#include "core/gpu.h"
 #include "core/group.h"
 #include "core/work.h"
 
@@ -14,10 +15,12 @@ class Messenger;
 
 inline constexpr int kAnySource = -1;
 
-// Tags below zero are mesh's own. The buffer limit does not hold them back.
+// These tags are for the steps of collectives. The buffer limit does not hold them back.
 inline constexpr int kBoardTag = -1;
 inline constexpr int kLeaderTag = -2;
 inline constexpr int kBlockTag = -3;
+// Those further below zero carry the GPU tensors of objects, and count as the user's.
+constexpr bool is_step(int tag) { return tag < 0 && tag >= kBlockTag; }
 
 // One send or receive.
 class Request final : public Work {
@@ -33,7 +36,9 @@ class Request final : public Work {
 
   bool is_send() const { return direction == Direction::send; }
   uint64_t count() const { return data.size() / size_of(dtype); }
-  FrameHeader header(FrameKind kind) const { return {kind, dtype, tag, group->context, count()}; }
+  FrameHeader header(FrameKind kind) const {
+    return {kind, dtype, call, tag, group->context, count()};
+  }
   // "recv(100 x float32, src=1, tag=0)"
   std::string describe() const;
 
@@ -45,6 +50,7 @@ class Request final : public Work {
   const int tag;
   const Group* const group;
   const Block data;
+  Side side;  // Once a request on a GPU has ended, all its copies are enqueued on that stream.
 
   // Results of a receive.
   int source = -1;
@@ -52,6 +58,7 @@ class Request final : public Work {
 
   // The rest belongs to the messenger.
   uint64_t order = 0;
+  uint16_t call = 0;
   // These keep an asynchronous request whole when its handle is dropped.
   std::shared_ptr<Request> self;
   std::shared_ptr<const Group> held_group;

@@ -34,7 +34,8 @@ struct alignas(kPage) Ring {
   alignas(kCacheLine) std::atomic<uint64_t> slots_read;
   std::atomic<uint64_t> data_read;
   alignas(kCacheLine) std::atomic<bool> writer_waiting;
-  std::atomic<bool> throttled;  // The reader is over its buffer limit: send offers only.
+  std::atomic<bool> throttled;      // The reader is over its buffer limit: send offers only.
+  std::atomic<bool> reader_asleep;  // Only in a Channel, which has no doorbell.
   Ticket tickets[kTickets];
   Slot slots[kSlots];
 };

@@ -21,6 +21,13 @@ void Roster::note_departure(uint64_t context, int rank, Departure departure) {
   }
 }
 
+void Roster::forget_abandonment(uint64_t context) {
+  const auto found = groups_.find(context);
+  if (found == groups_.end()) return;
+  found->second.first_to_give_up.reset();
+  if (found->second.destroyed.empty() && found->second.reported_dead.empty()) groups_.erase(found);
+}
+
 void Roster::note_own_departure(const Group& group, std::shared_ptr<void> memory) {
   note_departure(group.context, group.ranks[group.me], {Departure::destroyed, -1});
   GroupState& state = groups_[group.context];
@@ -58,6 +65,11 @@ std::optional<Error> Roster::absence(const Group& group, int rank, const std::st
                    stuck + " has shut down or exited. Check that it makes the matching call first",
                    rank);
     case Fate::crashed:
+      if (const auto blame = blames_.find(rank); blame != blames_.end()) {
+        return Error(Failure::peer_died,
+                     concat(stuck, " exited with an exception after it lost rank ", blame->second),
+                     blame->second);
+      }
       return Error(Failure::peer_died, stuck + " exited with an exception; see its traceback",
                    rank);
     case Fate::unreachable:

@@ -21,6 +21,10 @@ class Roster {
   Fate fate(int rank) const { return fates_[rank]; }
 
   void note_gone(int rank, Fate fate);
+  // A call of `rank` has failed because `culprit` is gone.
+  void note_blame(int rank, int culprit) { blames_.emplace(rank, culprit); }
+  // The group has been put back in step.
+  void forget_abandonment(uint64_t context);
   void note_departure(uint64_t context, int rank, Departure departure);
   // `memory`, which other members may be reading, is kept until all have left.
   void note_own_departure(const Group& group, std::shared_ptr<void> memory);
@@ -46,6 +50,7 @@ class Roster {
 
   std::vector<Fate> fates_;
   size_t gone_ = 0;
+  std::map<int, int> blames_;
   std::unordered_map<uint64_t, GroupState> groups_;
   std::set<uint64_t> changed_;  // Groups that may have dissolved.
 };

@@ -19,7 +19,14 @@ struct Tuning {
   uint64_t shared_bytes;
   uint64_t network_bytes;
   uint64_t bucket_bytes;
+  uint64_t gpu_piece_bytes;
+  uint64_t gpu_stage_bytes;
+  uint64_t gpu_bucket_bytes;
 };
+
+inline constexpr size_t kMostLocalRanks = 256;
+// Asynchronous messages under way on a rank, and asynchronous collectives in a group.
+inline constexpr size_t kMostPending = 1 << 20;
 
 struct Settings {
   Tuning tuning;
@@ -27,6 +34,7 @@ struct Settings {
   Duration warn_after;
   bool direct_copy;
   bool agree_between_hosts;
+  bool cuda_ipc;
   bool crowded;  // This host has more ranks than usable cores.
 };
 

@@ -9,6 +9,7 @@
 
 #include "core/clock.h"
 #include "core/memory.h"
+#include "core/settings.h"
 
 namespace mesh {
 
@@ -27,7 +28,7 @@ struct Awaiting {
 
 // A wait that has lasted long enough to be shown.
 struct ShownWait {
-  static constexpr size_t kMostRanks = 256;
+  static constexpr size_t kMostRanks = kMostLocalRanks;
 
   uint64_t serial;  // Zero for none. New whenever anything here changes.
   Instant since;

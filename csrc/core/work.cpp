@@ -26,6 +26,7 @@ void Work::settle(Caller* caller) {
   const auto callbacks = std::exchange(callbacks_, {});
   const auto released = std::move(attachment);
   lock.unlock();
+  if (released) released->conclude(error_);
   for (const auto& callback : callbacks) callback(), pending_callbacks.fetch_sub(1);
 }
 

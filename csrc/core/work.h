@@ -17,6 +17,8 @@ class Attachment {
   virtual ~Attachment() = default;
   // A receive has succeeded: puts what arrived where the user expects it.
   virtual void deliver() {}
+  // The work has ended, with this error or none. No lock is held.
+  virtual void conclude(std::exception_ptr) {}
 };
 
 // The outcome of an asynchronous call.

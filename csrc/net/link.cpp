@@ -109,6 +109,7 @@ bool Link::transmit() {
     std::memset(static_cast<void*>(&wire), 0, sizeof wire);  // No stray bytes in the padding.
     wire.header.kind = frame.header.kind;
     wire.header.dtype = frame.header.dtype;
+    wire.header.call = frame.header.call;
     wire.header.tag = frame.header.tag;
     wire.header.context = frame.header.context;
     wire.header.count = frame.header.count;

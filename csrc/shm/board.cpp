@@ -32,9 +32,7 @@ void Board::connect() {
   memory_ = host_.arena().allocate(bytes);
   headers_[me()] = reinterpret_cast<Header*>(memory_->block.data());
   std::vector<uint64_t> offsets(size(), memory_->offset);
-  const auto offset_of = [&](int member) {
-    return std::as_writable_bytes(std::span(&offsets[member], 1));
-  };
+  const auto offset_of = [&](int member) { return bytes_of(offsets[member]); };
 
   std::vector<Messenger::Swap> swaps;
   for (int member = 0; member < size(); ++member) {
@@ -49,14 +47,22 @@ void Board::connect() {
   connected_ = true;
 }
 
-void Board::open(const Signature& signature) {
+void Board::reset() {
+  memory_.reset();
+  connected_ = wrote_lane_ = false;
+  round_ = trades_ = 0;
+}
+
+void Board::open(const Signature& signature) { require_agreement(gather(signature), members_); }
+
+std::span<const Signature> Board::gather(const Signature& signature) {
   headers_[me()]->posts[(round_ + 1) & 1].signature = signature;
   sync();
   for (int member = 0; member < size(); ++member) {
     signatures_[member] =
         member == me() ? signature : headers_[member]->posts[round_ & 1].signature;
   }
-  require_agreement(signatures_, members_);
+  return signatures_;
 }
 
 void Board::sync() {

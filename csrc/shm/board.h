@@ -84,6 +84,8 @@ class Board {
   // The first round of a collective. Throws on every member, leaving them in step, if they
   // disagree.
   void open(const Signature& signature);
+  // The same without the comparison.
+  std::span<const Signature> gather(const Signature& signature);
   const Signature& signature(int member) const { return signatures_[member]; }
   void sync();
   // A round that also vouches for what this member read straight from the others' own buffers.
@@ -103,6 +105,8 @@ class Board {
   // Call when leaving a collective half-way. On return no member touches this one's user buffers.
   void abandon();
 
+  // Starts afresh. Every member must, at a time when none is in a call.
+  void reset();
   std::shared_ptr<void> memory() const { return memory_; }
 
   // Whether the current call lets other members write into this one's user buffers.

@@ -26,8 +26,8 @@ class Exchange {
     for (int member = 0; member < board_.size(); ++member) {
       const Signature& theirs = board_.signature(member);
       any_direct |= theirs.flags == kPostsLocations;
-      if (theirs.flags == 0 && lane(theirs) < bytes(theirs))
-        rounds = std::max(rounds, divide_up(bytes(theirs), lane(theirs)));
+      if (theirs.flags == 0 && lane(theirs) < theirs.bytes())
+        rounds = std::max(rounds, divide_up(theirs.bytes(), lane(theirs)));
     }
     for (size_t round = 0;;) {
       collect(round);
@@ -40,11 +40,8 @@ class Exchange {
   }
 
  private:
-  static size_t bytes(const Signature& signature) {
-    return signature.count * size_of(signature.dtype);
-  }
   size_t lane(const Signature& signature) const {
-    return std::min(personal_ ? board_.lane_capacity() : board_.capacity(), bytes(signature));
+    return std::min(personal_ ? board_.lane_capacity() : board_.capacity(), signature.bytes());
   }
 
   bool sends() const {
@@ -54,7 +51,7 @@ class Exchange {
   }
 
   bool prefers_direct() const {
-    const size_t size = bytes(call_.signature);
+    const size_t size = call_.signature.bytes();
     if (size >= board_.tuning().shared_bytes && all_shared(board_, call_.inputs)) return true;
     // With one reader for each block, a single copy wins. Several readers share a staged one.
     if (size < board_.tuning().direct_bytes || !(personal_ || board_.size() == 2)) return false;
@@ -82,7 +79,7 @@ class Exchange {
 
   void collect(size_t round) {
     const size_t index = personal_ ? board_.me() : 0;
-    const size_t total = bytes(call_.signature) * call_.outputs.size();
+    const size_t total = call_.signature.bytes() * call_.outputs.size();
     // Starting at our own block spreads the readers over the senders.
     for (int step = 0, member = board_.me(); step < board_.size();
          ++step, member = member + 1 == board_.size() ? 0 : member + 1) {
@@ -121,7 +118,7 @@ class Exchange {
 void exchange(Board& board, const Collective& call) {
   const bool sends = !call.inputs.empty();
   if (call.signature.kind == Kind::broadcast && board.size() == 2 &&
-      call.signature.count * size_of(call.signature.dtype) >= board.tuning().direct_bytes) {
+      call.signature.bytes() >= board.tuning().direct_bytes) {
     // As a message, of which each side copies half.
     board.open(call.signature);
     const Messenger::Swap swap{board.rank_of(1 - board.me()), sends ? call.inputs[0] : Block{},

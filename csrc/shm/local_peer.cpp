@@ -100,7 +100,7 @@ int LocalPeer::transfer(bool writing, uint64_t address, Block local) {
 bool LocalPeer::probe(uint64_t address, uint64_t expected) {
   // The word also proves the pid, which means another process if we are in different containers.
   uint64_t word = 0;
-  const Block block = std::as_writable_bytes(std::span(&word, 1));
+  const Block block = bytes_of(word);
   return transfer(false, address, block) == 0 && word == expected &&
          transfer(true, address, block) == 0;
 }

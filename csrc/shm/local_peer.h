@@ -45,6 +45,7 @@ class LocalPeer final : public Peer, public DirectAccess {
   // Whether the system lets us read and write this word of the peer's, and it holds `expected`.
   bool probe(uint64_t address, uint64_t expected);
 
+  bool process_exists() const;
   int socket() const { return socket_.get(); }
   Doorbell& doorbell() const { return state_->doorbell; }
   RankStatus& status() const { return state_->status; }
@@ -54,7 +55,6 @@ class LocalPeer final : public Peer, public DirectAccess {
   bool copies_directly = false;  // process_vm_readv and process_vm_writev work, in both directions.
 
  private:
-  bool process_exists() const;
   bool pid_is_the_peers();
   std::byte* map_shared(const Location& location, size_t offset, size_t bytes);
   int transfer(bool writing, uint64_t address, Block local);

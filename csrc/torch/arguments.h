@@ -65,6 +65,9 @@ struct Invocation {
 // Sets Python's error from the exception being handled.
 void raise_in_python();
 
+// Calls `body`, as an event in the traces of torch's profiler while that runs.
+PyObject* call_profiled(PyObject* (*body)(const Invocation&), const Invocation& invocation);
+
 // Adds `kBody` to the module, under the name and signature that start its docstring.
 template <py::object (*kBody)(const Invocation&)>
 void define(py::module_& module, const char* docstring) {
@@ -72,7 +75,8 @@ void define(py::module_& module, const char* docstring) {
   const auto entry = +[](PyObject*, PyObject* const* values, Py_ssize_t positional,
                          PyObject* keywords) -> PyObject* {
     try {
-      return kBody({parameters, {values, positional, keywords}}).release().ptr();
+      return call_profiled([](const Invocation& call) { return kBody(call).release().ptr(); },
+                           {parameters, {values, positional, keywords}});
     } catch (const std::exception&) {
       raise_in_python();
       return nullptr;

@@ -22,6 +22,8 @@ class Batch final : public Procedure {
     for (CollectiveCall& call : calls) call.perform(steps);
   }
 
+  int gpu() const override { return calls.front().gpu(); }
+
   std::deque<CollectiveCall> calls;
 };
 
@@ -99,8 +101,7 @@ Backend::WorkPtr Backend::message(OpType type, const char* title, Tensors& tenso
       make_request(caller, direction, group, only(tensors), peer, checked_tag(tag));
   request->has_timeout = communicator_->timeout() != kForever;
   auto work = c10::make_intrusive<BackendWork>(rank_, type, title, tensors, tensors, ++sequence_);
-  communicator_->start(caller, request);
-  work->attach(request, communicator_->timeout());
+  work->attach(start_request(*communicator_, caller, request), communicator_->timeout());
   return work;
 }
 
@@ -124,7 +125,7 @@ Backend::WorkPtr Backend::submit(CallInfo info, const CallOptions& options,
   auto work = c10::make_intrusive<BackendWork>(rank_, info.type, info.title, info.inputs,
                                                std::move(info.outputs), ++sequence_);
   if (options.asyncOp) {
-    work->attach(communicator_->start(caller, std::move(procedure)));
+    work->attach(start_procedure(*communicator_, caller, std::move(procedure)));
   } else {
     communicator_->run(caller, *procedure);
     work->attach(nullptr);
@@ -149,6 +150,8 @@ Backend::WorkPtr Backend::coalesced(CallInfo info, const CallOptions& options,
   for (size_t i = 0; i < count; ++i) {
     CollectiveCall& call = batch->calls.emplace_back(communicator_->group());
     describe_call(call, i);
+    if (call.gpu() != batch->gpu())
+      fail(Failure::bad_value, "the tensors of a coalesced collective must be on one device");
     call.mark_followers(count - 1 - i);
   }
   return submit(std::move(info), options, std::move(batch));

@@ -4,7 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include "comm/communicator.h"
+#include "torch/gpu_work.h"
 #include "torch/python_caller.h"
 
 namespace mesh {
@@ -64,7 +64,7 @@ class BackendWork final : public c10d::Work {
   }
 
   int sourceRank() const override {
-    const auto* request = dynamic_cast<const Request*>(work_.get());
+    const auto* request = request_of(work_.get());
     if (!request || !request->done() || request->source < 0)
       fail(Failure::other, "only a receive that has succeeded has a source");
     const std::vector<int>& ranks = request->group->ranks;
@@ -74,13 +74,16 @@ class BackendWork final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     std::unique_lock lock(mutex_);
     if (future_) return future_;
+    std::vector<c10::Device>
+        devices;  // Without them, a future would not order its callbacks' streams.
+    if (!outputs_.empty() && is_gpu(outputs_[0].device())) devices.push_back(outputs_[0].device());
     const auto future = future_ =
-        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
     lock.unlock();
     // The callback belongs to the work, so a plain pointer to that is enough.
     auto complete = [future, outputs = outputs_, work = work_.get()] {
-      work && work->error() ? future->setError(work->error())
-                            : future->markCompleted(c10::IValue(outputs));
+      if (work && work->error()) return future->setError(work->error());
+      after_results(work, [&] { future->markCompleted(c10::IValue(outputs)); });
     };
     work_ ? work_->then(std::move(complete)) : complete();
     return future;

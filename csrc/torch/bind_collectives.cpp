@@ -50,10 +50,11 @@ py::object all_reduce(const Invocation& invocation) {
     auto procedure = make_sparse_all_reduce(*array.tensor, to_reduction(op));
     const bool asynchronous = to_flag(async_op);
     PythonCaller caller(to_timeout(timeout, communicator->timeout()));
-    if (asynchronous) return wrap_work(communicator->start(caller, std::move(procedure)), tensor);
-    communicator->run(caller, *procedure);
+    const auto work =
+        asynchronous ? start_procedure(*communicator, caller, std::move(procedure)) : nullptr;
+    if (!asynchronous) communicator->run(caller, *procedure);
     caller.resume();
-    return py::none();
+    return wrap_work(work, tensor);
   }
   return dispatch(
       {invocation, group, async_op, timeout}, tensor,

@@ -6,6 +6,7 @@
 #include "torch/arguments.h"
 #include "torch/bindings.h"
 #include "torch/gloo_bridge.h"
+#include "torch/gpu_fold.h"
 #include "torch/python_caller.h"
 
 namespace mesh {
@@ -54,14 +55,18 @@ struct WorkHandle {
 
   py::object get_future() {
     if (future) return future;
-    future = py::module_::import("torch.futures").attr("Future")();
+    py::list devices;  // Without them, a future would not order its callbacks' streams.
+    if (const auto gpu = gpu_of(work.get())) devices.append(gpu->str());
+    future = py::module_::import("torch.futures").attr("Future")(py::arg("devices") = devices);
     // The callback belongs to the work, so a plain pointer to that is enough.
     work->then([work = work.get(), future = hold(future.ptr()), value = hold(result().ptr())] {
       const Gil gil;
       try {
         const py::handle target(future.get());
-        work->error() ? target.attr("set_exception")(to_python(work->error()))
-                      : target.attr("set_result")(py::handle(value.get()));
+        after_results(work, [&] {
+          work->error() ? target.attr("set_exception")(to_python(work->error()))
+                        : target.attr("set_result")(py::handle(value.get()));
+        });
       } catch (py::error_already_set& error) {
         error.discard_as_unraisable("completing a future of mesh");
       }
@@ -70,7 +75,7 @@ struct WorkHandle {
   }
 
   int source_rank() const {
-    const auto* request = dynamic_cast<const Request*>(work.get());
+    const auto* request = request_of(work.get());
     if (!request || request->is_send() || !request->done() || request->error()) {
       fail(Failure::other, "only a receive that has succeeded has a source");
     }
@@ -83,19 +88,22 @@ Settings to_settings(py::handle settings, bool crowded) {
   const auto size = [&](const char* name) { return tuning.attr(name).cast<uint64_t>(); };
   return {{size("ring_bytes"), size("eager_bytes"), size("frame_bytes"), size("chunk_bytes"),
            size("stage_bytes"), size("slice_bytes"), size("direct_bytes"), size("shared_bytes"),
-           size("network_bytes"), size("bucket_bytes")},
+           size("network_bytes"), size("bucket_bytes"), size("gpu_piece_bytes"),
+           size("gpu_stage_bytes"), size("gpu_bucket_bytes")},
           settings.attr("buffer_limit").cast<uint64_t>(),
           from_seconds(settings.attr("warn_after").cast<double>()),
           settings.attr("direct_copy").cast<bool>(),
           settings.attr("agree_between_hosts").cast<bool>(),
+          settings.attr("cuda_ipc").cast<bool>(),
           crowded};
 }
 
 std::shared_ptr<Engine> start_engine(uint64_t job, int rank, std::vector<int> hosts,
                                      const std::map<int, py::object>& sockets,
-                                     py::handle connect_gloo, py::handle settings, bool crowded,
-                                     double timeout) {
-  Engine::Wiring wiring{std::move(hosts), {}, gloo_bridges(connect_gloo.ptr()), job};
+                                     py::handle connect_gloo, std::string gpu_kernel,
+                                     py::handle settings, bool crowded, double timeout) {
+  Engine::Wiring wiring{std::move(hosts),      {}, gloo_bridges(connect_gloo.ptr()), fold_in_torch,
+                        std::move(gpu_kernel), job};
   for (const auto& [peer, socket] : sockets)
     wiring.sockets[peer] = Descriptor(socket.attr("detach")().cast<int>());
   const Settings converted = to_settings(settings, crowded);
@@ -135,8 +143,9 @@ void bind_errors(py::module_&) {
   });
 }
 
-py::object wrap_work(std::shared_ptr<Work> work, PyObject* outputs) {
+py::object wrap_work(std::shared_ptr<Work> work, PyObject* outputs, bool are_outputs) {
   if (!work) return py::none();
+  if (!are_outputs && !gpu_of(work.get())) outputs = Py_None;
   return py::cast(WorkHandle{std::move(work), py::reinterpret_borrow<py::object>(outputs), {}});
 }
 
@@ -154,6 +163,14 @@ void bind_work(py::module_& module) {
       .def(
           "result", [](WorkHandle& handle) { return handle.wait(py::none()), handle.result(); },
           "Wait, and return the output tensors.")
+      .def("_cancel",
+           [](WorkHandle& handle) {
+             const py::gil_scoped_release release;
+             handle.work->cancel(
+                 std::make_exception_ptr(Error(Failure::other, "this call was given up")));
+           })
+      .def("_succeeded",
+           [](WorkHandle& handle) { return handle.work->done() && !handle.work->error(); })
       .def("source_rank", &WorkHandle::source_rank,
            "The global rank whose message a finished irecv got.");
 }
@@ -166,6 +183,7 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("me", [](const Communicator& self) { return self.group().me; })
       .def_property_readonly("size", [](const Communicator& self) { return self.group().size(); })
       .def_property_readonly("spans_hosts", &Communicator::spans_hosts)
+      .def_property_readonly("gpu_route", &Communicator::gpu_route)
       .def("root",
            [](const Communicator& self, py::handle rank, py::handle group_rank, const char* name) {
              return to_root(self, rank.ptr(), group_rank.ptr(), name);
@@ -187,9 +205,35 @@ void bind_engine(py::module_& module) {
            [](const Engine& self, int rank) {
              return self.host().peers().at(rank)->copies_directly;
            })
+      .def("use_gpu", [](Engine& self, int ordinal) { self.gpu().use(ordinal); })
+      .def_property_readonly(
+          "gpu",
+          [](const Engine& self) {
+            return self.gpu().in_use() ? std::optional(self.gpu().gpu().ordinal()) : std::nullopt;
+          })
+      .def_property_readonly(
+          "has_fused_kernel",
+          [](const Engine& self) { return self.gpu().in_use() && self.gpu().folder().is_fused(); })
+      .def("set_call", [](Engine& self, uint16_t call) { self.messenger().set_call(call); })
+      .def("excuse",
+           [](Engine& self, std::map<int, std::string> reasons) {
+             return self.messenger().excuse(std::move(reasons));
+           })
+      .def("hold", &Engine::hold)
+      .def("wind_down",
+           [](Engine& self, uint16_t call, const std::set<int>& participants, double patience) {
+             PythonCaller caller(from_seconds(patience));
+             std::map<uint64_t, std::vector<int>> members;
+             for (Group& group : self.wind_down(call, participants, caller))
+               members[group.context] = std::move(group.ranks);
+             return members;
+           })
+      .def("recover", &Engine::recover, py::call_guard<py::gil_scoped_release>())
       .def("shutdown", [](Engine& self, double linger, bool crashed) {
         PythonCaller caller(from_seconds(linger));
-        return self.shutdown(caller, crashed ? Fate::crashed : Fate::shut_down);
+        auto warnings = self.shutdown(caller, crashed ? Fate::crashed : Fate::shut_down);
+        release_finished_work();
+        return warnings;
       });
 
   module.def("set_world", &set_world, py::arg("world").none(), py::arg("resolve"));

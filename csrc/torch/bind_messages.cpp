@@ -27,6 +27,14 @@ struct Route {
     return {direction, communicator->group(), peer, tag, dtype, data};
   }
 
+  // For a blocking call, which goes on the current stream.
+  void place(Request& request, const Operand& operand) const {
+    if (operand.gpu() == kOnHost || request.data.empty()) [[likely]]
+      return;
+    communicator->engine().gpu().use(operand.gpu());
+    request.side = current_side(operand.gpu());
+  }
+
   std::shared_ptr<Communicator> communicator;
   Direction direction;
   int peer = kAnySource;
@@ -46,9 +54,11 @@ py::object send(const Invocation& invocation) {
   if (route.communicator) {
     Operand operand(tensor, Use::read, "tensor");
     Request request = route.request(kObject ? DType::object : operand.dtype(), operand.block());
+    route.place(request, operand);
     PythonCaller caller(route.timeout);
     gather(caller, operand);
     route.communicator->run(caller, request);
+    operand.scatter_outputs();
   }
   return py::none();
 }
@@ -59,6 +69,7 @@ py::object recv(const Invocation& invocation) {
   if (!route.communicator) return py::int_(-1);
   Operand operand(tensor, Use::write, "tensor");
   Request request = route.request(operand.dtype(), operand.block());
+  route.place(request, operand);
   {
     PythonCaller caller(route.timeout);
     route.communicator->run(caller, request);
@@ -84,14 +95,28 @@ py::object start(const Invocation& invocation) {
   const auto [tensor, rank, group, tag, group_rank, timeout] = invocation.bind<6>();
   const Route route(invocation, kDirection, group, rank, group_rank, tag, timeout);
   if (!route.communicator) return py::none();
-  std::shared_ptr<Request> request;
+  std::shared_ptr<Work> work;
   {
     PythonCaller caller(route.timeout);
-    request = make_request(caller, kDirection, route.communicator->group(), tensor, route.peer,
-                           route.tag, kObject);
-    route.communicator->start(caller, request);
+    work = start_request(*route.communicator, caller,
+                         make_request(caller, kDirection, route.communicator->group(), tensor,
+                                      route.peer, route.tag, kObject));
   }
-  return wrap_work(std::move(request), kDirection == Direction::receive ? tensor : Py_None);
+  return wrap_work(std::move(work), tensor, kDirection == Direction::receive);
+}
+
+// The GPU tensors of an object, in a message of their own. The pickle has their `number`.
+py::object start_attached(Communicator& communicator, bool sends, py::handle tensor, int peer,
+                          int number) {
+  std::shared_ptr<Work> work;
+  {
+    PythonCaller caller;
+    work = start_request(
+        communicator, caller,
+        make_request(caller, sends ? Direction::send : Direction::receive, communicator.group(),
+                     tensor.ptr(), peer, kBlockTag - 1 - number));
+  }
+  return wrap_work(std::move(work), tensor.ptr());
 }
 
 py::object sendrecv(const Invocation& invocation) {
@@ -101,16 +126,21 @@ py::object sendrecv(const Invocation& invocation) {
   const Route from(invocation, Direction::receive, group, src, Py_None, tag, timeout);
   Operand outgoing(send_tensor, Use::read, "send_tensor");
   Operand incoming(recv_tensor, Use::write, "recv_tensor");
-  const Bytes snapshot(overlap(outgoing.block(), incoming.block()) ? outgoing.block().size() : 0);
-  Request send =
-      to.request(outgoing.dtype(), snapshot.size() ? snapshot.block() : outgoing.block());
+  const Spare snapshot = overlap(outgoing.block(), incoming.block())
+                             ? Spare(outgoing.gpu(), outgoing.block().size())
+                             : Spare();
+  const bool in_place = snapshot.block().empty();
+  Request send = to.request(outgoing.dtype(), in_place ? outgoing.block() : snapshot.block());
   Request receive = from.request(incoming.dtype(), incoming.block());
+  to.place(send, outgoing);
+  from.place(receive, incoming);
   {
     PythonCaller caller(to.timeout);
     gather(caller, outgoing);
-    copy_bytes(snapshot.data(), outgoing.block().data(), snapshot.size());
+    if (!in_place) copy_on(outgoing.gpu(), snapshot.block(), outgoing.block());
     // A message that was received is not lost because the send failed.
     const auto keep_received = [&] {
+      outgoing.scatter_outputs();
       if (receive.done() && !receive.error()) incoming.scatter_outputs();
     };
     try {
@@ -127,7 +157,7 @@ py::object sendrecv(const Invocation& invocation) {
 py::object start_batch(const Invocation& invocation) {
   struct Entry {
     Route route;
-    PyObject* outputs;
+    PyObject* tensor;
     std::shared_ptr<Request> request;
   };
   std::vector<Entry> entries;
@@ -140,17 +170,16 @@ py::object start_batch(const Invocation& invocation) {
                       peer.ptr(), Py_None, tag.ptr(), Py_None);
     if (!route.communicator) continue;
     PythonCaller caller;
-    entries.push_back({route, sends ? Py_None : tensor.ptr(),
+    entries.push_back({route, tensor.ptr(),
                        make_request(caller, route.direction, route.communicator->group(),
                                     tensor.ptr(), route.peer, route.tag)});
   }
   py::list works;
   for (const Entry& entry : entries) {
-    {
-      PythonCaller caller(entry.route.timeout);
-      entry.route.communicator->start(caller, entry.request);
-    }
-    works.append(wrap_work(entry.request, entry.outputs));
+    PythonCaller caller(entry.route.timeout);
+    auto work = start_request(*entry.route.communicator, caller, entry.request);
+    caller.resume();
+    works.append(wrap_work(std::move(work), entry.tensor, !entry.request->is_send()));
   }
   return works;
 }
@@ -196,6 +225,7 @@ void bind_messages(py::module_& module) {
   define<probe>(module,
                 "probe(src=None, group=None, tag=0, group_src=None)\n--\n\n"
                 "The rank whose message recv would get now, or None. Never waits.");
+  module.def("start_attached", &start_attached);
   define<start_batch>(module, "batch_isend_irecv(operations)\n--\n\n");
   define<send<true>>(module, "send_object(pickle, dst, group, tag, group_dst, timeout)\n--\n\n");
   define<start<Direction::send, true>>(

@@ -81,6 +81,8 @@ const Operand& CollectiveCall::add(Array array, Use use, const char* name) {
     fail(Failure::bad_value, "'", name, "' has the dtype ", name_of(added.dtype()),
          ", but the call's other tensors have ", name_of(operands_[0].dtype()));
   }
+  if (added.gpu() != operands_[0].gpu())
+    fail(Failure::bad_value, "'", name, "' is on another device than the call's other tensors");
   return added;
 }
 
@@ -111,6 +113,7 @@ void CollectiveCall::add_parts(Blocks& blocks, Block whole, const char* whole_na
          " elements, but must have ", members_, " times the ", part.size() / element, " of '",
          part_name, "'");
   }
+  in_one_buffer_ = true;
   for (int member = 0; member < members_; ++member)
     blocks.push_back(whole.subspan(member * part.size(), part.size()));
 }
@@ -152,14 +155,19 @@ void CollectiveCall::require_size(Block block, const char* name, Block like,
 }
 
 void CollectiveCall::seal(Kind kind, int root, Reduction reduction) {
-  collective_ = make_collective(
-      {.kind = kind, .dtype = operands_[0].dtype(), .reduction = reduction, .root = root},
-      {inputs_.data(), inputs_.size()}, {outputs_.data(), outputs_.size()}, me_);
+  collective_ =
+      make_collective({.kind = kind,
+                       .dtype = operands_[0].dtype(),
+                       .reduction = reduction,
+                       .on_gpu = gpu() != kOnHost,
+                       .root = root},
+                      {inputs_.data(), inputs_.size()}, {outputs_.data(), outputs_.size()}, me_);
+  collective_.in_one_buffer = in_one_buffer_;
   if (operands_.size() == 1 || !clobbers_inputs(collective_, me_)) return;
   overlapped_inputs_.assign(inputs_.begin(), inputs_.end());
   size_t bytes = 0;
   for (const Block input : inputs_) bytes += input.size();
-  snapshot_ = Bytes(bytes);
+  snapshot_ = Spare(gpu(), bytes);
   size_t offset = 0;
   for (Block& input : inputs_) {
     input = snapshot_.block().subspan(offset, input.size());
@@ -170,7 +178,8 @@ void CollectiveCall::seal(Kind kind, int root, Reduction reduction) {
 void CollectiveCall::perform(Steps& steps) {
   for (Operand& operand : operands_) operand.gather_inputs();
   for (size_t i = 0; i < overlapped_inputs_.size(); ++i)
-    copy_bytes(inputs_[i].data(), overlapped_inputs_[i].data(), inputs_[i].size());
+    copy_on(gpu(), inputs_[i], overlapped_inputs_[i]);
+  if (collective_.signature.on_gpu) collective_.stream = *current_side(gpu());
   steps.run(collective_);
   for (Operand& operand : operands_) operand.scatter_outputs();
 }

@@ -3,8 +3,7 @@
 #include <c10/util/ArrayRef.h>
 #include <c10/util/SmallVector.h>
 
-#include "comm/communicator.h"
-#include "torch/operand.h"
+#include "torch/gpu_work.h"
 
 namespace mesh {
 
@@ -43,6 +42,7 @@ class CollectiveCall final : public Procedure {
 
   Signature signature() const override { return collective_.signature; }
   void perform(Steps& steps) override;
+  int gpu() const override { return operands_.empty() ? kOnHost : operands_[0].gpu(); }
 
  private:
   using Blocks = c10::SmallVector<Block, 8>;
@@ -62,7 +62,8 @@ class CollectiveCall final : public Procedure {
   c10::SmallVector<Operand, 2> operands_;
   Blocks inputs_, outputs_;
   std::vector<Block> overlapped_inputs_;  // Copied into `snapshot_`, since outputs overlap them.
-  Bytes snapshot_;
+  Spare snapshot_;
+  bool in_one_buffer_ = false;
   Collective collective_{};
 };
 
@@ -73,7 +74,7 @@ std::shared_ptr<Work> perform(Communicator& communicator, Caller& caller, bool a
   if (asynchronous) {
     auto call = std::make_unique<CollectiveCall>(communicator.group());
     describe_call(*call);
-    return communicator.start(caller, std::move(call));
+    return start_procedure(communicator, caller, std::move(call));
   }
   CollectiveCall call(communicator.group());
   describe_call(call);

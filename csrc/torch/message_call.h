@@ -1,7 +1,6 @@
 #pragma once
 
-#include "comm/communicator.h"
-#include "torch/operand.h"
+#include "torch/gpu_work.h"
 
 namespace mesh {
 
@@ -11,7 +10,7 @@ inline int checked_tag(int64_t tag) {
   return static_cast<int>(tag);
 }
 
-// An asynchronous send or receive, checked and ready for Communicator::start.
+// An asynchronous send or receive, checked and ready for start_request.
 inline std::shared_ptr<Request> make_request(Caller& caller, Request::Direction direction,
                                              const Group& group, Array array, int peer, int tag,
                                              bool is_object = false) {

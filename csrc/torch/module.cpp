@@ -7,6 +7,8 @@ PYBIND11_MODULE(_C, module) {
   mesh::bind_messages(module);
   mesh::bind_collectives(module);
   mesh::bind_tensors(module);
+  mesh::bind_channels(module);
+  mesh::bind_gpu(module);
   mesh::bind_status(module);
   mesh::bind_backend(module);
 }

@@ -3,6 +3,7 @@
 #include <ATen/core/TensorBase.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <optional>
@@ -76,9 +77,9 @@ bool is_aligned(const void* data, DType dtype) {
          "' is a tensor subclass without memory of its own, such as a DTensor; pass its local "
          "tensor");
   }
-  if (!tensor.is_cpu())
+  if (!tensor.is_cpu() && !is_gpu(tensor.device()))
     fail(Failure::bad_value, "'", name, "' is on the device ", tensor.device(),
-         "; mesh moves CPU tensors");
+         "; mesh moves CPU and CUDA tensors");
   fail(Failure::bad_type, "'", name,
        "' is not a dense tensor; convert it with to_dense(), or send it as an object");
 }
@@ -92,6 +93,10 @@ DType dtype_of(c10::ScalarType type) {
   return dtype;
 }
 
+c10::ScalarType torch_type_of(DType dtype) {
+  return static_cast<c10::ScalarType>(std::ranges::find(kFromTorch, dtype) - kFromTorch.begin());
+}
+
 bool Array::is_sparse() const { return tensor && tensor->is_sparse(); }
 
 Operand::Operand(Array array, Use use, const char* name) : use_(use) {
@@ -102,8 +107,11 @@ void Operand::from_tensor(const at::TensorBase& tensor, const char* name) {
   constexpr c10::DispatchKeySet kNotPlain(
       {c10::DispatchKey::Python, c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr,
        c10::DispatchKey::NestedTensor, c10::DispatchKey::MkldnnCPU, c10::DispatchKey::ZeroTensor});
-  if (!tensor.is_cpu() || tensor.key_set().has_any(kNotPlain) || !tensor.has_storage())
-    refuse(tensor, name);
+  if (tensor.key_set().has_any(kNotPlain) || !tensor.has_storage()) refuse(tensor, name);
+  if (!tensor.is_cpu()) [[unlikely]] {
+    if (!is_gpu(tensor.device())) refuse(tensor, name);
+    on_gpu_ = std::make_unique<GpuArray>(tensor.device().index());
+  }
   dtype_ = dtype_of(tensor.scalar_type());
   storage_ = tensor.storage();
   const size_t element = size_of(dtype_);
@@ -135,19 +143,24 @@ void Operand::from_tensor(const at::TensorBase& tensor, const char* name) {
   for (int64_t dim = tensor.dim(); dim-- > 0;)
     layout.add_outer(tensor.size(dim), tensor.stride(dim) * static_cast<int64_t>(element));
   use_packing(std::move(layout), name);
+  if (on_gpu_) {
+    block_ = on_gpu_->use_packing(tensor);
+    return;
+  }
   packing_->conjugated = tensor.is_conj();
   packing_->negated = tensor.is_neg();
 }
 
+void Operand::from_dlpack(PyObject* object, const char* name) {
+  from_tensor(GpuArray::adopt(object, use_ != Use::read, name), name);
+  if (on_gpu_) on_gpu_->note_owner(object);
+}
+
 void Operand::from_buffer(PyObject* object, const char* name) {
-  if (!PyObject_CheckBuffer(object) && PyObject_HasAttrString(object, "__dlpack__")) {
-    // The tensor's storage keeps the array alive.
-    const auto tensor =
-        pybind11::module_::import("torch").attr("from_dlpack")(pybind11::handle(object));
-    return from_tensor(*Array(tensor.ptr()).tensor, name);
-  }
+  if (!PyObject_CheckBuffer(object) && PyObject_HasAttrString(object, "__dlpack__"))
+    return from_dlpack(object, name);
   if (!PyObject_CheckBuffer(object)) {
-    fail(Failure::bad_type, "'", name, "' must be a tensor or a NumPy array, not ",
+    fail(Failure::bad_type, "'", name, "' must be a tensor or a NumPy or CuPy array, not ",
          Py_TYPE(object)->tp_name,
          ". Other values travel with send_object and the *_object collectives");
   }
@@ -166,6 +179,9 @@ void Operand::from_buffer(PyObject* object, const char* name) {
     dtype = dtype_of_format(view.format ? view.format : "B", view.itemsize);
   } else {
     PyErr_Clear();
+    // CuPy has the buffer protocol only for memory that the host can reach.
+    if (PyObject_HasAttrString(object, "__cuda_array_interface__"))
+      return from_dlpack(object, name);
   }
   if (!dtype)
     fail(Failure::bad_type, "'", name,
@@ -191,6 +207,7 @@ void Operand::use_packing(Strided layout, const char* name) {
          "' has elements that share memory, as after expand(), but this call writes to it; clone "
          "it first");
   }
+  if (on_gpu_) return;
   packing_ = std::make_unique<Packing>(Packing{std::move(layout), Bytes(block_.size())});
   block_ = packing_->packed.block();
 }

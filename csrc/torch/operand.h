@@ -10,10 +10,7 @@
 #include "core/memory.h"
 #include "core/strided.h"
 #include "core/work.h"
-
-namespace at {
-class TensorBase;
-}
+#include "torch/gpu_array.h"
 
 namespace mesh {
 
@@ -42,14 +39,20 @@ class Operand final : public Attachment {
   Block block() const { return block_; }
   size_t count() const { return block_.size() / size_of(dtype_); }
   int64_t rows() const { return rows_; }  // The size of the first dimension; 1 if there is none.
-  bool is_packed() const { return packing_ != nullptr; }
+  bool is_packed() const { return packing_ != nullptr; }  // On the host.
+  int gpu() const { return on_gpu_ ? on_gpu_->ordinal() : kOnHost; }
 
   void gather_inputs() {
-    if (packing_ && use_ != Use::write) pack();
+    if (use_ == Use::write) return;
+    if (packing_) pack();
+    if (on_gpu_) on_gpu_->pack();
   }
   void deliver() override { scatter_outputs(); }
   void scatter_outputs() {
     if (packing_ && use_ != Use::read) unpack();
+    if (!on_gpu_) return;
+    if (use_ != Use::read) on_gpu_->unpack();
+    on_gpu_->hand_back();
   }
 
  private:
@@ -62,6 +65,7 @@ class Operand final : public Attachment {
 
   void from_tensor(const at::TensorBase& tensor, const char* name);
   void from_buffer(PyObject* object, const char* name);
+  void from_dlpack(PyObject* object, const char* name);
   void use_packing(Strided layout, const char* name);
   void flip_signs();
   void pack();
@@ -74,8 +78,10 @@ class Operand final : public Attachment {
   c10::Storage storage_;
   std::shared_ptr<Py_buffer> buffer_;
   std::unique_ptr<Packing> packing_;
+  std::unique_ptr<GpuArray> on_gpu_;
 };
 
 DType dtype_of(c10::ScalarType type);
+c10::ScalarType torch_type_of(DType dtype);
 
 }  // namespace mesh

@@ -3,6 +3,7 @@
 #include <ATen/ops/_sparse_coo_tensor_with_dims.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
+#include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/hash.h>
 
@@ -40,7 +41,8 @@ const at::Tensor& gradient_of(const at::Tensor& parameter) {
 uint64_t hash_sizes(const Reducer::Tensors& tensors) {
   uint64_t hash = 0;
   for (const at::Tensor& tensor : tensors)
-    hash = c10::get_hash(hash, tensor.sizes(), static_cast<int>(tensor.scalar_type()));
+    hash = c10::get_hash(hash, tensor.sizes(), static_cast<int>(tensor.scalar_type()),
+                         tensor.is_cpu());
   return hash;
 }
 
@@ -63,10 +65,13 @@ void separate_gradients(const Reducer::Tensors& parameters) {
 }  // namespace
 
 bool Reducer::Slot::fits(const at::Tensor& parameter) const {
-  return parameter.defined() && gradient_type(parameter) == type && parameter.sizes() == sizes;
+  return parameter.defined() && gradient_type(parameter) == type && parameter.sizes() == sizes &&
+         parameter.device() == device;
 }
 
-at::Tensor Reducer::Slot::zeros() const { return at::zeros(sizes, at::TensorOptions(type)); }
+at::Tensor Reducer::Slot::zeros() const {
+  return at::zeros(sizes, at::TensorOptions(type).device(device));
+}
 
 Reducer::Reducer(std::shared_ptr<Communicator> group, std::shared_ptr<Communicator> background,
                  uint64_t model_id)
@@ -90,6 +95,7 @@ void Reducer::set_parameters(const Tensors& parameters,
     const size_t bytes = parameter.numel() * c10::elementSize(gradient_type(parameter));
     slots_.push_back({parameter.sizes().vec(),
                       gradient_type(parameter),
+                      parameter.device(),
                       std::move(dim_orders[i]),
                       bytes,
                       {},
@@ -97,20 +103,34 @@ void Reducer::set_parameters(const Tensors& parameters,
   }
 }
 
+size_t Reducer::bucket_bytes(c10::Device device) const {
+  return device.is_cpu() ? bucket_bytes_
+                         : group_->engine().messenger().settings().tuning.gpu_bucket_bytes;
+}
+
+// After a failed actor call the members have started different numbers of buckets.
+void Reducer::follow_renewals(Caller& caller) {
+  group_->admit(caller);
+  const uint64_t renewals = group_->renewals() + (background_ ? background_->renewals() : 0);
+  if (std::exchange(renewals_, renewals) == renewals) return;
+  predicted_.clear();
+  passes_ = buckets_started_ = 0;
+}
+
 std::vector<Reducer::Bucket> Reducer::plan(const std::vector<size_t>& indices) const {
   std::vector<Bucket> buckets;
-  std::map<at::ScalarType, std::pair<Bucket, size_t>> filling;
+  std::map<std::pair<at::ScalarType, bool>, std::pair<Bucket, size_t>> filling;
   // Last to first, which is roughly the order in which backward produces them.
   for (auto index = indices.rbegin(); index != indices.rend(); ++index) {
     const Slot& slot = slots_[*index];
-    if (slot.bytes >= bucket_bytes_) {
+    if (slot.bytes >= bucket_bytes(slot.device)) {
       buckets.push_back({*index});
       continue;
     }
-    auto& [bucket, bytes] = filling[slot.type];
+    auto& [bucket, bytes] = filling[{slot.type, slot.device.is_cpu()}];
     bucket.push_back(*index);
     bytes += slot.bytes;
-    if (bytes >= bucket_bytes_) buckets.push_back(std::exchange(bucket, {})), bytes = 0;
+    if (bytes >= bucket_bytes(slot.device)) buckets.push_back(std::exchange(bucket, {})), bytes = 0;
   }
   for (auto& [type, unfilled] : filling) {
     if (!unfilled.first.empty()) buckets.push_back(std::move(unfilled.first));
@@ -145,6 +165,10 @@ std::unique_ptr<Procedure> Reducer::make_average(const Bucket& bucket, const Ten
 void Reducer::on_gradient(Caller& caller, size_t index, const at::Tensor& parameter) {
   // Autograd also calls the hook for a gradient of None.
   if (parameter.grad().defined()) slots_.at(index).reached = parameter;
+  if (predicted_.empty()) return;
+  if (is_gpu(parameter.device()))
+    slots_[index].produced_on = current_side(parameter.device().index());
+  if (started_.empty()) follow_renewals(caller);
   while (started_.size() < predicted_.size() && is_ready(predicted_[started_.size()], index))
     start_bucket(caller, nullptr);
 }
@@ -168,20 +192,25 @@ void Reducer::start_bucket(Caller& caller, const Tensors* parameters) {
     Slot& slot = slots_[index];
     const at::Tensor& parameter = parameters ? (*parameters)[index] : slot.reached;
     slot.lent = slot.fits(parameter) && parameter.grad().defined();
+    // At its end, autograd has ordered its streams itself.
+    if (slot.produced_on && !parameters && is_gpu(slot.device))
+      Gpu::of(slot.device.index()).order(*current_side(slot.device.index()), *slot.produced_on);
     // Taken away, so that a second gradient, as from reentrant checkpointing, lands elsewhere.
     slot.in_flight =
         slot.lent ? std::exchange(parameter.mutable_grad(), at::Tensor()) : slot.zeros();
     if (slot.in_flight.is_sparse()) slot.in_flight = slot.in_flight.to_dense();
     gradients.push_back(slot.in_flight);
   }
-  started_.push_back(
-      background_->start(caller, make_average(bucket, gradients, 0, packed_in_background_)));
+  started_.push_back(start_procedure(*background_, caller,
+                                     make_average(bucket, gradients, 0, packed_in_background_)));
 }
 
 Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, const Tensors& buffers,
                                  bool changed, std::optional<uint64_t> epoch,
                                  std::optional<Participation> join) {
+  RECORD_USER_SCOPE("mesh.gradient_sync");
   const c10::NoGradGuard no_grad;
+  if (started_.empty()) follow_renewals(caller);
   const Participation who = join.value_or(Participation{group_->group().size(), 0, true});
   for (size_t i = 0; i < slots_.size(); ++i) {
     const Slot& slot = slots_[i];
@@ -200,8 +229,7 @@ Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, cons
   trailer.buffers.set(hash_sizes(buffers));
   trailer.buckets_started.set(buckets_started_);
   if (epoch) trailer.epoch.set(*epoch);
-  const std::vector<uint8_t> flags =
-      agree(caller, parameters, who.contributes, std::as_writable_bytes(std::span(&trailer, 1)));
+  const std::vector<uint8_t> flags = agree(caller, parameters, who.contributes, bytes_of(trailer));
   if (trailer.buckets_started.differs()) stop_overlapping(caller);
 
   std::vector<size_t> dense, left;
@@ -312,11 +340,12 @@ void Reducer::average_dense(Caller& caller, const Tensors& parameters,
 void Reducer::average_sparse(Caller& caller, const at::Tensor& parameter, const Slot& slot,
                              int sparse_dim, const Participation& who) {
   const bool keeps = who.contributes && parameter.defined();
-  at::Tensor gradient = keeps && parameter.grad().defined()
-                            ? parameter.grad()
-                            : at::_sparse_coo_tensor_with_dims(
-                                  sparse_dim, std::ssize(slot.sizes) - sparse_dim, slot.sizes,
-                                  at::TensorOptions(slot.type).layout(at::kSparse));
+  at::Tensor gradient =
+      keeps && parameter.grad().defined()
+          ? parameter.grad()
+          : at::_sparse_coo_tensor_with_dims(
+                sparse_dim, std::ssize(slot.sizes) - sparse_dim, slot.sizes,
+                at::TensorOptions(slot.type).device(slot.device).layout(at::kSparse));
   group_->run(caller, *make_sparse_all_reduce(gradient, Reduction::sum));
   gradient._values().div_(who.stepping);
   if (keeps) parameter.mutable_grad() = gradient;
@@ -331,17 +360,19 @@ void Reducer::broadcast_buffers(Caller& caller, const Tensors& buffers, int root
     PackedCall call(signature, std::move(operands), packed_);
     group_->run(caller, call);
   };
-  std::vector<Operand> small;
-  size_t small_bytes = 0;
+  std::map<bool, std::pair<std::vector<Operand>, size_t>> filling;  // On a GPU, and on the CPU.
   for (const at::Tensor& buffer : buffers) {
+    auto& [small, bytes] = filling[buffer.is_cpu()];
+    const size_t limit = bucket_bytes(buffer.device());
     std::vector<Operand> alone;
-    const bool is_small = buffer.nbytes() < bucket_bytes_;
+    const bool is_small = buffer.nbytes() < limit;
     (is_small ? small : alone).emplace_back(buffer, use, "a buffer");
     if (!is_small) send(std::move(alone));
-    if (is_small && (small_bytes += buffer.nbytes()) >= bucket_bytes_)
-      send(std::exchange(small, {})), small_bytes = 0;
+    if (is_small && (bytes += buffer.nbytes()) >= limit) send(std::exchange(small, {})), bytes = 0;
   }
-  if (!small.empty()) send(std::move(small));
+  for (auto& [on_cpu, unfilled] : filling) {
+    if (!unfilled.first.empty()) send(std::move(unfilled.first));
+  }
 }
 
 }  // namespace mesh

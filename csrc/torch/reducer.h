@@ -54,11 +54,13 @@ class Reducer {
   struct Slot {
     std::vector<int64_t> sizes;
     at::ScalarType type;
+    c10::Device device;
     std::vector<int64_t> dim_order;  // Empty for the plain order.
     size_t bytes;
 
     at::Tensor reached;    // The parameter, once this pass has given it a gradient.
     at::Tensor in_flight;  // What a started bucket is averaging. Meanwhile .grad is None.
+    Side produced_on{};    // The stream of that gradient.
     bool lent = false;     // Whether that is the parameter's gradient, and no stand-in.
 
     bool fits(const at::Tensor& parameter) const;
@@ -66,6 +68,8 @@ class Reducer {
   };
   using Bucket = std::vector<size_t>;
 
+  size_t bucket_bytes(c10::Device device) const;
+  void follow_renewals(Caller& caller);
   std::vector<Bucket> plan(const std::vector<size_t>& indices) const;
   bool is_ready(const Bucket& bucket, size_t latest) const;
   void start_bucket(Caller& caller, const Tensors* parameters);
@@ -89,6 +93,7 @@ class Reducer {
   std::vector<Slot> slots_;
   std::vector<Bucket> predicted_;
   std::vector<std::shared_ptr<Work>> started_;
+  uint64_t renewals_ = 0;
   uint64_t passes_ = 0;
   uint64_t buckets_started_ = 0;
   // Where small tensors are packed. One for each communicator, whose calls run one at a time.

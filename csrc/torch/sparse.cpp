@@ -38,6 +38,8 @@ class SparseAllReduce final : public Procedure {
             .count = static_cast<uint64_t>(tensor_.numel())};
   }
 
+  int gpu() const override { return tensor_.is_cpu() ? kOnHost : tensor_.device().index(); }
+
   void perform(Steps& steps) override {
     const c10::InferenceMode inference(tensor_.is_inference());
     const c10::NoGradGuard no_grad;
@@ -70,8 +72,9 @@ class SparseAllReduce final : public Procedure {
 
 std::unique_ptr<Procedure> make_sparse_all_reduce(const at::TensorBase& tensor,
                                                   Reduction reduction) {
-  if (!tensor.is_cpu())
-    fail(Failure::bad_value, "a sparse tensor must be on the CPU, not on ", tensor.device());
+  if (!tensor.is_cpu() && !is_gpu(tensor.device()))
+    fail(Failure::bad_value, "a sparse tensor must be on the CPU or a CUDA GPU, not on ",
+         tensor.device());
   if (reduction != Reduction::sum && reduction != Reduction::avg) {
     fail(Failure::bad_value, "a sparse all_reduce can only sum or avg, not ", name_of(reduction));
   }

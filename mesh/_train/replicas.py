@@ -62,7 +62,7 @@ class Replicas:
             box = [parameter.grad if parameter is not None else None]
             collectives.broadcast_object_list(box, group=self._members, group_src=source)
             if parameter is not None and self._members.me != source:
-                parameter.grad = box[0]
+                parameter.grad = None if box[0] is None else box[0].to(parameter.device)
 
     def _broadcast(self, tensor: torch.Tensor, source: int) -> None:
         if tensor.layout == torch.strided:

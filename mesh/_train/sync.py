@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from mesh import _gpu
 from mesh._errors import MeshError, PeerDiedError
 from mesh._native import C
 from mesh._session import Session
@@ -41,11 +42,12 @@ class Sync:
         self._armed = False  # Whether the running backward pass will call us at its end.
         self._synced_since_step = False
         self._shares_parameters = False
-        session.models_made[members.context] += 1
-        background = _open_background(session, members)
+        model_id = session.next_model(members)
+        on_gpu = any(_gpu.is_gpu(parameter.device) for parameter in model.parameters())
+        background = _open_background(session, members, on_gpu)
         if background is not None:
             weakref.finalize(self, session.close_later, background)
-        self._reducer = C.Reducer(members, background, session.models_made[members.context])
+        self._reducer = C.Reducer(members, background, model_id)
         self._take_stock(source=0, copy_everything=True)
 
     def detach(self) -> None:
@@ -173,11 +175,15 @@ class Sync:
         _syncs.add(self)
 
 
-def _open_background(session: Session, members: C.Communicator) -> C.Communicator | None:
+def _open_background(
+    session: Session, members: C.Communicator, on_gpu: bool
+) -> C.Communicator | None:
     """A communicator for gradients that travel during backward, if that pays on every member."""
     wish = session.settings.overlap
     if wish is None:
-        wish = members.spans_hosts or session.cores_per_rank >= torch.get_num_threads() + 1
+        wish = (
+            on_gpu or members.spans_hosts or session.cores_per_rank >= torch.get_num_threads() + 1
+        )
     if not all(C.gather_sizes(members, "distribute", -1, 0, int(wish), None)):
         return None
     return session.open(members.ranks, ("gradients", members.context), members.timeout)

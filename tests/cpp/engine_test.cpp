@@ -37,7 +37,7 @@ void for_each_route(int size, const std::function<void(Communicator&)>& body) {
 void transfer(Communicator& world, Direction direction, std::vector<int32_t>& values, int peer,
               int tag, Duration timeout = kForever) {
   Caller caller(timeout);
-  Request request(direction, world.group(), peer, tag, DType::int32, bytes_of(values));
+  Request request(direction, world.group(), peer, tag, DType::int32, contents_of(values));
   world.run(caller, request);
 }
 
@@ -53,9 +53,9 @@ void pass_rings(Communicator& world, int tag) {
     } else {
       Caller caller;
       const auto send = std::make_shared<Request>(Direction::send, world.group(), next, tag,
-                                                  DType::int32, bytes_of(sent));
+                                                  DType::int32, contents_of(sent));
       const auto receive = std::make_shared<Request>(Direction::receive, world.group(), previous,
-                                                     tag, DType::int32, bytes_of(received));
+                                                     tag, DType::int32, contents_of(received));
       world.start(caller, receive);
       world.start(caller, send);
       while (round % 16 == 0 && !receive->done())
@@ -114,7 +114,7 @@ TEST(threads_reduce_in_groups_that_come_and_go) {
         for (const size_t count : kCounts) {
           std::vector<int32_t> values(count, world.group().me + 1);
           const auto& shared = buffers[thread];
-          const Block data = round % 2 ? shared->block.first(4 * count) : bytes_of(values);
+          const Block data = round % 2 ? shared->block.first(4 * count) : contents_of(values);
           if (round % 2) copy_bytes(data.data(), values.data(), data.size());
           sum_in_place(*group, data, count % 2, round % 3 ? kForever : 60s);
           if (round % 2) copy_bytes(values.data(), data.data(), data.size());
@@ -134,8 +134,8 @@ TEST(every_member_gets_its_block_and_sees_a_mismatch) {
       std::vector<std::vector<int32_t>> sent(3), received(3);
       std::vector<Block> inputs, outputs;
       for (int other = 0; other < 3; ++other) {
-        inputs.push_back(bytes_of(sent[other] = numbers(count * other, 10 * me + other)));
-        outputs.push_back(bytes_of(received[other] = numbers(count * me, -1)));
+        inputs.push_back(contents_of(sent[other] = numbers(count * other, 10 * me + other)));
+        outputs.push_back(contents_of(received[other] = numbers(count * me, -1)));
       }
       Caller caller;
       SingleCall call(make_collective({Kind::all_to_all, DType::int32}, inputs, outputs, me));
@@ -143,7 +143,7 @@ TEST(every_member_gets_its_block_and_sees_a_mismatch) {
       for (int other = 0; other < 3; ++other)
         CHECK(received[other] == numbers(count * me, 10 * other + me));
       auto uneven = numbers(count + me, 0);
-      CHECK(throws(Failure::mismatch, [&] { sum_in_place(world, bytes_of(uneven), me == 1); }));
+      CHECK(throws(Failure::mismatch, [&] { sum_in_place(world, contents_of(uneven), me == 1); }));
     }
   });
 }
@@ -155,7 +155,7 @@ TEST(waits_end_when_a_rank_vanishes) {
     in_threads(3, [&](int thread) {
       auto own = values;
       CHECK(throws(Failure::peer_died, [&] {
-        thread == 2 ? sum_in_place(world, bytes_of(own), true)
+        thread == 2 ? sum_in_place(world, contents_of(own), true)
                     : transfer(world, Direction(thread), own, 1, 0);
       }));
     });

@@ -61,11 +61,11 @@ void fail_check(const char* condition, const char* file, int line) {
 
 Settings tiny_settings(bool direct_copy) {
   Settings settings{};
-  settings.tuning = {4096, 512, 128, 448, 512, 192, 1024, 128, 1024, 256};
+  settings.tuning = {4096, 512, 128, 448, 512, 192, 1024, 128, 1024, 256, 320, 512, 256};
   settings.buffer_limit = 1 << 20;
   settings.warn_after = 60s;
   settings.direct_copy = direct_copy;
-  settings.agree_between_hosts = settings.crowded = true;
+  settings.agree_between_hosts = settings.cuda_ipc = settings.crowded = true;
   return settings;
 }
 

@@ -25,7 +25,7 @@ void run_ranks(const std::vector<int>& hosts, const Settings& settings,
                const std::function<void(Communicator&)>& body);
 
 template <class T>
-Block bytes_of(std::vector<T>& values) {
+Block contents_of(std::vector<T>& values) {
   return std::as_writable_bytes(std::span(values));
 }
 

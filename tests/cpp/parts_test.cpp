@@ -72,8 +72,8 @@ TEST(every_instruction_set_gives_the_same_bits) {
   std::vector<const std::byte*> sources;
   for (auto& input : inputs) {
     // Masked so that no float is a NaN, whose bits may differ.
-    for (std::byte& byte : bytes_of(input)) byte = static_cast<std::byte>(random() & 0xbf);
-    sources.push_back(bytes_of(input).data());
+    for (std::byte& byte : contents_of(input)) byte = static_cast<std::byte>(random() & 0xbf);
+    sources.push_back(contents_of(input).data());
   }
   int compared = 0;
   for (size_t dtype = 0; dtype < std::size(kDTypes); ++dtype) {
@@ -83,7 +83,7 @@ TEST(every_instruction_set_gives_the_same_bits) {
         const ReduceKernel kernel = find_kernel(DType(dtype), Reduction(reduction), Simd(simd));
         if (!kernel) continue;
         std::vector<uint64_t> result(2 * kCount);
-        std::byte* target = bytes_of(result).data();
+        std::byte* target = contents_of(result).data();
         kernel({&target, 1, sources.data(), 3, kCount, 3});
         if (reference.empty()) reference = result, ++compared;
         CHECK(result == reference);

@@ -16,6 +16,7 @@ import torch
 
 import mesh as mon
 from mesh._launch.environment import JobEnvironment
+from support import gpu
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 
@@ -32,7 +33,8 @@ def start_server():
 # Thresholds so small that tensors of a few hundred elements reach every algorithm.
 TINY = {
     "MESH_TUNING": "ring_bytes=4K,eager_bytes=512,frame_bytes=128,chunk_bytes=448,stage_bytes=512,"
-    "slice_bytes=192,direct_bytes=1K,shared_bytes=128,network_bytes=1K,bucket_bytes=256"
+    "slice_bytes=192,direct_bytes=1K,shared_bytes=128,network_bytes=1K,bucket_bytes=256,"
+    "gpu_piece_bytes=448,gpu_stage_bytes=1K,gpu_bucket_bytes=256"
 }
 NO_DIRECT_COPY = {"MESH_DIRECT_COPY": "0"}
 
@@ -41,11 +43,13 @@ class RankFailed(AssertionError):
     pass
 
 
-def _serve(connection, env):
+def _serve(connection, env, with_gpu):
     os.environ.clear()
     os.environ.update(env)
     multiprocessing.set_start_method("fork", force=True)  # As a user's DataLoader would find it.
     torch.set_num_threads(1)
+    if with_gpu:
+        gpu.install()
     torch.manual_seed(int(env["RANK"]))
     faulthandler.register(signal.SIGUSR1)
     warnings.simplefilter("ignore", FutureWarning)
@@ -63,25 +67,32 @@ def _serve(connection, env):
 
 
 class Ranks:
-    """Live ranks that run functions `f(rank, *args)`. `hosts` gives each a pretended host."""
+    """Live ranks that run functions `f(rank, *args)`. `hosts` gives each a pretended host.
 
-    def __init__(self, size, env=None, hosts=None, init=True):
+    `gpus` names one of the routes of support.gpu.
+    """
+
+    def __init__(self, size, env=None, hosts=None, init=True, gpus=None):
         self.size = size
+        each = None
+        if gpus:
+            common, each, hosts = gpu.variables(gpus, size)
+            env = common | (env or {})
         self._environment = JobEnvironment(size, env)
         self._connections, self._processes = [], []
         for rank in range(size):
-            variables = self._environment.of_rank(rank)
+            variables = self._environment.of_rank(rank) | (each[rank] if each else {})
             if hosts:
                 variables["MESH_HOST_ID"] = str(hosts[rank])
             ours, theirs = _CONTEXT.Pipe()
-            process = _CONTEXT.Process(target=_serve, args=(theirs, variables))
+            process = _CONTEXT.Process(target=_serve, args=(theirs, variables, bool(gpus)))
             process.start()
             theirs.close()
             self._connections.append(ours)
             self._processes.append(process)
         if init:
             try:
-                self.run(lambda rank: mon.init())
+                self.run(lambda rank: mon.init(device="auto" if gpus else None))
             except BaseException:
                 self.close()
                 raise
@@ -142,8 +153,10 @@ class Pool:
         self._worlds = {}
 
     def run(self, size, env, hosts, function, *args):
+        """In place of the hosts, a route gives the ranks GPUs."""
         key = (size, str(env), str(hosts))
-        world = self._worlds.pop(key, None) or Ranks(size, env, hosts)
+        where = {"gpus" if isinstance(hosts, str) else "hosts": hosts}
+        world = self._worlds.pop(key, None) or Ranks(size, env, **where)
         try:
             results = world.run(function, *args)
         except BaseException:

@@ -15,6 +15,7 @@ ALL_DTYPES = sorted(
     {value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str
 )
 LAYOUTS = ["plain", "shared", "shared_view", "column", "transposed", "numpy", "numpy_reversed"]
+GPU_LAYOUTS = ["gpu", "gpu_offset", "gpu_column", "gpu_transposed"]
 
 
 def reductions_for(dtype):
@@ -39,6 +40,8 @@ def values(count, dtype, *seed):
 def laid_out(flat, layout):
     """The same elements in the same order, lying differently in memory."""
     count = flat.numel()
+    if layout.startswith("gpu"):
+        return _on_gpu(flat, layout)
     if layout.startswith("numpy") and flat.dtype != torch.bfloat16:
         return flat.numpy().copy() if layout == "numpy" else flat.numpy()[::-1].copy()[::-1]
     if layout == "shared":
@@ -52,9 +55,21 @@ def laid_out(flat, layout):
     return flat.clone()
 
 
+def _on_gpu(flat, layout):
+    def blank(*shape):
+        return torch.empty(shape, dtype=flat.dtype, device=mon.get_device())
+
+    count = flat.numel()
+    if layout == "gpu_column":
+        return blank(count, 3)[:, 1].copy_(flat)
+    if layout == "gpu_transposed" and count % 2 == 0:
+        return blank(count // 2, 2).t().copy_(flat.view(2, count // 2))
+    return (blank(count + 1)[1:] if layout == "gpu_offset" else blank(count)).copy_(flat)
+
+
 def flat(array):
     return (
-        (torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array)
+        (torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array.cpu())
         .flatten()
         .clone()
     )

@@ -1,0 +1,211 @@
+#include "comm/gpu_group.h"
+
+#include "cuda/ipc_route.h"
+#include "nccl/nccl_route.h"
+
+namespace mesh {
+
+class GpuGroup::HostMeeting final : public Meeting {
+ public:
+  HostMeeting(GpuGroup& owner, Caller& caller, const Collective& call)
+      : Meeting(owner.group_, owner.engine_.messenger(), caller, call), owner_(owner) {}
+
+  std::span<const Signature> gather(const Signature& own) override {
+    if (!owner_.spanning_) return owner_.board_.gather(own);
+    caller.release();
+    const YieldingScope yielding(caller);
+    return gathered_ = owner_.spanning_->gather(caller, call, own);
+  }
+
+  // The same first step as a call on the CPU takes, so that mixing the two is a mismatch.
+  void agree() {
+    const std::span<const Signature> signatures = gather(call.signature);
+    require_agreement(signatures, group);
+    for (const Signature& signature : signatures)
+      largest_block = std::max(largest_block, signature.bytes());
+  }
+
+ private:
+  GpuGroup& owner_;
+  std::vector<Signature> gathered_;
+};
+
+GpuGroup::GpuGroup(const Group& group, Engine& engine, Board& board,
+                   std::optional<Spanning>& spanning)
+    : group_(group), engine_(engine), board_(board), spanning_(spanning), watcher_([this] {
+        return watch();
+      }) {}
+
+void GpuGroup::run(Caller& caller, const Collective& call) {
+  if (group_.size() == 1) {
+    if (!call.inputs.empty() && !call.outputs.empty())
+      engine_.gpu().gpu().copy(call.outputs[0], call.inputs[0], call.stream);
+    return;
+  }
+  caller.release();  // The driver may block, as when its queue is full.
+  HostMeeting meeting(*this, caller, call);
+  const bool agrees = !route_ || !route_->runs_ahead_of_members() ||
+                      engine_.messenger().settings().agree_between_hosts;
+  if (agrees) meeting.agree();
+  if (call.signature.count == 0 && call.signature.kind != Kind::all_to_all) return;
+  auto chosen = route_ ? nullptr : choose_route(meeting);
+  {
+    const std::lock_guard lock(mutex_);
+    if (chosen) route_ = std::move(chosen);
+    // The route's buffers serve one call after another, whatever their streams.
+    if (!flights_.empty() && flights_.back().stream != call.stream)
+      flights_.back().ended->hold_up(call.stream);
+  }
+  try {
+    route_->run(meeting);
+  } catch (...) {
+    follow(call, caller.timeout());
+    require_intact();  // If the watcher has ended this call, it knows why.
+    throw;
+  }
+  follow(call, caller.timeout());
+}
+
+std::unique_ptr<GpuRoute> GpuGroup::choose_route(Meeting& meeting) {
+  GpuTransport& transport = engine_.gpu();
+  struct Card {
+    cu::Uuid gpu;
+    uint64_t nccl_host;  // NCCL takes ranks with different NCCL_HOSTIDs for different hosts.
+  };
+  const char* host_id = std::getenv("NCCL_HOSTID");
+  const std::vector<Card> cards =
+      meeting.share(Card{transport.gpu().uuid(), std::hash<std::string>()(host_id ? host_id : "")});
+  std::map<std::string, int> users;
+  for (int member = 0; member < group_.size(); ++member) {
+    const std::string card(reinterpret_cast<const char*>(&cards[member]), sizeof(Card));
+    const auto [first, is_new] = users.emplace(card, group_.ranks[member]);
+    if (is_new) continue;
+    if (!spanning_ && engine_.messenger().settings().cuda_ipc)
+      return std::make_unique<IpcRoute>(transport.gpu(), transport.folder(), engine_.host(),
+                                        meeting);
+    Error error(
+        Failure::other,
+        concat("ranks ", first->second, " and ", group_.ranks[member],
+               " share a GPU, which NCCL refuses, and ",
+               spanning_ ? "a group that spans hosts" : "MESH_CUDA_IPC=0",
+               " needs NCCL. Give each rank a GPU of its own, as with init(device='auto')"));
+    error.unanimous = true;
+    throw error;
+  }
+  return std::make_unique<NcclRoute>(transport.gpu(), transport.folder(), transport.launch_order(),
+                                     meeting);
+}
+
+void GpuGroup::follow(const Collective& call, Duration timeout) {
+  auto ended = std::make_shared<GpuEvent>(engine_.gpu().gpu());
+  ended->record(call.stream);
+  {
+    const std::lock_guard lock(mutex_);
+    flights_.push_back(
+        {std::move(ended), call.signature, call.stream, deadline_after(timeout, Clock::now())});
+  }
+  watcher_.kick();
+}
+
+bool GpuGroup::watch() {
+  std::unique_lock lock(mutex_);
+  if (flights_.empty()) return false;
+  const bool had_failed = failure_.has_value();
+  land_flights();
+  if (!flights_.empty() && failure_) {
+    route_->cut_short();  // Again, in case a slow member has since set its counter back.
+  } else if (!flights_.empty() && Clock::now() >= next_look_) {
+    next_look_ = Clock::now() + kTick;
+    if (const auto obstacle = find_obstacle(flights_.front()))
+      cut_short(flights_.front().signature, *obstacle);
+  }
+  if (had_failed || !failure_) return true;
+  const Error failure = *failure_;
+  lock.unlock();
+  engine_.messenger().give_up(group_, departure_for(failure));
+  engine_.messenger().pass_on(failure);
+  return true;
+}
+
+void GpuGroup::land_flights() {
+  if (flights_.empty()) return;
+  const Signature oldest = flights_.front().signature;
+  try {
+    while (!flights_.empty() &&
+           (failure_ ? flights_.front().ended->over() : flights_.front().ended->done())) {
+      flights_.pop_front();
+      abandoned_since_ = kNever;
+    }
+    // After the look at the events, because work also ends by being cut short.
+    if (!failure_) route_->check();
+  } catch (const Error& error) {
+    cut_short(oldest, engine_.messenger().trouble(group_, oldest).value_or(error));
+  }
+}
+
+std::optional<Error> GpuGroup::find_obstacle(const Flight& oldest) {
+  const Instant now = Clock::now();
+  if (std::ranges::any_of(flights_, [&](const Flight& flight) { return now >= flight.deadline; })) {
+    return Error(Failure::timeout, "its timeout passed before every member's GPU had got that far");
+  }
+  const auto trouble = engine_.messenger().trouble(group_, oldest.signature);
+  if (!trouble || trouble->failure == Failure::peer_died) return trouble;
+  // A member has given up, but perhaps only on a later call than this.
+  abandoned_since_ = std::min(abandoned_since_, now);
+  const auto has_left = [&](int rank) { return engine_.messenger().has_left(rank); };
+  const bool hopeless =
+      route_->runs_ahead_of_members() || std::ranges::any_of(group_.ranks, has_left);
+  return hopeless && now - abandoned_since_ > 1s ? trouble : std::nullopt;
+}
+
+void GpuGroup::cut_short(const Signature& call, const Error& cause) {
+  failure_ = Error(cause.failure,
+                   concat("on rank ", engine_.rank(), ", the results of ", describe(call, group_),
+                          " and of the group's later collectives are not valid: ", cause.what()),
+                   cause.rank);
+  // Before the streams go on, so that whoever reads the results has been told.
+  failed_.store(true, std::memory_order_release);
+  Caller().warn(failure_->what());
+  route_->cut_short();
+}
+
+void GpuGroup::throw_failure() const {
+  const std::lock_guard lock(mutex_);
+  throw failure_.value_or(Error(Failure::other, "a collective on the GPU was cut short"));
+}
+
+bool GpuGroup::is_busy() const {
+  const std::lock_guard lock(mutex_);
+  return !flights_.empty();
+}
+
+const char* GpuGroup::route_name() const {
+  const std::lock_guard lock(mutex_);
+  return route_ ? route_->name() : nullptr;
+}
+
+void GpuGroup::finish(Caller& caller) {
+  const auto finished = [&] {
+    const std::lock_guard lock(mutex_);
+    return !route_ || failure_ || (flights_.empty() && route_->is_flushed());
+  };
+  engine_.messenger().wait(caller, finished, [] {}, [] { return Awaiting{}; });
+}
+
+void GpuGroup::reset() {
+  std::unique_lock lock(mutex_);
+  if (!route_) return;
+  land_flights();
+  const bool unfinished = !flights_.empty();
+  if (unfinished && !failure_)
+    cut_short(flights_.front().signature,
+              Error(Failure::other, "the group was closed before its GPU had finished"));
+  route_->retire(
+      [last = unfinished ? flights_.back().ended : nullptr] { return !last || last->over(); });
+  route_.reset();
+  flights_.clear();
+  failure_.reset();
+  failed_.store(false);
+}
+
+}  // namespace mesh

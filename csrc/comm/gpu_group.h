@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deque>
+
+#include "comm/spanning.h"
+#include "cuda/route.h"
+
+namespace mesh {
+
+// One group's collectives on GPUs. It has the members agree on the host, chooses the route, and
+// watches over the work that is enqueued.
+//
+// A call returns before the GPU has run it. If a member then dies, or the timeout passes, a thread
+// lets the streams go on, says that the results are void, and has every later call raise.
+class GpuGroup {
+ public:
+  GpuGroup(const Group& group, Engine& engine, Board& board, std::optional<Spanning>& spanning);
+
+  void run(Caller& caller, const Collective& call);
+  void require_intact() const {
+    if (failed_.load(std::memory_order_acquire)) throw_failure();
+  }
+  bool is_busy() const;
+  // Null before the first call.
+  const char* route_name() const;
+
+  // Waits until the GPU has finished, and the other members need nothing more from this process.
+  void finish(Caller& caller);
+  // Cuts short what is left, and starts afresh.
+  void reset();
+
+ private:
+  class HostMeeting;
+  struct Flight {
+    std::shared_ptr<GpuEvent> ended;
+    Signature signature;
+    GpuStream stream;
+    Instant deadline;
+  };
+
+  [[noreturn]] void throw_failure() const;
+  std::unique_ptr<GpuRoute> choose_route(Meeting& meeting);
+  void follow(const Collective& call, Duration timeout);
+  bool watch();
+  void land_flights();
+  std::optional<Error> find_obstacle(const Flight& oldest);
+  void cut_short(const Signature& call, const Error& cause);
+
+  const Group& group_;
+  Engine& engine_;
+  Board& board_;
+  std::optional<Spanning>& spanning_;
+
+  mutable std::mutex mutex_;
+  std::unique_ptr<GpuRoute> route_;
+  std::deque<Flight> flights_;
+  std::optional<Error> failure_;
+  std::atomic<bool> failed_{false};
+  // These belong to the watching thread.
+  Instant next_look_{};
+  Instant abandoned_since_ = kNever;
+  ProgressThread watcher_;
+};
+
+}  // namespace mesh

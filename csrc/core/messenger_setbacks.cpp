@@ -1,0 +1,92 @@
+// Ends waits for a rank that is alive, but whose own call has failed: because it waited for a dead
+// rank, or because its actor's endpoint raised.
+
+#include <algorithm>
+#include <utility>
+
+#include "core/messenger_lock.h"
+
+namespace mesh {
+
+void Messenger::pass_on(const Error& error) {
+  const int culprit = error.rank;
+  if (error.failure != Failure::peer_died || culprit < 0 || culprit >= std::ssize(peers_) ||
+      culprit == rank_ || inherited())
+    return;
+  const Lock lock(*this);
+  if (closed_ || !passed_on_.insert(culprit).second) return;
+  hear_of_end(culprit);
+  // A program may take an orderly exit for the end of a stream, and go on to serve the others.
+  const bool died = peers_[culprit]->fate() != Fate::shut_down;
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (peers_[rank] && rank != culprit && roster_.fate(rank) == Fate::alive)
+      outboxes_[rank]->notify({.kind = FrameKind::blame, .tag = culprit, .count = died});
+  }
+}
+
+void Messenger::on_blame(int source, const FrameHeader& header) {
+  if (header.tag < 0 || header.tag >= std::ssize(peers_))
+    throw ProtocolError("a frame blames a rank that does not exist");
+  roster_.note_blame(source, header.tag);
+  const auto is_repeat = [&](const Blame& b) {
+    return b.rank == source && b.culprit == header.tag;
+  };
+  if (header.count == 0 || std::ranges::any_of(blames_, is_repeat)) return;
+  hear_of_end(header.tag);
+  blames_.push_back({source, header.tag, Clock::now()});
+  has_setbacks_.store(true, std::memory_order_relaxed);
+}
+
+void Messenger::hear_of_end(int rank) {
+  if (std::ranges::find(ends_, rank) == ends_.end()) ends_.push_back(rank);
+  end_count_.store(ends_.size(), std::memory_order_relaxed);
+}
+
+void Messenger::throw_if_set_back(const Awaiting& awaiting, size_t ends_known, Instant started) {
+  Lock lock(*this);
+  lock.changed = false;
+  const auto stuck = [&](int rank) {
+    return concat("rank ", rank_, " cannot finish ", awaiting.call, ": rank ", rank, " ");
+  };
+  for (const int rank : awaiting.ranks) {
+    if (const auto excuse = excuses_.find(rank); excuse != excuses_.end()) {
+      excuse_used_ = true;
+      throw Error(Failure::other, stuck(rank) + excuse->second, rank);
+    }
+  }
+  if (awaiting.needs != Awaiting::all) return;
+  // Only a wait that was under way at the death is part of the chain. A later one is the
+  // survivors'.
+  const auto news = std::span(ends_).subspan(ends_known);
+  for (const Blame& blame : blames_) {
+    if (blame.heard > started && std::ranges::count(news, blame.culprit) != 0 &&
+        std::ranges::count(awaiting.ranks, blame.rank) != 0) {
+      throw Error(Failure::peer_died,
+                  concat(stuck(blame.rank), "was waiting for rank ", blame.culprit, ", which died"),
+                  blame.culprit);
+    }
+  }
+}
+
+bool Messenger::excuse(std::map<int, std::string> reasons) {
+  const Lock lock(*this);
+  excuses_ = std::move(reasons);
+  has_setbacks_.store(!excuses_.empty() || !blames_.empty(), std::memory_order_relaxed);
+  return std::exchange(excuse_used_, false);
+}
+
+void Messenger::cancel_call(uint16_t call) {
+  cancel_all([&](const Request& request) { return request.call == call && !is_step(request.tag); },
+             "the endpoint that started it failed");
+}
+
+void Messenger::forget_call(uint16_t call, std::span<const uint64_t> contexts) {
+  const Lock lock(*this);
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (peers_[rank] && !closed_ && roster_.fate(rank) == Fate::alive) drain(rank, Drain::all);
+  }
+  inbox_.drop_sent_in(call);
+  for (const uint64_t context : contexts) roster_.forget_abandonment(context);
+}
+
+}  // namespace mesh

@@ -1,0 +1,43 @@
+#pragma once
+
+// torch's side of the GPU. It goes through torch's device-neutral interfaces, so that the same
+// source compiles against a torch without CUDA.
+
+#include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
+
+#include "core/gpu.h"
+
+namespace mesh {
+
+// The tests' simulated GPU is a device type of its own.
+void set_gpu_type(c10::DeviceType type);
+bool is_gpu(c10::Device device);
+c10::Device gpu_device(int ordinal);
+
+c10::Stream current_stream(int ordinal);
+inline GpuStream handle_of(c10::Stream stream) {
+  return static_cast<GpuStream>(stream.native_handle());
+}
+inline Side current_side(int ordinal) {
+  return ordinal == kOnHost ? Side() : handle_of(current_stream(ordinal));
+}
+
+// On the host, or on a GPU in the order of its current stream.
+void copy_on(int ordinal, Block to, Block from);
+
+// Uninitialised memory for the length of a call, on the host or from torch's allocator for a GPU.
+class Spare {
+ public:
+  Spare() = default;
+  Spare(int ordinal, size_t bytes);
+
+  Block block() const { return block_; }
+
+ private:
+  Bytes on_host_;
+  c10::Storage on_gpu_;
+  Block block_;
+};
+
+}  // namespace mesh

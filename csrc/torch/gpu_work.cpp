@@ -1,0 +1,213 @@
+#include "torch/gpu_work.h"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <deque>
+
+namespace mesh {
+namespace {
+
+// A few fixed ones, since torch's allocator keeps a pool for each stream.
+c10::Stream side_stream(int ordinal, uint64_t lane) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, uint64_t>, c10::Stream> streams;
+  const std::lock_guard lock(mutex);
+  auto found = streams.find({ordinal, lane});
+  if (found == streams.end()) {
+    const c10::Device device = gpu_device(ordinal);
+    const c10::Stream stream =
+        c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
+    found = streams.emplace(std::pair(ordinal, lane), stream).first;
+  }
+  return found->second;
+}
+
+class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> {
+ public:
+  GpuWork(Communicator& communicator, int ordinal, uint64_t lane,
+          std::unique_ptr<Attachment> tensors)
+      : side(side_stream(ordinal, lane)),
+        origin_(current_stream(ordinal)),
+        ready_(communicator.engine().gpu().use(ordinal)),
+        ended_(Gpu::of(ordinal)),
+        tensors_(std::move(tensors)) {
+    ready_.record(handle_of(origin_));
+  }
+
+  void begin() const { ready_.hold_up(handle_of(side)); }
+  // The host's part is over. `last_step` runs on the side stream if that part succeeded.
+  void conclude(std::exception_ptr error, FunctionRef<void> last_step);
+
+  void wait(Caller& caller) override {
+    // Also after an error, the stream must come after whatever was enqueued.
+    try {
+      host_part->wait(caller);
+    } catch (...) {
+      if (done()) join();
+      throw;
+    }
+    join();
+    rethrow();
+    if (const auto group = communicator.lock()) group->require_gpu_results();
+  }
+
+  bool poll(Caller& caller) override {
+    if (host_part->poll(caller)) host_part->settle();
+    return done() && ended_.over();
+  }
+
+  void cancel(std::exception_ptr reason) override {
+    host_part->cancel(std::move(reason));
+    if (host_part->done()) host_part->settle();
+    if (done()) join();
+  }
+
+  // The tensors are kept for as long as torch's allocator could otherwise hand them out too soon.
+  bool try_release(bool ordered = false) {
+    std::unique_lock lock(tensors_mutex_);
+    if (tensors_ && !ordered && !ended_.over()) return false;
+    const auto released = std::move(tensors_);
+    lock.unlock();
+    return true;
+  }
+
+  const c10::Stream side;
+  std::shared_ptr<Work> host_part;
+  std::weak_ptr<Communicator> communicator;  // For a collective.
+
+ private:
+  void join() {
+    const c10::Stream current = current_stream(side.device_index());
+    ended_.hold_up(handle_of(current));
+    try_release(current == origin_);
+  }
+
+  const c10::Stream origin_;
+  GpuEvent ready_, ended_;
+  std::mutex tensors_mutex_;
+  std::unique_ptr<Attachment> tensors_;
+};
+
+// Never destroyed: that would run after Python has ended.
+struct Unreleased {
+  std::mutex mutex;
+  std::deque<std::shared_ptr<GpuWork>> works;
+};
+Unreleased& unreleased = *new Unreleased;
+
+void GpuWork::conclude(std::exception_ptr error, FunctionRef<void> last_step) {
+  try {
+    const c10::StreamGuard on_side(side);
+    if (!error) last_step();
+    ended_.record(handle_of(side));
+  } catch (const std::exception&) {
+    if (!error) error = std::current_exception();
+  }
+  {
+    const std::lock_guard lock(unreleased.mutex);
+    unreleased.works.push_back(shared_from_this());
+  }
+  finish(std::move(error));
+  settle();
+}
+
+class OnSideStream final : public Procedure {
+ public:
+  OnSideStream(std::shared_ptr<GpuWork> work, Procedure& inner)
+      : work_(std::move(work)), inner_(inner) {}
+
+  Signature signature() const override { return inner_.signature(); }
+  void perform(Steps& steps) override {
+    const c10::StreamGuard on_side(work_->side);
+    work_->begin();
+    inner_.perform(steps);
+  }
+  void conclude(std::exception_ptr error) override {
+    work_->conclude(std::move(error), [] {});
+  }
+
+ private:
+  const std::shared_ptr<GpuWork> work_;
+  Procedure& inner_;
+};
+
+class MessageEnd final : public Attachment {
+ public:
+  MessageEnd(std::shared_ptr<GpuWork> work, Operand& operand)
+      : work_(std::move(work)), operand_(operand) {}
+
+  void conclude(std::exception_ptr error) override {
+    work_->conclude(std::move(error), [&] { operand_.scatter_outputs(); });
+  }
+
+ private:
+  const std::shared_ptr<GpuWork> work_;
+  Operand& operand_;
+};
+
+}  // namespace
+
+std::shared_ptr<Work> start_procedure(Communicator& communicator, Caller& caller,
+                                      std::unique_ptr<Procedure> procedure) {
+  Procedure& inner = *procedure;
+  if (inner.gpu() == kOnHost) return communicator.start(caller, std::move(procedure));
+  release_finished_work();
+  constexpr uint64_t kMessageLanes = 2, kCollectiveLanes = 5;
+  const auto work = std::make_shared<GpuWork>(
+      communicator, inner.gpu(), kMessageLanes + communicator.group().context % kCollectiveLanes,
+      std::move(procedure));
+  work->communicator = communicator.weak_from_this();
+  work->host_part = communicator.start(caller, std::make_unique<OnSideStream>(work, inner));
+  return work;
+}
+
+std::shared_ptr<Work> start_request(Communicator& communicator, Caller& caller,
+                                    const std::shared_ptr<Request>& request) {
+  auto& operand = static_cast<Operand&>(*request->attachment);
+  if (operand.gpu() == kOnHost) return communicator.start(caller, request), request;
+  release_finished_work();
+  const auto work = std::make_shared<GpuWork>(communicator, operand.gpu(), request->is_send(),
+                                              std::move(request->attachment));
+  work->begin();
+  if (!request->data.empty()) request->side = handle_of(work->side);
+  work->host_part = request;
+  request->attachment = std::make_unique<MessageEnd>(work, operand);
+  try {
+    communicator.start(caller, request);
+  } catch (...) {
+    if (!request->self) request->attachment.reset();  // It and the work hold each other.
+    throw;
+  }
+  return work;
+}
+
+const Request* request_of(const Work* work) {
+  const auto* on_gpu = dynamic_cast<const GpuWork*>(work);
+  return dynamic_cast<const Request*>(on_gpu ? on_gpu->host_part.get() : work);
+}
+
+std::optional<c10::Device> gpu_of(const Work* work) {
+  const auto* on_gpu = dynamic_cast<const GpuWork*>(work);
+  return on_gpu ? std::optional(on_gpu->side.device()) : std::nullopt;
+}
+
+void after_results(const Work* work, FunctionRef<void> step) {
+  const auto* on_gpu = dynamic_cast<const GpuWork*>(work);
+  const c10::OptionalStreamGuard on_side(on_gpu ? std::optional(on_gpu->side) : std::nullopt);
+  step();
+}
+
+void release_finished_work() {
+  std::unique_lock lock(unreleased.mutex);
+  while (!unreleased.works.empty()) {
+    std::shared_ptr<GpuWork> oldest = std::move(unreleased.works.front());
+    unreleased.works.pop_front();
+    lock.unlock();  // Releasing may run Python code.
+    if (oldest->try_release()) oldest.reset();
+    lock.lock();
+    if (oldest) return unreleased.works.push_front(std::move(oldest));
+  }
+}
+
+}  // namespace mesh

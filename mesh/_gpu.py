@@ -1,0 +1,36 @@
+"""Which GPU is this process's. Nothing here starts CUDA."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mesh import _build
+
+# The tests' simulated GPU has a type, and a kernel, of its own.
+device_type = "cuda"
+kernel_override: Path | None = None
+
+
+def module() -> Any:
+    return torch.get_device_module(device_type)
+
+
+def count() -> int:
+    gpus: int = module().device_count()
+    return gpus
+
+
+def device(ordinal: int) -> torch.device:
+    return torch.device(device_type, ordinal)
+
+
+def is_gpu(place: torch.device) -> bool:
+    return place.type == device_type
+
+
+def kernel_file() -> Path | None:
+    """The fused reduce kernel, if there is a use for it and nvcc could compile it."""
+    return _build.ensure_kernel() if torch.version.cuda else None

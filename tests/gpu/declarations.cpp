@@ -1,0 +1,68 @@
+// Compiles only if mesh's declarations have the ABI of the real header.
+
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+// Enums are ints, and a struct may have another name, but its size must be the same.
+template <class Ours, class Theirs>
+constexpr bool fits() {
+  if constexpr (std::is_same_v<Ours, Theirs>) {
+    return true;
+  } else if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>) {
+    return fits<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
+  } else if constexpr (std::is_class_v<Ours> && std::is_class_v<Theirs>) {
+    return sizeof(Ours) == sizeof(Theirs) || requires { &Ours::magic; };
+  } else {
+    return std::is_same_v<Ours, int> && std::is_enum_v<Theirs> && sizeof(Theirs) == sizeof(int);
+  }
+}
+
+template <class Ours, class... OurParameters, class Theirs, class... TheirParameters>
+constexpr bool same_abi(Ours (*)(OurParameters...), Theirs (*)(TheirParameters...)) {
+  return fits<Ours, Theirs>() && (fits<OurParameters, TheirParameters>() && ...);
+}
+
+#define TEXT(expanded) #expanded
+
+#ifdef CHECK_CUDA
+#include "cuda/driver.h"
+constexpr mesh::cu::Driver kOurs{};
+// The header turns each name into its current symbol, so the members are taken first.
+#define TAKE(name, symbol, ...) constexpr auto ours_##symbol = kOurs.name;
+MESH_CUDA_FUNCTIONS(TAKE)
+
+#include <cuda.h>
+
+#define SYMBOL(name) TEXT(name)
+#define CHECK_FUNCTION(name, symbol, ...)          \
+  static_assert(same_abi(ours_##symbol, &symbol)); \
+  static_assert(std::string_view(SYMBOL(name)) == #symbol);
+MESH_CUDA_FUNCTIONS(CHECK_FUNCTION)
+#define CHECK_CONSTANT(name, theirs, value) static_assert(mesh::cu::name == theirs);
+MESH_CUDA_CONSTANTS(CHECK_CONSTANT)
+#endif
+
+#ifdef CHECK_NCCL
+#include <nccl.h>
+
+#include "nccl/library.h"
+
+#define CHECK_FUNCTION(name, ...) static_assert(same_abi(mesh::nccl::Library{}.name, &name));
+MESH_NCCL_FUNCTIONS(CHECK_FUNCTION)
+#define CHECK_CONSTANT(name, theirs, value) static_assert(mesh::nccl::name == theirs);
+MESH_NCCL_CONSTANTS(CHECK_CONSTANT)
+
+// Ours is the start of theirs, with the same defaults.
+constexpr mesh::nccl::Config kOurs;
+constexpr ncclConfig_t kTheirs = NCCL_CONFIG_INITIALIZER;
+#define SAME_PLACE(field) \
+  static_assert(offsetof(mesh::nccl::Config, field) == offsetof(ncclConfig_t, field));
+#define SAME(field) SAME_PLACE(field) static_assert(kOurs.field == kTheirs.field);
+SAME_PLACE(size)
+SAME_PLACE(version)
+SAME_PLACE(blocking)
+SAME(magic) SAME(cgaClusterSize) SAME(minCTAs) SAME(maxCTAs) SAME(netName) SAME(splitShare)
+    SAME(trafficClass) static_assert(sizeof kOurs ==
+                                     offsetof(ncclConfig_t, trafficClass) + sizeof(int));
+#endif
