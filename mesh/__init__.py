@@ -7,7 +7,14 @@ import torch.distributed as _dist
 from torch.distributed import ReduceOp
 
 from mesh import _portable, _world
-from mesh._errors import DeadlockError, MeshError, MeshTimeoutError, MismatchError, PeerDiedError
+from mesh._errors import (
+    ActorError,
+    DeadlockError,
+    MeshError,
+    MeshTimeoutError,
+    MismatchError,
+    PeerDiedError,
+)
 from mesh._groups import destroy_group, device_mesh, new_group
 from mesh._launch.spawn import spawn
 from mesh._train.api import distribute, join, no_sync
@@ -64,8 +71,8 @@ else:
 
     def __getattr__(name):
         """Loads the extension on first use, so that importing mesh never compiles."""
-        if name == "lightning":
-            return _importlib.import_module("mesh.lightning")
+        if name in ("actor", "lightning"):
+            return _importlib.import_module(f"mesh.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'mesh' has no attribute {name!r}")
         if not _portable.is_linux():
@@ -80,6 +87,7 @@ else:
 
 
 __all__ = [
+    "ActorError",
     "DeadlockError",
     "MeshError",
     "MeshTimeoutError",

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from mesh import _gpu
 from mesh._native import C
 from mesh._pickling import Packed, make_gpu_buffer, pack, unpack
 from mesh._settings import Timeout
-from mesh._world import own_gpu
+from mesh._world import current_session, own_gpu
 
 Group = dist.ProcessGroup | C.Communicator | None
 
@@ -47,14 +48,14 @@ def broadcast_object_list(
         root = members.root(src, group_src, "src")
         _require_list(object_list, "object_list")
         packed = pack(list(object_list)) if members.me == root else _NOTHING
-        sizes, on_gpu = _agree(
+        sizes, device = _agree(
             "broadcast_object_list", members, root, [packed], timeout, len(object_list)
         )
         host = packed.host if members.me == root else _blank(sizes[root])
         broadcast(host, group=members, group_src=root, timeout=timeout)
-        gpu = packed.gpu if members.me == root else make_gpu_buffer(host)
-        if on_gpu:
-            broadcast(_or_empty(gpu), group=members, group_src=root, timeout=timeout)
+        gpu = packed.gpu if members.me == root else make_gpu_buffer(host, device)
+        if device:
+            broadcast(_or_empty(gpu, device), group=members, group_src=root, timeout=timeout)
         if members.me != root:
             object_list[:] = unpack(host, gpu)
 
@@ -66,10 +67,10 @@ def all_gather_object(
     if members := C.communicator(group, "all_gather_object"):
         _require_list(object_list, "object_list", members.size)
         packed = pack(obj)
-        sizes, on_gpu = _agree("all_gather_object", members, None, [packed], timeout)
+        sizes, device = _agree("all_gather_object", members, None, [packed], timeout)
         hosts = list(map(_blank, sizes))
         all_gather(hosts, packed.host, members, timeout=timeout)
-        gpus = _exchange_on_gpu(members, hosts, [packed] * members.size, on_gpu, timeout)
+        gpus = _exchange_on_gpu(members, hosts, [packed] * members.size, device, timeout)
         object_list[:] = map(unpack, hosts, gpus)
 
 
@@ -90,11 +91,11 @@ def gather_object(
         elif object_gather_list:
             raise ValueError("'object_gather_list' must be given only on the root rank")
         packed = pack(obj)
-        sizes, on_gpu = _agree("gather_object", members, root, [packed], timeout)
+        sizes, device = _agree("gather_object", members, root, [packed], timeout)
         hosts = [_blank(size if members.me == root else 0) for size in sizes]
         outgoing = [packed if member == root else _NOTHING for member in range(members.size)]
         all_to_all(hosts, [item.host for item in outgoing], members, timeout=timeout)
-        gpus = _exchange_on_gpu(members, hosts, outgoing, on_gpu, timeout)
+        gpus = _exchange_on_gpu(members, hosts, outgoing, device, timeout)
         if object_gather_list:
             object_gather_list[:] = map(unpack, hosts, gpus)
 
@@ -119,12 +120,12 @@ def scatter_object_list(
             _require_list(scatter_object_input_list, "scatter_object_input_list", members.size)
             outgoing = list(map(pack, scatter_object_input_list or []))
             sizes = [np.array(len(packed.host)) for packed in outgoing]
-        _, on_gpu = _agree("scatter_object_list", members, root, outgoing, timeout)
+        _, device = _agree("scatter_object_list", members, root, outgoing, timeout)
         size = np.array(0)
         scatter(size, sizes, group=members, group_src=root, timeout=timeout)
         hosts = [_blank(int(size) if member == root else 0) for member in range(members.size)]
         all_to_all(hosts, [item.host for item in outgoing], members, timeout=timeout)
-        gpus = _exchange_on_gpu(members, hosts, outgoing, on_gpu, timeout)
+        gpus = _exchange_on_gpu(members, hosts, outgoing, device, timeout)
         scatter_object_output_list[0] = unpack(hosts[root], gpus[root])
 
 
@@ -135,30 +136,42 @@ def _agree(
     own: list[Packed],
     timeout: Timeout,
     objects: int = 1,
-) -> tuple[list[int], bool]:
-    """Once all are in this same call: each member's first size, and whether any has GPU tensors."""
-    word = 2 * len(own[0].host) + any(packed.gpu is not None for packed in own)
+) -> tuple[list[int], torch.device | None]:
+    """Each member's first size, once all are known to be in this same call.
+
+    If any has GPU tensors, also where those travel: on the CPU, if the group has no GPU route.
+    """
+    has_tensors = any(packed.gpu is not None for packed in own)
+    word = 2 * len(own[0].host) + has_tensors
     words = C.gather_sizes(members, call, -1 if root is None else root, objects, word, timeout)
-    return [word // 2 for word in words], any(word % 2 for word in words)
+    sizes = [word // 2 for word in words]
+    if not any(word % 2 for word in words):
+        return sizes, None
+    session = current_session(call)
+    neighbours = session.hosts.count(session.hosts[session.placement.rank])
+    needs_own_gpu = members.spans_hosts or not session.settings.cuda_ipc
+    able = _gpu.count() >= (neighbours if needs_own_gpu else 1)
+    all_able = all(C.gather_sizes(members, call, -1, 0, able, timeout))
+    return sizes, own_gpu() if all_able else torch.device("cpu")
 
 
 def _exchange_on_gpu(
     members: C.Communicator,
     hosts: list[Any],
     outgoing: list[Packed],
-    needed: bool,
+    device: torch.device | None,
     timeout: Timeout,
 ) -> list[torch.Tensor | None]:
     """The GPU buffers that belong to `hosts`."""
-    gpus = [make_gpu_buffer(host) if needed and len(host) else None for host in hosts]
-    if needed:
-        inputs = [_or_empty(packed.gpu) for packed in outgoing]
-        all_to_all(list(map(_or_empty, gpus)), inputs, members, timeout=timeout)
+    gpus = [make_gpu_buffer(host, device) if device and len(host) else None for host in hosts]
+    if device:
+        inputs = [_or_empty(packed.gpu, device) for packed in outgoing]
+        all_to_all([_or_empty(gpu, device) for gpu in gpus], inputs, members, timeout=timeout)
     return gpus
 
 
-def _or_empty(gpu: torch.Tensor | None) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=own_gpu()) if gpu is None else gpu.to(own_gpu())
+def _or_empty(gpu: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=device) if gpu is None else gpu.to(device)
 
 
 def _blank(size: int) -> Any:

@@ -41,6 +41,24 @@ class MeshTimeoutError(MeshError, TimeoutError):
     __module__ = "mesh"
 
 
+class ActorError(MeshError):
+    """An actor's constructor or endpoint raised `exception`, in the process of rank `rank`."""
+
+    __module__ = "mesh"
+
+    def __init__(self, message: str, rank: int, exception: BaseException) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.exception = exception
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.rank, self.exception), self.__dict__
+
+
+class RemoteTraceback(Exception):
+    """Shows, as the cause of a re-raised exception, where in its own process it arose."""
+
+
 def user_place() -> str:
     """The file and line at which this thread's code called into mesh or torch."""
     frame = inspect.currentframe()

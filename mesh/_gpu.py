@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,11 @@ def is_gpu(place: torch.device) -> bool:
     return place.type == device_type
 
 
+def is_in_use(ordinal: int) -> bool:
+    return device_type == "cuda" and torch._C._cuda_hasPrimaryContext(ordinal)
+
+
 def kernel_file() -> Path | None:
     """The fused reduce kernel, if there is a use for it and nvcc could compile it."""
-    return _build.ensure_kernel() if torch.version.cuda else None
+    has_driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+    return _build.ensure_kernel() if torch.version.cuda and has_driver else None

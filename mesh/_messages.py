@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mesh._errors import PeerDiedError
+from mesh._errors import DeadlockError, MeshError, MeshTimeoutError
 from mesh._native import C
 from mesh._pickling import Packed, gpu_bytes, gpu_number, make_gpu_buffer, pack, unpack
 from mesh._settings import Timeout
@@ -43,7 +43,7 @@ def send_object(
         return C.send_object(packed.host, dst, group, tag, group_dst, timeout)
     with _sending_gpu_tensors(packed, dst, group, group_dst) as earlier:
         if earlier is not None:
-            earlier.wait(timeout)  # So that a fast producer's snapshots cannot fill its GPU.
+            earlier(timeout)  # So that a fast producer's snapshots cannot fill its GPU.
         C.send_object(packed.host, dst, group, tag, group_dst, timeout)
 
 
@@ -93,8 +93,8 @@ def _pack(obj: object) -> Packed:
 @contextmanager
 def _sending_gpu_tensors(
     packed: Packed, dst: int | None, group: Group, group_dst: int | None
-) -> Iterator[C.Work | None]:
-    """They go on by themselves after the block. Gives the work for the object before this one."""
+) -> Iterator[Callable[[Timeout], object] | None]:
+    """They go on by themselves after the block. Gives a wait for the object before this one."""
     members = C.communicator(group, "send_object")
     if members is None or (dst is None and group_dst is None):
         yield None  # Sending the pickle will say so.
@@ -104,7 +104,11 @@ def _sending_gpu_tensors(
     work = C.start_attached(members, True, packed.gpu, peer, gpu_number(packed.host))
     try:
         earlier = unsent.get(peer)
-        yield None if earlier is None or earlier.is_completed() else earlier
+        yield (
+            None
+            if earlier is None or earlier.is_completed()
+            else lambda timeout: earlier.wait(members.timeout if timeout is None else timeout)
+        )
     except BaseException:
         work._cancel()
         raise
@@ -121,9 +125,9 @@ def _receive_gpu_tensors(
         gpu = make_gpu_buffer(host)
         work = C.start_attached(members, False, gpu, sender, gpu_number(host))
         work.wait(members.timeout if timeout is None else timeout)
-    except PeerDiedError:
-        raise
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, MeshError) and not isinstance(error, MeshTimeoutError | DeadlockError):
+            raise  # The tensors are lost.
         if work is not None:
             work._cancel()
         # The object is still there for the next receive.

@@ -77,7 +77,7 @@ class Layout:
             kind, offset, size = self._table[3 * index : 3 * index + 3]
             if isinstance(part, torch.Tensor) and kind == _GPU_TENSOR:
                 if gpu is None:
-                    gpu = _bytes_on(_sending_gpu(part), self.gpu_bytes)
+                    gpu = _bytes_on(_world.own_gpu(), self.gpu_bytes)
                 gpu[offset : offset + size].copy_(part)
             else:
                 source = part.cpu() if isinstance(part, torch.Tensor) else part
@@ -107,10 +107,10 @@ def gpu_bytes(host: Any) -> int:
     return size
 
 
-def make_gpu_buffer(host: Any) -> torch.Tensor | None:
+def make_gpu_buffer(host: Any, device: torch.device | None = None) -> torch.Tensor | None:
     """Room for the GPU buffer that belongs to this one, if it has any."""
     size = gpu_bytes(host)
-    return _bytes_on(_world.own_gpu(), size) if size else None
+    return _bytes_on(device or _world.own_gpu(), size) if size else None
 
 
 def copy_out(host: Any, gpu: torch.Tensor | None) -> Pieces:
@@ -124,7 +124,7 @@ def copy_out(host: Any, gpu: torch.Tensor | None) -> Pieces:
         if kind == _BUFFER:
             parts.append(bytearray(view[offset : offset + size]))
         elif kind == _GPU_TENSOR and gpu is not None:
-            parts.append(gpu[offset : offset + size].clone())
+            parts.append(gpu[offset : offset + size].to(_world.own_gpu(), copy=True))
         else:
             tensor = _bytes_on("cpu", size)
             C.copy_array(tensor, view[offset : offset + size])
@@ -138,11 +138,6 @@ def unpack(host: Any, gpu: torch.Tensor | None = None) -> Any:
 
 def _bytes_on(device: torch.device | str, size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
-
-
-def _sending_gpu(tensor: torch.Tensor) -> torch.device:
-    session = _world.active_session()
-    return tensor.device if session is None or session.engine.gpu is None else _world.own_gpu()
 
 
 class _StandIn(bytearray):

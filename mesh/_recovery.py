@@ -14,6 +14,7 @@ from mesh._errors import MeshError
 clearance = threading.Event()  # Unset while this rank is being put back in step.
 clearance.set()
 excuses: dict[int, str] = {}  # The ranks that will not come, and why.
+fresh_stores = False  # For ranks that may have called init() different numbers of times.
 on_start: Callable[[Any], None] = lambda session: None  # noqa: E731
 
 

@@ -13,7 +13,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from mesh import _sockets
+from mesh import _recovery, _sockets
 from mesh._deadline import StartupDeadline
 from mesh._errors import MeshError, PeerDiedError
 from mesh._placement import Placement, master_address
@@ -30,7 +30,7 @@ def open_store(placement: Placement, deadline: StartupDeadline) -> dist.Store:
         return dist.HashStore()
     where = placement.local_job or master_address()
     key = (os.getpid(), where, placement.rank, placement.world_size)
-    if key not in _stores:
+    if key not in _stores or (isinstance(where, str) and _recovery.fresh_stores):
         if isinstance(where, str):
             _stores[key] = _local_store(where, placement, deadline)
         else:

@@ -173,9 +173,13 @@ def own_gpu() -> torch.device:
     """Where GPU tensors that come inside objects are put. The CPU, if there is no GPU."""
     if _session is not None and _session.engine.gpu is not None:
         return _gpu.device(_session.engine.gpu)
-    if _gpu.count() and _gpu.module().is_initialized() and _gpu.module().current_device():
-        return _gpu.device(_gpu.module().current_device())
-    return _default_device(get_local_rank())
+    default = _default_device(get_local_rank())
+    if not _gpu.is_gpu(default) or not _gpu.module().is_initialized():
+        return default
+    # The current device may be 0 only because nobody has set it.
+    current = _gpu.module().current_device()
+    is_chosen = current != 0 or (_gpu.is_in_use(0) and not _gpu.is_in_use(default.index))
+    return _gpu.device(current) if is_chosen else default
 
 
 def active_session() -> Session | None:
@@ -271,7 +275,7 @@ def _stop_engine(session: Session, crashed: bool) -> None:
             warnings.warn(f"mesh: {text}", RuntimeWarning, stacklevel=4)
 
 
-def _has_crashed() -> bool:
+def has_crashed() -> bool:
     interactive = hasattr(sys, "ps1") or "pytest" in sys.modules  # These set last_value and go on.
     return getattr(sys, "last_value", None) is not None and not interactive
 
@@ -280,12 +284,12 @@ def _at_exit() -> None:
     from mesh._native import C
 
     C.note_exit()
-    end_session(_has_crashed())
+    end_session(has_crashed())
 
 
 def _before_threads_are_joined() -> None:
     """Otherwise a thread that waits in mesh would keep a crashed rank, and so its job, alive."""
-    if _has_crashed():
+    if has_crashed():
         end_session(crashed=True)
 
 

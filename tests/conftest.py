@@ -6,6 +6,8 @@ import pytest
 from support import gpu
 from support.ranks import NO_DIRECT_COPY, TINY, Pool, Ranks, start_server
 
+from mesh.actor import proc_mesh
+
 hypothesis.settings.register_profile(
     "mesh",
     derandomize=True,
@@ -84,3 +86,24 @@ def script(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="module")
+def procs():
+    """Shared by a module's tests, which leave its processes alive."""
+    with proc_mesh(hosts=2, gpus=2, env={"FROM_ENV": "yes"}) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def own_procs():
+    """Starts meshes that are killed after the test."""
+    meshes = []
+
+    def start(size, env=None):
+        meshes.append(proc_mesh(gpus=size, env=env))
+        return meshes[-1]
+
+    yield start
+    for mesh in meshes:
+        mesh._supervisor.stop(range(mesh.size()), 0).get()

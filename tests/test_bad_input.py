@@ -30,7 +30,7 @@ CASES = [
     (lambda: mon.send(ONE, "1"), TypeError, "'dst' must be an integer, not str"),
     (lambda: mon.send(ONE), ValueError, "'dst' (or 'group_dst') must be given"),
     (lambda: mon.send(ONE, 1, group_dst=1), ValueError, "not both"),
-    (lambda: mon.send([1.0], 1), TypeError, "must be a tensor or a NumPy array, not list"),
+    (lambda: mon.send([1.0], 1), TypeError, "must be a tensor or a NumPy or CuPy array, not list"),
     (lambda: mon.all_reduce(None), TypeError, "not NoneType"),
     (lambda: mon.send(), TypeError, "missing the argument 'tensor'"),
     (lambda: mon.send(ONE, 1, dest=1), TypeError, "unexpected keyword argument 'dest'"),

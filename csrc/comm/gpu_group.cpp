@@ -5,6 +5,31 @@
 
 namespace mesh {
 
+struct GpuGroup::Progress {
+  Progress(Gpu& gpu, Arena& arena)
+      : gpu(gpu), page(arena.allocate(kPage)), pinned(gpu, page->block), ended(gpu) {}
+
+  std::atomic<uint32_t>& word() const {
+    return *reinterpret_cast<std::atomic<uint32_t>*>(page->block.data());
+  }
+  bool has_finished(uint32_t flight) const {
+    return static_cast<int32_t>(word().load(std::memory_order_acquire) - flight) >= 0;
+  }
+  void mark_end() {
+    gpu.call("signal from a stream", &cu::Driver::cuStreamWriteValue32, stream,
+             pinned.address_of(&word()), launched, cu::kWriteAfterFence);
+    ended.record(stream);
+  }
+
+  Gpu& gpu;
+  const std::unique_ptr<Arena::Allocation> page;
+  const Pinned pinned;
+  // Of the latest call. These belong to the thread whose turn it is.
+  GpuEvent ended;
+  GpuStream stream = nullptr;
+  uint32_t launched = 0;
+};
+
 class GpuGroup::HostMeeting final : public Meeting {
  public:
   HostMeeting(GpuGroup& owner, Caller& caller, const Collective& call)
@@ -48,22 +73,49 @@ void GpuGroup::run(Caller& caller, const Collective& call) {
                       engine_.messenger().settings().agree_between_hosts;
   if (agrees) meeting.agree();
   if (call.signature.count == 0 && call.signature.kind != Kind::all_to_all) return;
-  auto chosen = route_ ? nullptr : choose_route(meeting);
-  {
-    const std::lock_guard lock(mutex_);
-    if (chosen) route_ = std::move(chosen);
-    // The route's buffers serve one call after another, whatever their streams.
-    if (!flights_.empty() && flights_.back().stream != call.stream)
-      flights_.back().ended->hold_up(call.stream);
+  try {
+    if (!route_) {
+      std::shared_ptr<Progress> progress;
+      meeting.together([&] {
+        progress = std::make_shared<Progress>(engine_.gpu().gpu(), engine_.host().arena());
+      });
+      auto chosen = choose_route(meeting);
+      const std::lock_guard lock(mutex_);
+      progress_ = std::move(progress);
+      route_ = std::move(chosen);
+    }
+    launch(meeting);
+  } catch (const Error& error) {
+    require_intact();  // If the watcher has ended this call, it knows why.
+    throw error.may_be_a_death ? engine_.messenger().explain(error, group_.ranks) : error;
   }
+}
+
+void GpuGroup::launch(Meeting& meeting) {
+  const Collective& call = meeting.call;
+  // The route's buffers serve one call after another, whatever their streams.
+  if (std::exchange(progress_->stream, call.stream) != call.stream)
+    progress_->ended.hold_up(call.stream);
+  const auto set_deadline = [&](Duration allowance) {
+    const std::lock_guard lock(mutex_);
+    if (!flights_.empty())
+      flights_.back().deadline = deadline_after(meeting.caller.timeout(), Clock::now() + allowance);
+  };
+  {
+    // Watched from now on, since this thread may block behind its own stream.
+    const std::lock_guard lock(mutex_);
+    flights_.push_back({++progress_->launched, call.signature, kNever});
+  }
+  set_deadline(1s);  // So that the host's own timeout, which names the late ranks, comes first.
+  watcher_.kick();
   try {
     route_->run(meeting);
   } catch (...) {
-    follow(call, caller.timeout());
-    require_intact();  // If the watcher has ended this call, it knows why.
+    progress_->mark_end();
     throw;
   }
-  follow(call, caller.timeout());
+  set_deadline(0s);
+  progress_->mark_end();
 }
 
 std::unique_ptr<GpuRoute> GpuGroup::choose_route(Meeting& meeting) {
@@ -96,17 +148,6 @@ std::unique_ptr<GpuRoute> GpuGroup::choose_route(Meeting& meeting) {
                                      meeting);
 }
 
-void GpuGroup::follow(const Collective& call, Duration timeout) {
-  auto ended = std::make_shared<GpuEvent>(engine_.gpu().gpu());
-  ended->record(call.stream);
-  {
-    const std::lock_guard lock(mutex_);
-    flights_.push_back(
-        {std::move(ended), call.signature, call.stream, deadline_after(timeout, Clock::now())});
-  }
-  watcher_.kick();
-}
-
 bool GpuGroup::watch() {
   std::unique_lock lock(mutex_);
   if (flights_.empty()) return false;
@@ -130,16 +171,16 @@ bool GpuGroup::watch() {
 void GpuGroup::land_flights() {
   if (flights_.empty()) return;
   const Signature oldest = flights_.front().signature;
+  while (!flights_.empty() && progress_->has_finished(flights_.front().number)) {
+    flights_.pop_front();
+    abandoned_since_ = kNever;
+  }
   try {
-    while (!flights_.empty() &&
-           (failure_ ? flights_.front().ended->over() : flights_.front().ended->done())) {
-      flights_.pop_front();
-      abandoned_since_ = kNever;
-    }
-    // After the look at the events, because work also ends by being cut short.
+    // Afterwards, because work also ends by being cut short.
     if (!failure_) route_->check();
   } catch (const Error& error) {
-    cut_short(oldest, engine_.messenger().trouble(group_, oldest).value_or(error));
+    const Error cause = engine_.messenger().explain(error, group_.ranks);
+    cut_short(oldest, engine_.messenger().trouble(group_, oldest).value_or(cause));
   }
 }
 
@@ -186,8 +227,12 @@ const char* GpuGroup::route_name() const {
 
 void GpuGroup::finish(Caller& caller) {
   const auto finished = [&] {
-    const std::lock_guard lock(mutex_);
-    return !route_ || failure_ || (flights_.empty() && route_->is_flushed());
+    std::unique_lock lock(mutex_);
+    if (!route_ || failure_) return true;
+    if (flights_.empty()) return route_->is_flushed();
+    const auto progress = progress_;
+    lock.unlock();
+    return progress->ended.has_failed();  // Then the GPU will never get there.
   };
   engine_.messenger().wait(caller, finished, [] {}, [] { return Awaiting{}; });
 }
@@ -196,12 +241,12 @@ void GpuGroup::reset() {
   std::unique_lock lock(mutex_);
   if (!route_) return;
   land_flights();
-  const bool unfinished = !flights_.empty();
-  if (unfinished && !failure_)
+  if (!flights_.empty() && !failure_)
     cut_short(flights_.front().signature,
               Error(Failure::other, "the group was closed before its GPU had finished"));
-  route_->retire(
-      [last = unfinished ? flights_.back().ended : nullptr] { return !last || last->over(); });
+  const auto is_idle = [progress = std::move(progress_)] { return progress->ended.over(); };
+  route_->retire(is_idle);
+  engine_.gpu().gpu().retire(nullptr, is_idle);  // It holds the page that the stream writes to.
   route_.reset();
   flights_.clear();
   failure_.reset();

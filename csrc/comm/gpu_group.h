@@ -32,15 +32,17 @@ class GpuGroup {
  private:
   class HostMeeting;
   struct Flight {
-    std::shared_ptr<GpuEvent> ended;
+    uint32_t number;
     Signature signature;
-    GpuStream stream;
     Instant deadline;
   };
+  // How far the GPU has got. The watcher reads it from memory, because a call of the driver's could
+  // block behind the very work that it has to free.
+  struct Progress;
 
   [[noreturn]] void throw_failure() const;
   std::unique_ptr<GpuRoute> choose_route(Meeting& meeting);
-  void follow(const Collective& call, Duration timeout);
+  void launch(Meeting& meeting);
   bool watch();
   void land_flights();
   std::optional<Error> find_obstacle(const Flight& oldest);
@@ -53,6 +55,7 @@ class GpuGroup {
 
   mutable std::mutex mutex_;
   std::unique_ptr<GpuRoute> route_;
+  std::shared_ptr<Progress> progress_;
   std::deque<Flight> flights_;
   std::optional<Error> failure_;
   std::atomic<bool> failed_{false};

@@ -20,6 +20,7 @@ class Error : public std::runtime_error {
   int rank;  // The global rank at fault, or -1.
   // All members of a collective throw this at the same point, so their group stays in step.
   bool unanimous = failure == Failure::mismatch;
+  bool may_be_a_death = false;  // NCCL can notice one before mesh does.
 };
 
 template <class... Parts>

@@ -245,7 +245,9 @@ void Inbox::bind(const ArrivalPtr& arrival, Request& request) {
   } catch (const Error& error) {
     unexpected_.emplace(arrival->key(), arrival);
     if (arrival->stage == Arrival::Stage::held) sources_[arrival->source].held.push_back(arrival);
-    return completions_.fail(request, error);
+    completions_.fail(request, error);
+    if (Request* next = take_posted(arrival->source, arrival->header)) bind(arrival, *next);
+    return;
   }
   unexpected_.erase(arrival->key());
   refund(*arrival);
@@ -379,7 +381,9 @@ void Inbox::hand_over(const ArrivalPtr& arrival) {
   } catch (const Error& error) {
     charge(*arrival);
     unexpected_.emplace(arrival->key(), arrival);
-    return completions_.fail(request, error);
+    completions_.fail(request, error);
+    if (Request* next = take_posted(arrival->source, arrival->header)) bind(arrival, *next);
+    return;
   }
   request.source = arrival->source;
   if (request.dtype == DType::object) request.object = std::move(arrival->storage);

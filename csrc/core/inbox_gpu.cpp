@@ -76,7 +76,7 @@ void Inbox::drop_piped_from(int source, const Error& reason) {
   sources_[source].pieces.clear();
   std::vector<ArrivalPtr> piped;
   for (const auto& [id, arrival] : sources_[source].incomplete) {
-    if (arrival->on_gpu) piped.push_back(arrival);
+    if (arrival->offer.ticket == Offer::kOnGpu) piped.push_back(arrival);
   }
   for (const ArrivalPtr& arrival : piped) {
     arrival->loss = std::make_exception_ptr(reason);

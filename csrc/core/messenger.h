@@ -70,14 +70,16 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   // holder may be stuck behind that very work.
   std::optional<Error> trouble(const Group& group, const Signature& call);
 
+  // The death of one of these ranks, if that is behind the error, and else the error.
+  Error explain(const Error& error, std::span<const int> ranks) const;
+
   // A wait has ended in this error. If a rank's end caused it, those who wait for us are told.
   void pass_on(const Error& error);
 
   // For actors. Requests carry the number of the call during which they were made.
   void set_call(uint16_t call) { call_.store(call, std::memory_order_relaxed); }
-  // Waits that need one of these ranks fail, with its reason. Returns whether any has, since the
-  // last change.
-  bool excuse(std::map<int, std::string> reasons);
+  // Waits that need one of these ranks fail, with its reason.
+  void excuse(std::map<int, std::string> reasons);
   void cancel_call(uint16_t call);
   // Drops the call's unreceived messages, and forgets that members gave up on these groups.
   void forget_call(uint16_t call, std::span<const uint64_t> contexts);
@@ -163,7 +165,6 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   std::vector<int> ends_;  // The ranks that are gone, in the order in which we heard of it.
   std::set<int> passed_on_;
   std::map<int, std::string> excuses_;
-  bool excuse_used_ = false;
   bool has_deadlines_ = false;
   bool closed_ = false;
 

@@ -9,33 +9,40 @@ struct Snapshot final : Attachment {
   std::unique_ptr<GpuBuffer> buffer;
 };
 
+// Null if the GPU has no room for the copy.
+std::shared_ptr<Request> detach(const Request& request, GpuAccess& gpu) try {
+  auto snapshot = std::make_unique<Snapshot>();
+  snapshot->buffer = gpu.allocate(request.data.size());
+  snapshot->buffer->copy_from(request.data, request.side);
+  const Group& whole = *request.group;
+  auto group = std::make_shared<const Group>(Group{whole.context, {whole.ranks[whole.me]}, 0});
+  auto copy = std::make_shared<Request>(request.direction, *group, request.peer, request.tag,
+                                        request.dtype, snapshot->buffer->block());
+  copy->side = snapshot->buffer->outgoing_stream();
+  copy->call = request.call;
+  copy->held_group = std::move(group);
+  copy->attachment = std::move(snapshot);
+  return copy;
+} catch (const Error&) {
+  return nullptr;
+}
+
 }  // namespace
 
 void Messenger::send_from_gpu(Request& request, Outbox& outbox) {
-  std::shared_ptr<Request> detached;
   try {
     outbox.open_pipe();
-    // A small send does not wait for its receiver. It leaves a copy, which goes on by itself.
-    if (request.data.size() <= settings_.tuning.eager_bytes &&
-        completions_.pending < Ring::kSlots) {
-      auto snapshot = std::make_unique<Snapshot>();
-      snapshot->buffer = gpu_->allocate(request.data.size());
-      snapshot->buffer->copy_from(request.data, request.side);
-      auto group = std::make_shared<const Group>(Group{request.group->context, {rank_}, 0});
-      detached = std::make_shared<Request>(request.direction, *group, request.peer, request.tag,
-                                           request.dtype, snapshot->buffer->block());
-      detached->side = snapshot->buffer->outgoing_stream();
-      detached->call = request.call;
-      detached->held_group = std::move(group);
-      detached->attachment = std::move(snapshot);
-    }
   } catch (const Error& error) {
     return completions_.fail(request, error);
   }
-  if (!detached) return outbox.send(request);
-  detached->self = detached;
+  // A small send does not wait for its receiver. It leaves a copy, which goes on by itself.
+  const bool is_small = request.data.size() <= settings_.tuning.eager_bytes;
+  const auto copy =
+      is_small && completions_.pending < Ring::kSlots ? detach(request, *gpu_) : nullptr;
+  if (!copy) return outbox.send(request);
+  copy->self = copy;
   ++completions_.pending;
-  outbox.send(*detached);
+  outbox.send(*copy);
   completions_.finish(request);
 }
 
@@ -74,23 +81,32 @@ void Messenger::on_pipe_frame(int source, const Frame& frame) {
 }
 
 void Messenger::break_pipe(int rank, const Error& error, bool tell_peer) {
-  // NCCL notices a death too, and perhaps first. The name of the rank is the better error.
-  const bool died = has_died(rank);
-  const Error reason(died ? Failure::peer_died : Failure::other,
-                     concat("GPU messages between ranks ", rank_, " and ", rank,
-                            " have failed: ", died ? concat("rank ", rank, " died") : error.what()),
-                     rank);
+  const Error cause = explain(error, {&rank, 1});
+  const Error reason(
+      cause.failure == Failure::peer_died ? cause.failure : Failure::other,
+      concat("GPU messages between ranks ", rank_, " and ", rank, " have failed: ", cause.what()),
+      rank);
   Outbox& outbox = *outboxes_[rank];
+  // Before the withdrawals, which would tell the peer to wait for another message.
+  if (const std::string_view text = error.what(); tell_peer)
+    outbox.notify({.kind = FrameKind::broken}, text.data(),
+                  std::min(text.size(), Outbox::kLongestNotice));
   outbox.gpu.failure = reason;
   outbox.gpu.made.reset();
   inbox_.drop_piped_from(rank, reason);
   for (Request* send : outbox.sends()) {
     if (send->side) cancel_locked(*send, std::make_exception_ptr(reason));
   }
-  if (!tell_peer) return;
-  const std::string_view text = error.what();
-  outbox.notify({.kind = FrameKind::broken}, text.data(),
-                std::min(text.size(), Outbox::kLongestNotice));
+}
+
+Error Messenger::explain(const Error& error, std::span<const int> ranks) const {
+  const Instant end = Clock::now() + (error.may_be_a_death ? 1s : 0s);
+  for (;; std::this_thread::sleep_for(5ms)) {
+    for (const int rank : ranks) {
+      if (has_died(rank)) return Error(Failure::peer_died, concat("rank ", rank, " died"), rank);
+    }
+    if (Clock::now() >= end) return error;
+  }
 }
 
 std::optional<Error> Messenger::trouble(const Group& group, const Signature& call) {
@@ -102,7 +118,11 @@ std::optional<Error> Messenger::trouble(const Group& group, const Signature& cal
   }
   if (!mutex_.try_lock()) return std::nullopt;
   Lock lock(*this, std::adopt_lock);
-  lock.changed = !closed_ && advance(false);
+  lock.changed = false;
+  for (const int rank : group.ranks) {
+    if (rank != rank_ && !closed_ && roster_.fate(rank) == Fate::alive)
+      lock.changed |= drain(rank, Drain::all);
+  }
   return roster_.abandonment(group, describe(call, group));
 }
 

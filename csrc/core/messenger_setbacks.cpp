@@ -50,7 +50,6 @@ void Messenger::throw_if_set_back(const Awaiting& awaiting, size_t ends_known, I
   };
   for (const int rank : awaiting.ranks) {
     if (const auto excuse = excuses_.find(rank); excuse != excuses_.end()) {
-      excuse_used_ = true;
       throw Error(Failure::other, stuck(rank) + excuse->second, rank);
     }
   }
@@ -68,11 +67,10 @@ void Messenger::throw_if_set_back(const Awaiting& awaiting, size_t ends_known, I
   }
 }
 
-bool Messenger::excuse(std::map<int, std::string> reasons) {
+void Messenger::excuse(std::map<int, std::string> reasons) {
   const Lock lock(*this);
   excuses_ = std::move(reasons);
   has_setbacks_.store(!excuses_.empty() || !blames_.empty(), std::memory_order_relaxed);
-  return std::exchange(excuse_used_, false);
 }
 
 void Messenger::cancel_call(uint16_t call) {

@@ -80,7 +80,7 @@ void Monitor::Watch::look(Instant now) {
   if (!slot_ || awaiting.ranks != shown_ranks_) show(awaiting);
   monitor_.own_.user_threads.store(user_threads.load());
   monitor_.own_.has_callbacks.store(Work::pending_callbacks.load() != 0);
-  if (slot_) slot_->looks.fetch_add(1);
+  if (slot_) slot_->looks.fetch_add(1), slot_->looked_at.store(now);
   if (awaiting.needs == Awaiting::own_thread) return;
 
   if (now - since_ >= monitor_.warn_after_ && !std::exchange(warned_of_straggler_, true)) {
@@ -128,7 +128,8 @@ std::string Monitor::examine(Instant now) {
     for (const WaitSlot& slot : status->slots) {
       const auto wait = slot.read();
       if (!wait) continue;
-      sample.looks[wait->serial] = slot.looks.load();
+      const bool is_stopped = now - slot.looked_at.load() > kPeriod / 3;
+      sample.looks[wait->serial] = is_stopped ? 0 : slot.looks.load();
       sample.waits.push_back(*wait);
       ++(wait->in_background ? in_background : of_users);
     }

@@ -54,7 +54,8 @@ class WaitSlot {
   std::optional<ShownWait> read() const;
 
   std::atomic<bool> taken;
-  std::atomic<uint64_t> looks;      // Rises for as long as the owner is awake to news.
+  std::atomic<uint64_t> looks;  // Rises for as long as the owner is awake to news.
+  std::atomic<Instant> looked_at;
   std::atomic<uint64_t> condemned;  // The serial of a wait that another rank has found deadlocked.
 
  private:

@@ -24,6 +24,20 @@ Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
   cu::check(cu::driver().cuDevicePrimaryCtxRetain(&context_, device), "open the GPU");
   incoming_ = new_stream();
   outgoing_ = new_stream();
+  free_ = new_stream();
+  // The default pool gives everything back at each synchronisation, and is slow to grow again.
+  const cu::PoolProperties properties{.device = device};
+  uint64_t kept_bytes = 32 << 20;
+  call("create a memory pool", &Driver::cuMemPoolCreate, &pool_, &properties);
+  call("set up a memory pool", &Driver::cuMemPoolSetAttribute, pool_, cu::kReleaseThreshold,
+       &kept_bytes);
+}
+
+Block Gpu::allocate(size_t bytes) const {
+  cu::Pointer address;
+  call("buffer a message on the GPU", &Driver::cuMemAllocFromPoolAsync, &address, bytes, pool_,
+       free_);
+  return block_at(address, bytes);
 }
 
 GpuStream Gpu::new_stream() const {
@@ -38,16 +52,16 @@ void Gpu::copy(Block to, Block from, GpuStream stream) const {
        stream);
 }
 
-void Gpu::upload(Block to, Block from) const {
+void Gpu::upload(Block to, Block from, GpuStream stream) const {
   call("copy to the GPU", &Driver::cuMemcpyHtoDAsync, address_of(to), from.data(), from.size(),
-       incoming_);
-  synchronize(incoming_);
+       stream);
+  synchronize(stream);
 }
 
-void Gpu::download(Block to, Block from) const {
+void Gpu::download(Block to, Block from, GpuStream stream) const {
   call("copy from the GPU", &Driver::cuMemcpyDtoHAsync, to.data(), address_of(from), from.size(),
-       incoming_);
-  synchronize(incoming_);
+       stream);
+  synchronize(stream);
 }
 
 void Gpu::synchronize(GpuStream stream) const {

@@ -20,14 +20,22 @@ class Gpu {
   static Gpu& of(int ordinal);
 
   // Makes the context current on this thread, which may be one that has never used the GPU.
+  // It also keeps our calls from spoiling a CUDA graph that another thread is capturing.
   class Scope {
    public:
-    explicit Scope(const Gpu& gpu) { cu::driver().cuCtxPushCurrent(gpu.context_); }
+    explicit Scope(const Gpu& gpu) {
+      cu::driver().cuCtxPushCurrent(gpu.context_);
+      cu::driver().cuThreadExchangeStreamCaptureMode(&capture_mode_);
+    }
     Scope(const Scope&) = delete;
     ~Scope() {
       cu::Context left;
+      cu::driver().cuThreadExchangeStreamCaptureMode(&capture_mode_);
       cu::driver().cuCtxPopCurrent(&left);
     }
+
+   private:
+    int capture_mode_ = cu::kRelaxedCapture;
   };
 
   template <class Function, class... Arguments>
@@ -48,9 +56,13 @@ class Gpu {
   GpuStream outgoing_stream() const { return outgoing_; }
 
   void copy(Block to, Block from, GpuStream stream) const;
-  // These wait for the incoming stream, and for no other.
-  void upload(Block to, Block from) const;
-  void download(Block to, Block from) const;
+  // A stream that never waits for another, so that the host can afford to wait for it.
+  GpuStream free_stream() const { return free_; }
+  // Ready on the free stream. It is given back with cuMemFreeAsync.
+  Block allocate(size_t bytes) const;
+  // These return when the copy has ended.
+  void upload(Block to, Block from, GpuStream stream) const;
+  void download(Block to, Block from, GpuStream stream) const;
   void synchronize(GpuStream stream) const;
   // What `follower` is given from now on comes after what `leader` has so far.
   void order(GpuStream follower, GpuStream leader);
@@ -67,7 +79,8 @@ class Gpu {
   const int ordinal_;
   cu::Context context_;
   cu::Uuid uuid_;
-  GpuStream incoming_, outgoing_;
+  GpuStream incoming_, outgoing_, free_;
+  cu::Pool pool_;
   std::mutex mutex_;
   std::vector<std::pair<std::shared_ptr<void>, std::function<bool()>>> retired_;
 };
@@ -85,6 +98,9 @@ class GpuEvent {
   bool done() const;
   // Done, or failed.
   bool over() const { return gpu_.attempt(&cu::Driver::cuEventQuery, event_) != cu::kNotReady; }
+  bool has_failed() const {
+    return over() && gpu_.attempt(&cu::Driver::cuEventQuery, event_) != cu::kSuccess;
+  }
 
  private:
   const Gpu& gpu_;

@@ -14,23 +14,18 @@ constexpr size_t kDriverBlock = 2 << 20;
 // Allocated and freed in the order of a stream, so neither waits for the GPU.
 class StreamOrderedBuffer final : public GpuBuffer {
  public:
-  StreamOrderedBuffer(Gpu& gpu, size_t bytes) : gpu_(gpu), latest_(gpu.incoming_stream()) {
-    cu::Pointer address;
-    gpu.call("buffer a message on the GPU", &cu::Driver::cuMemAllocAsync, &address, bytes, latest_);
-    block_ = block_at(address, bytes);
-  }
+  StreamOrderedBuffer(Gpu& gpu, size_t bytes)
+      : gpu_(gpu), latest_(gpu.free_stream()), block_(gpu.allocate(bytes)) {}
   ~StreamOrderedBuffer() override {
     gpu_.attempt(&cu::Driver::cuMemFreeAsync, address_of(block_), latest_);
   }
 
   Block block() const override { return block_; }
   void copy_from(Block from, Side side) override {
-    const GpuStream stream = use(side.value_or(gpu_.incoming_stream()));
-    side ? gpu_.copy(block_, from, stream) : gpu_.upload(block_, from);
+    side ? gpu_.copy(block_, from, use(*side)) : gpu_.upload(block_, from, latest_);
   }
   void copy_to(Block to, Side side) override {
-    const GpuStream stream = use(side.value_or(gpu_.incoming_stream()));
-    side ? gpu_.copy(to, block_, stream) : gpu_.download(to, block_);
+    side ? gpu_.copy(to, block_, use(*side)) : gpu_.download(to, block_, latest_);
   }
   GpuStream incoming_stream() override { return use(gpu_.incoming_stream()); }
   GpuStream outgoing_stream() override { return use(gpu_.outgoing_stream()); }
@@ -100,7 +95,7 @@ Block DeviceMemory::block() const { return block_at(base_ + kTokenRoom, bytes_);
 MemoryTicket DeviceMemory::share() const {
   MemoryTicket ticket{{}, bytes_, uint64_t{std::random_device()()} << 32 | std::random_device()()};
   gpu_.call("share memory of the GPU", &cu::Driver::cuIpcGetMemHandle, &ticket.handle, base_);
-  gpu_.upload(block_at(base_, sizeof ticket.token), bytes_of(ticket.token));
+  gpu_.upload(block_at(base_, sizeof ticket.token), bytes_of(ticket.token), gpu_.free_stream());
   return ticket;
 }
 
@@ -113,7 +108,7 @@ PeerMemory::PeerMemory(Gpu& gpu, const MemoryTicket& ticket, const std::string& 
     opened = true;
     // Some machines claim peer access and then deliver other bytes, so only a real read counts.
     uint64_t token = 0;
-    gpu.download(bytes_of(token), block_at(base_, sizeof token));
+    gpu.download(bytes_of(token), block_at(base_, sizeof token), gpu.free_stream());
     if (token != ticket.token) fail(Failure::other, "a test read gave the wrong bytes");
   } catch (const Error& error) {
     if (opened) gpu.attempt(&cu::Driver::cuIpcCloseMemHandle, base_);

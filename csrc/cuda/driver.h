@@ -9,6 +9,7 @@
 struct CUctx_st;
 struct CUevent_st;
 struct CUfunc_st;
+struct CUmemPoolHandle_st;
 struct CUmod_st;
 struct CUstream_st;
 
@@ -19,6 +20,7 @@ using Context = CUctx_st*;
 using Event = CUevent_st*;
 using Function = CUfunc_st*;
 using Module = CUmod_st*;
+using Pool = CUmemPoolHandle_st*;
 using Stream = CUstream_st*;
 using Pointer = unsigned long long;
 
@@ -30,17 +32,21 @@ struct Uuid {
 };
 
 // (our name, cuda.h's, value)
-#define MESH_CUDA_CONSTANTS(_)                              \
-  _(kSuccess, CUDA_SUCCESS, 0)                              \
-  _(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY, 2)              \
-  _(kNotReady, CUDA_ERROR_NOT_READY, 600)                   \
-  _(kNonBlockingStream, CU_STREAM_NON_BLOCKING, 1)          \
-  _(kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE, 0)        \
-  _(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING, 2)        \
-  _(kRegisterPortable, CU_MEMHOSTREGISTER_PORTABLE, 1)      \
-  _(kRegisterMapped, CU_MEMHOSTREGISTER_DEVICEMAP, 2)       \
-  _(kLazyPeerAccess, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1) \
-  _(kWaitAtLeast, CU_STREAM_WAIT_VALUE_GEQ, 0)              \
+#define MESH_CUDA_CONSTANTS(_)                               \
+  _(kSuccess, CUDA_SUCCESS, 0)                               \
+  _(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY, 2)               \
+  _(kNotReady, CUDA_ERROR_NOT_READY, 600)                    \
+  _(kNonBlockingStream, CU_STREAM_NON_BLOCKING, 1)           \
+  _(kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE, 0)         \
+  _(kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED, 2)      \
+  _(kReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 4) \
+  _(kPinnedAllocation, CU_MEM_ALLOCATION_TYPE_PINNED, 1)     \
+  _(kOnDevice, CU_MEM_LOCATION_TYPE_DEVICE, 1)               \
+  _(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING, 2)         \
+  _(kRegisterPortable, CU_MEMHOSTREGISTER_PORTABLE, 1)       \
+  _(kRegisterMapped, CU_MEMHOSTREGISTER_DEVICEMAP, 2)        \
+  _(kLazyPeerAccess, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)  \
+  _(kWaitAtLeast, CU_STREAM_WAIT_VALUE_GEQ, 0)               \
   _(kWriteAfterFence, CU_STREAM_WRITE_VALUE_DEFAULT, 0)
 
 // (the name in cuda.h, the symbol that it stands for there, parameters)
@@ -65,7 +71,10 @@ struct Uuid {
   _(cuEventQuery, cuEventQuery, Event)                                                          \
   _(cuMemAlloc, cuMemAlloc_v2, Pointer*, size_t)                                                \
   _(cuMemFree, cuMemFree_v2, Pointer)                                                           \
-  _(cuMemAllocAsync, cuMemAllocAsync, Pointer*, size_t, Stream)                                 \
+  _(cuMemPoolCreate, cuMemPoolCreate, Pool*, const PoolProperties*)                             \
+  _(cuMemPoolSetAttribute, cuMemPoolSetAttribute, Pool, int, void*)                             \
+  _(cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync, Pointer*, size_t, Pool, Stream)           \
+  _(cuThreadExchangeStreamCaptureMode, cuThreadExchangeStreamCaptureMode, int*)                 \
   _(cuMemFreeAsync, cuMemFreeAsync, Pointer, Stream)                                            \
   _(cuMemHostRegister, cuMemHostRegister_v2, void*, size_t, unsigned)                           \
   _(cuMemHostUnregister, cuMemHostUnregister, void*)                                            \
@@ -84,6 +93,14 @@ struct Uuid {
 #define MESH_CONSTANT(name, theirs, value) inline constexpr int name = value;
 MESH_CUDA_CONSTANTS(MESH_CONSTANT)
 #undef MESH_CONSTANT
+
+struct PoolProperties {
+  int allocation_type = kPinnedAllocation;
+  int handle_types = 0;
+  int location_type = kOnDevice;
+  int device;
+  uint64_t defaults[9] = {};
+};
 
 struct Driver {
 #define MESH_FUNCTION(name, symbol, ...) Result (*name)(__VA_ARGS__);

@@ -14,8 +14,11 @@ std::atomic<int> aborts_under_way{0};
 void NcclComm::check(nccl::Result result) {
   if (result == nccl::kSuccess || result == nccl::kInProgress) return;
   const char* detail = nccl::library().ncclGetLastError(nullptr);
-  fail(Failure::other, "NCCL failed: ", nccl::library().ncclGetErrorString(result), ". ",
-       detail && *detail ? detail : "NCCL_DEBUG=WARN shows more");
+  Error error(Failure::other,
+              concat("NCCL failed: ", nccl::library().ncclGetErrorString(result), ". ",
+                     detail && *detail ? detail : "NCCL_DEBUG=WARN shows more"));
+  error.may_be_a_death = true;
+  throw error;
 }
 
 void NcclComm::require_alive() const {

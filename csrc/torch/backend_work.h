@@ -43,6 +43,7 @@ class BackendWork final : public c10d::Work {
     } catch (const Error&) {
       give_up();
       if (!work_->done() || work_->error()) throw;
+      work_->wait(caller);  // It has just succeeded, unless its results on the GPU are void.
     } catch (...) {
       give_up();
       throw;

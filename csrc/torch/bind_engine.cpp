@@ -217,7 +217,7 @@ void bind_engine(py::module_& module) {
       .def("set_call", [](Engine& self, uint16_t call) { self.messenger().set_call(call); })
       .def("excuse",
            [](Engine& self, std::map<int, std::string> reasons) {
-             return self.messenger().excuse(std::move(reasons));
+             self.messenger().excuse(std::move(reasons));
            })
       .def("hold", &Engine::hold)
       .def("wind_down",

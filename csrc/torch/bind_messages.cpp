@@ -116,7 +116,7 @@ py::object start_attached(Communicator& communicator, bool sends, py::handle ten
         make_request(caller, sends ? Direction::send : Direction::receive, communicator.group(),
                      tensor.ptr(), peer, kBlockTag - 1 - number));
   }
-  return wrap_work(std::move(work), tensor.ptr());
+  return wrap_work(std::move(work), Py_None);
 }
 
 py::object sendrecv(const Invocation& invocation) {

@@ -7,12 +7,14 @@ import importlib
 import os
 import signal
 import sys
+from contextlib import closing
 from typing import Any
 
 from mesh import _portable
 from mesh._cli.options import positive_integer
+from mesh._launch.environment import JobEnvironment
 from mesh._launch.job import Failure, Job
-from mesh._launch.process import describe_exit
+from mesh._launch.process import Process, describe_exit
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _CLEANUP_SECONDS = 30.0
@@ -56,12 +58,14 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
             raise _portable.refusal(f"a world of {arguments.nprocs} ranks")
         os.execv(sys.executable, [sys.executable, *target])
     importlib.import_module("mesh._native")  # Compiles once, here, and not in N ranks.
-    with Job(
-        arguments.nprocs,
-        lambda rank: [sys.executable, *target],
-        tag_output=arguments.tag_output,
-        inherit_stdin=True,
-    ) as job:
+    environment = JobEnvironment(arguments.nprocs)
+
+    def start(rank: int) -> Process:
+        return Process(
+            [sys.executable, *target], environment.of_rank(rank), inherit_stdin=rank == 0
+        )
+
+    with closing(environment), Job(arguments.nprocs, start, arguments.tag_output) as job:
         _forward_signals(job)
         failure = job.wait(_follows_another, arguments.keep_going)
     if failure is None:

@@ -6,12 +6,15 @@ import argparse
 import itertools
 import json
 import os
+import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mesh._bench.report import format_size
+from mesh._errors import MeshError
 
 
 def add_parser(commands: Any) -> None:
@@ -24,13 +27,13 @@ def add_parser(commands: Any) -> None:
 
 def _execute(arguments: argparse.Namespace) -> int:
     ranks = sorted(_find_ranks(), key=lambda rank: (rank["job"], rank["rank"]))
+    actors = _find_actors()
     if arguments.json:
-        print(json.dumps({"format_version": 1, "ranks": ranks}, indent=1))
-    elif not ranks:
+        print(json.dumps({"format_version": 1, "ranks": ranks, "actors": actors}, indent=1))
+        return 0
+    if not ranks and not actors:
         print("no mesh job of yours is running on this host")
-    for job, members in itertools.groupby(
-        [] if arguments.json else ranks, lambda rank: rank["job"]
-    ):
+    for job, members in itertools.groupby(ranks, lambda rank: rank["job"]):
         print(f"job {job}\n{'rank':>6}{'pid':>9}  {'state':<10}{'moved':>13}  call")
         for rank in members:
             waits = [
@@ -41,7 +44,31 @@ def _execute(arguments: argparse.Namespace) -> int:
                 f"{rank['rank']:>6}{rank['pid']:>9}  {rank['state']:<10}"
                 f"{format_size(rank['bytes_moved']):>13}  {doing}"
             )
+    for mesh, members in itertools.groupby(actors, lambda actor: actor["mesh"]):
+        print(f"actors {mesh}\n{'rank':>6}{'pid':>9}  {'name':<24} call")
+        for actor in members:
+            parts = [
+                f"{call['endpoint']}, since {call['seconds']:.1f} s" for call in actor["calls"]
+            ]
+            parts += [f"waits in {wait['description']}" for wait in actor["waits"]]
+            text = "; ".join(parts) or f"idle, last: {actor['last_call']}"
+            print(f"{actor['rank']:>6}{actor['pid']:>9}  {actor['name']:<24} {text}")
     return 0
+
+
+def _find_actors() -> list[dict[str, Any]]:
+    """Asks each process's agent. Another user's refuses, and a stopped one is left out."""
+    from mesh.actor._agent import ask
+    from mesh.actor._connection import AGENT, SOCKET_PREFIX, Address
+
+    sockets = Path("/proc/net/unix").read_text(errors="replace")
+    places = set(re.findall(rf"@{SOCKET_PREFIX}([0-9a-f]+)-(\d+)-0$", sockets, re.MULTILINE))
+    replies = [ask("status", Address(mesh, int(rank), 0, AGENT)) for mesh, rank in places]
+    deadline, actors = time.monotonic() + 2, []
+    for reply in replies:
+        with suppress(MeshError):
+            actors += reply.get(max(0, deadline - time.monotonic()))
+    return sorted(actors, key=lambda actor: (actor["mesh"], actor["rank"]))
 
 
 def _find_ranks() -> Iterator[dict[str, Any]]:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import selectors
 import signal
-import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from mesh._launch.environment import JobEnvironment
-from mesh._launch.output import Console, Relay
-from mesh._launch.process import Process
+from mesh._launch.output import Output, Relay
+from mesh._launch.process import Child
 
 _POLL_SECONDS = 0.02
 # A rank can report another's failure before that one has finished printing it and exiting.
@@ -29,37 +25,16 @@ class Failure:
 
 
 class Job:
-    def __init__(
-        self,
-        size: int,
-        command: Callable[[int], Sequence[str]],
-        *,
-        env: Mapping[str, str] | None = None,
-        pass_fds: Callable[[int], Sequence[int]] = lambda rank: (),
-        tag_output: bool = False,
-        inherit_stdin: bool = False,
-    ) -> None:
-        self._processes: list[Process] = []
+    def __init__(self, size: int, start: Callable[[int], Child], tag_output: bool = False) -> None:
+        self._processes: list[Child] = []
         self._stderr: list[Relay] = []
         self._kill_at = float("inf")
         with ExitStack() as stack:
-            environment = JobEnvironment(size, env)
-            stack.callback(environment.close)
-            self._streams = stack.enter_context(selectors.DefaultSelector())
-            stdout, stderr = Console(sys.stdout), Console(sys.stderr)
+            self._output = stack.enter_context(closing(Output()))
             for rank in range(size):
-                process = Process(
-                    command(rank),
-                    environment.of_rank(rank),
-                    inherit_stdin and rank == 0,
-                    pass_fds(rank),
-                )
-                stack.callback(process.close)
+                process = stack.enter_context(closing(start(rank)))
                 self._processes.append(process)
-                tag = f"[{rank}] " if tag_output else ""
-                self._stderr.append(Relay(stderr, tag))
-                self._streams.register(process.stdout, selectors.EVENT_READ, Relay(stdout, tag))
-                self._streams.register(process.stderr, selectors.EVENT_READ, self._stderr[rank])
+                self._stderr.append(self._output.add(process, f"[{rank}] " if tag_output else ""))
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> Job:
@@ -92,16 +67,15 @@ class Job:
         stop_at = float("inf")
         stopped = False
         while running:
-            if not self._relay(_POLL_SECONDS):
-                for key in self._streams.get_map().values():
-                    key.data.show_prompt()
+            if not self._output.relay(_POLL_SECONDS):
+                self._output.show_prompts()
             for rank, process in list(running.items()):
                 if (status := process.poll()) is None:
                     continue
                 del running[rank]
                 if status == 0 or stopped:
                     continue
-                self._drain()
+                self._output.drain()
                 failure = Failure(rank, status, list(self._stderr[rank].recent))
                 if follows_another(failure):
                     consequence = consequence or failure
@@ -118,23 +92,5 @@ class Job:
             if time.monotonic() >= self._kill_at:
                 self.signal(signal.SIGKILL)
         self.signal(signal.SIGKILL)  # Whatever the ranks left behind.
-        self._drain()
-        for key in self._streams.get_map().values():
-            key.data.close()
+        self._output.drain()
         return cause or consequence
-
-    def _drain(self) -> None:
-        # Bounded, because other ranks may never stop writing. A pipe holds less than one read.
-        for _ in range(4):
-            if not self._relay(0):
-                return
-
-    def _relay(self, timeout: float) -> bool:
-        ready = self._streams.select(timeout)
-        for key, _ in ready:
-            if data := os.read(key.fd, 1 << 20):
-                key.data.feed(data)
-            else:
-                key.data.close()
-                self._streams.unregister(key.fileobj)
-        return bool(ready)

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
+import select
+import sys
+import threading
 from collections import deque
 from contextlib import suppress
 from typing import TextIO
+
+from mesh._launch.process import Child
 
 _LONGEST_LINE = 16 << 20
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")  # A progress bar ends its lines with \r.
@@ -15,10 +21,16 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")  # A progress bar ends its lines w
 class Console:
     """One of the launcher's own streams."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._mid_line: Relay | None = None
-        self.interactive = stream.isatty()
+        self.interactive = self._stream.isatty()
+
+    @property
+    def _stream(self) -> TextIO:
+        """Looked up each time, since a notebook or a test may have replaced it."""
+        stream: TextIO = getattr(sys, self._name)
+        return stream
 
     def write(self, writer: Relay, text: str) -> None:
         if self._mid_line is not writer:
@@ -87,3 +99,62 @@ class Relay:
         text = "".join(self._pending)
         self._pending, self._pending_size = [], 0
         return text
+
+
+class Output:
+    """The pipes of several children. Any thread may relay them."""
+
+    def __init__(self) -> None:
+        self._consoles = Console("stdout"), Console("stderr")
+        self._relays: dict[int, Relay] = {}
+        self._pipes = select.epoll()
+        self._lock = threading.RLock()
+
+    def fileno(self) -> int:
+        return self._pipes.fileno()
+
+    def add(self, child: Child, tag: str = "") -> Relay:
+        """Returns the relay of its standard error."""
+        with self._lock:
+            for pipe, console in zip(child.outputs, self._consoles, strict=True):
+                self._relays[pipe] = Relay(console, tag)
+                self._pipes.register(pipe, select.EPOLLIN)
+            return self._relays[child.outputs[1]]
+
+    def remove(self, child: Child) -> None:
+        with self._lock:
+            self.drain()
+            for pipe in self._relays.keys() & child.outputs:
+                self._end(pipe)
+
+    def relay(self, timeout: float = 0) -> bool:
+        with self._lock:
+            ready = self._pipes.poll(timeout, 64) if not self._pipes.closed else ()
+            for pipe, _ in ready:
+                if data := os.read(pipe, 1 << 20):
+                    self._relays[pipe].feed(data)
+                else:
+                    self._end(pipe)
+            return bool(ready)
+
+    def drain(self) -> None:
+        # Bounded, because other ranks may never stop writing. A pipe holds less than one read.
+        for _ in range(4 + len(self._relays) // 64):
+            if not self.relay():
+                return
+
+    def show_prompts(self) -> None:
+        with self._lock:
+            for relay in self._relays.values():
+                relay.show_prompt()
+
+    def close(self) -> None:
+        with self._lock:
+            for relay in self._relays.values():
+                relay.close()
+            self._relays.clear()
+            self._pipes.close()
+
+    def _end(self, pipe: int) -> None:
+        self._pipes.unregister(pipe)
+        self._relays.pop(pipe).close()

@@ -5,17 +5,18 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import cloudpickle
 
 from mesh import _portable
-from mesh._errors import MeshError, PeerDiedError
+from mesh._errors import MeshError, PeerDiedError, RemoteTraceback
 
 if TYPE_CHECKING:
     from mesh._launch.job import Failure
+    from mesh._launch.process import Child
 
 Result = TypeVar("Result")
 
@@ -27,10 +28,6 @@ class Outcome:
     pickled: bytes | None  # The result or the exception; None if that cannot be pickled.
     traceback: str | None = None
     follows_another: bool = False
-
-
-class RemoteTraceback(Exception):
-    """Shows, as the cause of a re-raised exception, where in its own process it arose."""
 
 
 def spawn(
@@ -54,7 +51,10 @@ def spawn(
     if not _portable.is_linux():
         raise _portable.refusal("mesh.spawn")
     call = (fn, tuple(args))
-    from mesh._launch.job import Job  # Linux only.
+    # Linux only.
+    from mesh._launch.environment import JobEnvironment
+    from mesh._launch.job import Job
+    from mesh._launch.nursery import Nursery
 
     with ExitStack() as stack:
         task, *outcomes = (stack.enter_context(_memory_file()) for _ in range(nprocs + 1))
@@ -65,21 +65,20 @@ def spawn(
             raise TypeError(f"'fn' and 'args' must be picklable, but: {error}") from error
         task.flush()
 
-        def files(rank: int) -> list[int]:
-            return [task.fileno(), outcomes[rank].fileno()]
+        environment = stack.enter_context(closing(JobEnvironment(nprocs, env)))
+        nursery = stack.enter_context(
+            closing(Nursery(environment.of_rank(0), "mesh._launch.worker"))
+        )
+
+        def start(rank: int) -> Child:
+            files = [task.fileno(), outcomes[rank].fileno()]
+            return nursery.start(environment.of_rank(rank), files)
 
         def follows_another(failure: Failure) -> bool:
             outcome = _read_outcome(outcomes[failure.rank])
             return outcome is not None and outcome.follows_another
 
-        job = stack.enter_context(
-            Job(
-                nprocs,
-                lambda rank: [*_worker_command(), *map(str, files(rank))],
-                env=env,
-                pass_fds=files,
-            )
-        )
+        job = stack.enter_context(Job(nprocs, start))
         try:
             failure = job.wait(follows_another)
         except KeyboardInterrupt:
@@ -92,16 +91,6 @@ def spawn(
             )
         results = [_read_outcome(file) for file in outcomes]
     return [result and result.pickled and pickle.loads(result.pickled) for result in results]  # type: ignore[misc]
-
-
-def _worker_command() -> list[str]:
-    # The parent may have found mesh through a path that it added itself.
-    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    start = (
-        f"import sys; sys.path = [*filter(None, sys.path), {home!r}]; "
-        "from mesh._launch.worker import main; main()"
-    )
-    return [sys.executable, "-c", start]
 
 
 def _memory_file() -> BinaryIO:

@@ -15,8 +15,7 @@ from mesh._launch.spawn import Outcome
 from mesh._world import end_session
 
 
-def main() -> None:
-    task_file, outcome_file = map(int, sys.argv[1:])
+def main(task_file: int, outcome_file: int) -> None:
     os.set_inheritable(outcome_file, False)
     outcome = _run(task_file)
     with open(outcome_file, "wb") as file:

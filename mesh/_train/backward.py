@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _queue_callback: Any = torch.autograd.Variable._execution_engine.queue_callback
+_current_task: Any = torch._C._current_graph_task_id
 _current_node: Any = torch._C._current_autograd_node
 
 
@@ -18,9 +19,20 @@ def is_in_backward() -> bool:
 class EndOfBackward:
     """Made inside a backward pass. Calls `finished` at its end, or `failed` after an error."""
 
-    def __init__(self, finished: Callable[[], None], failed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        joined: Callable[[int], None],
+        finished: Callable[[], None],
+        failed: Callable[[], None],
+    ) -> None:
+        """`joined` gets the number of the pass, and then that of each pass around it."""
+        self._joined = joined
         self._finished = finished
         self._failed: Callable[[], None] | None = failed
+        self._queue()
+
+    def _queue(self) -> None:
+        self._joined(_current_task())
         _queue_callback(self)
 
     def __call__(self) -> None:
@@ -33,7 +45,7 @@ class EndOfBackward:
         # This was a backward inside a node of another, as in reentrant checkpointing.
         def ask_outer_backward(*_: object) -> None:
             handle.remove()
-            _queue_callback(self)
+            self._queue()
 
         handle = node.register_hook(ask_outer_backward)
 

@@ -39,7 +39,7 @@ class Sync:
         self._replicas = Replicas(model, members)
         self._hooks: list[RemovableHandle] = []
         self._thread: int | None = None  # The one whose gradients wait to be averaged.
-        self._armed = False  # Whether the running backward pass will call us at its end.
+        self._pass: int | None = None  # The running backward pass, which will call us at its end.
         self._synced_since_step = False
         self._shares_parameters = False
         model_id = session.next_model(members)
@@ -125,12 +125,11 @@ class Sync:
         self._thread = None
 
     def _on_gradient(self, index: int | None, parameter: torch.Tensor) -> None:
-        if not self._armed:
+        if self._pass is None:
             self._thread = threading.get_ident()
             if self.paused:
                 return
-            self._armed = True
-            EndOfBackward(functools.partial(_end_backward, self._thread), self._forget_backward)
+            EndOfBackward(self._join_pass, self._end_pass, self._forget_backward)
         if index is not None:
             # No suppress(), which would cost a microsecond for each parameter.
             try:  # noqa: SIM105
@@ -138,8 +137,15 @@ class Sync:
             except PeerDiedError:
                 pass  # synchronize() meets it again, and explains it.
 
+    def _join_pass(self, number: int) -> None:
+        self._pass = number
+
+    def _end_pass(self) -> None:
+        if self._pass is not None:
+            _end_backward(self._pass)
+
     def _forget_backward(self) -> None:
-        self._thread, self._armed = None, False
+        self._thread = self._pass = None
         self._reducer.abandon_pass()
 
     def _finish(self, participation: Participation | None) -> bool:
@@ -189,9 +195,12 @@ def _open_background(
     return session.open(members.ranks, ("gradients", members.context), members.timeout)
 
 
-def _end_backward(thread: int) -> None:
+def _end_backward(number: int) -> None:
+    # By pass, and not by thread: each GPU's hooks run on a thread that all passes share.
+    waiting = [sync for sync in _syncs if sync._pass == number]
+    threads = {sync._thread for sync in waiting}
     # This takes in what no_sync left behind in models that the last backward did not reach.
-    waiting = [sync for sync in _syncs if sync._thread == thread and not sync.paused]
+    waiting += [s for s in _syncs if s._pass is None and s._thread in threads and not s.paused]
     # In the order of distribute(), since ranks may reach their models in different orders.
     waiting.sort(key=lambda sync: sync._serial)
     try:

@@ -41,6 +41,9 @@ MESH_CUDA_FUNCTIONS(TAKE)
 MESH_CUDA_FUNCTIONS(CHECK_FUNCTION)
 #define CHECK_CONSTANT(name, theirs, value) static_assert(mesh::cu::name == theirs);
 MESH_CUDA_CONSTANTS(CHECK_CONSTANT)
+static_assert(offsetof(mesh::cu::PoolProperties, location_type) ==
+              offsetof(CUmemPoolProps, location.type));
+static_assert(offsetof(mesh::cu::PoolProperties, device) == offsetof(CUmemPoolProps, location.id));
 #endif
 
 #ifdef CHECK_NCCL
@@ -62,7 +65,10 @@ constexpr ncclConfig_t kTheirs = NCCL_CONFIG_INITIALIZER;
 SAME_PLACE(size)
 SAME_PLACE(version)
 SAME_PLACE(blocking)
-SAME(magic) SAME(cgaClusterSize) SAME(minCTAs) SAME(maxCTAs) SAME(netName) SAME(splitShare)
+SAME(magic)
+SAME(cgaClusterSize)
+SAME(minCTAs)
+SAME(maxCTAs) SAME(netName) SAME(splitShare)
     SAME(trafficClass) static_assert(sizeof kOurs ==
                                      offsetof(ncclConfig_t, trafficClass) + sizeof(int));
 #endif

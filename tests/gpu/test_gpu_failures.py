@@ -54,9 +54,13 @@ def test_a_death_after_the_call_returned_frees_the_stream_and_voids_the_result(o
         gpu.sleep(30 * rank)
         for group in groups:  # Two communicators are stuck at once.
             mon.all_reduce(filled(1), group=group)
+        gpu.kept_work = torch.distributed.all_reduce(filled(1), async_op=True)
+        gpu.kept_work.wait()
 
     def survive(rank):
         torch.accelerator.synchronize()
+        with pytest.raises(mon.PeerDiedError, match="are not valid"):
+            gpu.kept_work.wait()
         with pytest.raises(mon.PeerDiedError, match=r"all_reduce.*are not valid") as caught:
             mon.all_reduce(filled(1))
         mon.shutdown()

@@ -94,6 +94,17 @@ def test_a_model_may_lie_partly_on_the_cpu(ranks):
     ranks(2, TINY, gpus="shared").run(body)
 
 
+def test_models_on_different_devices_sync_in_one_order(ranks):
+    def body(rank):
+        models = [mon.distribute(nn.Linear(1, 1), device=place) for place in ("auto", "cpu")]
+        for _ in range(10):
+            ordered = models[:: 1 - 2 * rank]
+            sum(model(torch.full((1,), float(rank))).sum().cpu() for model in ordered).backward()
+        return [model.weight.grad.item() for model in models]
+
+    assert ranks(2, TINY, gpus="shared").run(body) == [[5, 5]] * 2
+
+
 @gpu.real_only
 def test_torchs_ddp_runs_on_the_backend(on_gpus):
     def wrap(net):

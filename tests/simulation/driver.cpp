@@ -200,6 +200,11 @@ cu::Result cuStreamIsCapturing(cu::Stream, int* status) {
   return *status = !setting("SIM_CAPTURING").empty(), 0;
 }
 
+cu::Result cuThreadExchangeStreamCaptureMode(int* mode) {
+  static thread_local int current = 0;
+  return std::swap(*mode, current), 0;
+}
+
 cu::Result cuEventCreate(cu::Event* event, unsigned) {
   return current_ordinal(), *event = new CUevent_st, 0;
 }

@@ -138,7 +138,10 @@ cu::Result cuMemFree_v2(cu::Pointer address) {
   return remove_region(address, Region::shareable), 0;
 }
 
-cu::Result cuMemAllocAsync(cu::Pointer* address, size_t bytes, cu::Stream) {
+cu::Result cuMemPoolCreate(cu::Pool* pool, const cu::PoolProperties*) { return *pool = nullptr, 0; }
+cu::Result cuMemPoolSetAttribute(cu::Pool, int, void*) { return 0; }
+
+cu::Result cuMemAllocFromPoolAsync(cu::Pointer* address, size_t bytes, cu::Pool, cu::Stream) {
   if (bytes == 0 || is_too_much(bytes)) return cu::kOutOfMemory;
   return *address = allocate_unlimited(bytes), 0;
 }

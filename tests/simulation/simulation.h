@@ -5,7 +5,7 @@
 //
 //   SIM_GPUS=2,0            which cards this process sees, as CUDA_VISIBLE_DEVICES does
 //   SIM_PEER_ACCESS=no|lie  between different cards
-//   SIM_MEMORY=bytes        what cuMemAlloc and cuMemAllocAsync may each hand out at once
+//   SIM_MEMORY=bytes        what one allocation of the driver's may have
 //   SIM_IGNORE=name         a driver call that does nothing, to show that the tests notice
 //   SIM_SEED=n
 

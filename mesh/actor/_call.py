@@ -1,0 +1,114 @@
+"""One call, on one or more ranks, as its caller sees it."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from mesh._errors import ActorError, MeshError, PeerDiedError
+
+if TYPE_CHECKING:
+    from mesh._pickling import Pieces
+    from mesh.actor._connection import Address
+
+# For the meshes that this process started: how a rank's process ended, if after a given time.
+coroners: dict[str, Callable[[int, float], str]] = {}
+
+
+class Failure:
+    """What came in place of a result. The error is built when somebody asks for it."""
+
+    def __init__(self, when: float, build: Callable[[], BaseException]) -> None:
+        self.when = when
+        self.build = build
+
+
+class Call:
+    __slots__ = ("addresses", "answers", "callbacks", "done", "failures", "method", "seen", "size")
+
+    def __init__(self, method: str, addresses: Sequence[Address]) -> None:
+        self.method = method
+        self.addresses = addresses
+        self.answers: dict[int, Pieces | Failure] = {}  # By index, in the order of arrival.
+        self.failures: list[Failure] = []
+        self.size = len(addresses)
+        self.done = False  # All have answered, or one has failed.
+        self.seen = False  # Whether the caller has been given a failure.
+        self.callbacks: list[Callable[[], None]] = []  # For the next answer.
+
+    def answer(self, index: int, answer: Pieces | Failure) -> None:
+        if isinstance(answer, Failure):
+            self.failures.append(answer)
+        self.answers.setdefault(index, answer)
+        self.done = bool(self.failures) or len(self.answers) == self.size
+        self.wake()
+
+    def wake(self) -> None:
+        while self.callbacks:
+            self.callbacks.pop()()
+
+    def awaited(self) -> list[Address]:
+        return [address for i, address in enumerate(self.addresses) if i not in self.answers]
+
+    def result(self, index: int) -> Any:
+        answer = self.answers[index]
+        if isinstance(answer, Failure):
+            self.seen = True
+            raise answer.build()
+        try:
+            return answer.load()
+        except Exception as error:
+            raise self._unreadable(index, error) from error
+
+    def results(self) -> list[Any]:
+        if self.failures:
+            self.seen = True
+            # The later ones may only be its consequences.
+            raise min(self.failures, key=lambda failure: failure.when).build()
+        return [self.result(index) for index in range(self.size)]
+
+    def note_raised(self, index: int, pieces: Pieces) -> None:
+        address, method = self.addresses[index], self.method
+        when, summary, trace, pickled = pieces.load()
+
+        def build() -> ActorError:
+            exception: BaseException = MeshError(f"an exception that cannot be pickled: {summary}")
+            with suppress(Exception):
+                exception = pickle.loads(pickled)
+            text = f"{method} of {address} raised {summary}\n\nIn that process:\n{trace}"
+            return ActorError(text.rstrip(), address.rank, exception)
+
+        self.answer(index, Failure(when, build))
+
+    def note_unreadable(self, index: int, error: Exception) -> None:
+        built = self._unreadable(index, error.with_traceback(None))
+        self.answer(index, Failure(time.monotonic(), lambda: built))
+
+    def note_death(self, index: int) -> None:
+        address, method, when = self.addresses[index], self.method, time.monotonic()
+
+        def build() -> PeerDiedError:
+            coroner = coroners.get(address.mesh)
+            how = coroner(address.rank, when) if coroner else "has died, or was stopped"
+            return PeerDiedError(
+                f"{method} of {address} cannot finish: its process {how}", address.rank
+            )
+
+        self.answer(index, Failure(-math.inf, build))
+
+    def _unreadable(self, index: int, error: Exception) -> ActorError:
+        address = self.addresses[index]
+        text = f"the result of {self.method} of {address} cannot be read: {error!r}"
+        return ActorError(text, address.rank, error)
+
+    def __del__(self) -> None:
+        if self.failures and not self.seen:
+            try:
+                self.results()
+            except MeshError as error:
+                print(f"mesh: a call failed, and nobody awaited it: {error}", file=sys.stderr)

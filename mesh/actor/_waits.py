@@ -1,0 +1,50 @@
+"""The waits for calls that have grown long: for warnings, for deadlocks and for `mesh status`."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from mesh._errors import user_place
+from mesh.actor._call import Call
+from mesh.actor._letters import shelf
+
+waits: set[Wait] = set()
+
+
+class Wait:
+    """Shown while its `with` block runs."""
+
+    def __init__(self, call: Call, blocks_actor: Callable[[], bool]) -> None:
+        self.call = call
+        self.blocks_actor = blocks_actor  # Whether nothing else can run on this thread meanwhile.
+        self.thread = threading.get_ident()
+        self.since = time.monotonic()
+        self.place = user_place()
+        self.error: BaseException | None = None  # Set to end the wait.
+        self._warned = False
+
+    def __enter__(self) -> Wait:
+        waits.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        waits.discard(self)
+
+    def describe(self) -> str:
+        awaited = ", ".join(map(str, self.call.awaited()[:8]))
+        return f"{self.call.method} at {self.place}, for {awaited}"
+
+
+def warn_of_stragglers() -> None:
+    limit = shelf().settings.warn_after
+    for wait in list(waits):
+        if not wait._warned and time.monotonic() - wait.since >= limit:
+            wait._warned = True
+            print(
+                f"mesh: has waited for {limit:g} s in {wait.describe()}, and goes on waiting. "
+                "`mesh status` shows what each actor is doing",
+                file=sys.stderr,
+            )

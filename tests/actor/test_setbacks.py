@@ -1,0 +1,225 @@
+"""Errors in endpoints, and what the other ranks of the call make of them."""
+
+import gc
+import json
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.actors import Runner, values
+from support.system import eventually, run
+
+import mesh as mon
+from mesh.actor import ActorError, current_rank
+
+
+@pytest.fixture(scope="module")
+def actors(procs):
+    return procs.spawn("runner", Runner)
+
+
+@pytest.fixture
+def world(actors):
+    actors.run.call(lambda self: mon.init()).get(60)
+    return actors
+
+
+def fail_on(rank):
+    if current_rank().rank == rank:
+        raise ValueError(f"no good on {rank}")
+
+
+def total(self, group=None):
+    mon.all_reduce(data := torch.full((3,), mon.get_rank() + 1.0), group=group)
+    return data[0].item()
+
+
+def test_ranks_that_wait_in_init_raise_too_and_can_init_later(actors):
+    for culprit in (0, 2):
+        with pytest.raises(ActorError, match=f"no good on {culprit}"):
+            actors.run.call(lambda self, r: fail_on(r) or mon.init(), culprit).get(20)
+        assert values(actors.run.call(lambda self: mon.init() or total(self))) == [10] * 4
+        actors.run.call(lambda self: mon.shutdown()).get(20)
+
+
+def test_an_error_comes_at_once_with_its_rank_exception_and_traceback(actors, tmp_path):
+    def body(self):
+        fail_on(1)
+        eventually((tmp_path / "go").exists)
+
+    with pytest.raises(ActorError, match=r"(?s)run of 'runner' on rank 3.*in fail_on") as caught:
+        actors.slice(hosts=1).run.call(body).get(10)
+    (tmp_path / "go").touch()
+    assert (caught.value.rank, type(caught.value.exception)) == (3, ValueError)
+    assert isinstance(caught.value, mon.MeshError) and values(actors.echo.call(1)) == [1] * 4
+
+
+def test_what_cannot_be_pickled_is_named(actors):
+    class Fragile:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    def raise_a_lock(self):
+        raise KeyError(threading.Lock())
+
+    one = actors.slice(hosts=0, gpus=0)
+    for text, call in [
+        ("result cannot be pickled.*lock", lambda: one.run.call_one(lambda self: threading.Lock())),
+        ("raised KeyError", lambda: one.run.call_one(raise_a_lock)),
+        ("raised ValueError.*not a number", lambda: one.echo.call_one(Fragile())),
+        (
+            "result of run.*cannot be read.*not a number",
+            lambda: one.run.call_one(lambda self: Fragile()),
+        ),
+    ]:
+        with pytest.raises(ActorError, match=text):
+            call().get(20)
+
+
+def test_a_failing_constructor(procs):
+    broken = procs.spawn("broken", Runner, lambda self: fail_on(2))
+    with pytest.raises(ActorError, match=r"__init__ of 'broken' on rank 2.*no good"):
+        broken.initialized.get(20)
+    with pytest.raises(ActorError, match=r"constructor had raised.*no good"):
+        broken.echo.call().get(20)
+    assert values(broken.slice(hosts=0).echo.call(1)) == [1, 1]
+
+
+def test_a_failed_broadcast_and_a_dropped_future_are_reported(actors, capsys):
+    actors.run.broadcast(lambda self: fail_on(1))
+    actors.run.call(lambda self: fail_on(2))
+    printed = []
+    eventually(
+        lambda: (
+            gc.collect() < 0
+            or printed.append(capsys.readouterr().err)
+            or all(f"no good on {rank}" in "".join(printed) for rank in (1, 2))
+        )
+    )
+
+
+def collective(self, culprit):
+    total(self)
+    fail_on(culprit)
+    mon.all_reduce(torch.ones(1 << 18))
+
+
+def unfinished_async_collective(self, culprit):
+    work = mon.all_reduce(torch.ones(5), async_op=True)
+    extra = mon.barrier(async_op=True) if current_rank().rank == culprit else None
+    fail_on(culprit)
+    work.wait(), extra or mon.recv(torch.empty(1), culprit)
+
+
+def ring(self, culprit):
+    rank = current_rank().rank
+    if rank == culprit:
+        mon.irecv(torch.empty(7), tag=1)
+    mon.send(torch.full((1,), -1.0), (rank + 1) % 4)
+    fail_on(culprit)
+    mon.recv(torch.empty(1), (rank - 1) % 4)
+    mon.recv(torch.empty(1), (rank - 1) % 4)
+
+
+def stale_message(self, culprit):
+    fail_on(culprit)
+    if current_rank().rank == (culprit - 1) % 4:
+        mon.send(torch.full((1,), -1.0), culprit)
+
+
+def new_group(self, culprit):
+    fail_on(culprit)
+    total(self, mon.new_group())
+
+
+def swallowed(self, culprit):
+    fail_on(culprit)
+    with pytest.raises(mon.MeshError):
+        dist.barrier()
+
+
+def all_is_well(self):
+    rank = current_rank().rank
+    data = torch.full((1,), float(rank))
+    mon.sendrecv(data, (rank + 1) % 4, data, (rank - 1) % 4)
+    mon.sendrecv(data, rank, data, rank, tag=1)
+    group = mon.new_group()
+    sums = total(self), total(self, group)
+    mon.destroy_group(group)
+    return data.item(), *sums
+
+
+@pytest.mark.parametrize(
+    "body", [collective, unfinished_async_collective, ring, stale_message, new_group, swallowed]
+)
+def test_after_one_rank_raises_the_next_call_finds_the_group_in_step(world, body):
+    # All are sent before any has run.
+    calls = [(r, world.run.call(body, r), world.run.call(all_is_well)) for r in (1, 0, 3)]
+    for culprit, failing, following in calls:
+        with pytest.raises(ActorError, match=f"no good on {culprit}"):
+            failing.get(30)
+        assert values(following) == [((rank - 1) % 4, 10, 10) for rank in range(4)]
+
+
+def test_training_goes_on_after_a_rank_raised_in_the_middle_of_backward(own_procs):
+    def setup(self):
+        mon.init()
+        self.model = mon.distribute(
+            torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+        )
+
+    def step(self, culprit):
+        self.model.zero_grad()
+        hidden = self.model[0](torch.ones(256))
+        hidden.register_hook(lambda _: fail_on(culprit))
+        (self.model[1:](hidden).sum() * (current_rank().rank + 1)).backward()
+        return self.model[3].bias.grad[0].item(), self.model[0].weight.grad.sum().item()
+
+    actors = own_procs(2, {"MESH_OVERLAP": "1"}).spawn("trainer", Runner, setup)
+    expected = values(actors.run.call(step, None))
+    assert expected[0] == expected[1] and expected[0][0] == 1.5
+    for culprit in (1, 0):
+        with pytest.raises(ActorError, match="no good"):
+            actors.run.call(step, culprit).get(20)
+        assert [values(actors.run.call(step, None)) for _ in range(2)] == [expected] * 2
+
+
+def test_actors_that_wait_for_each_other_raise(procs):
+    async def await_call(self, other):
+        await other.echo.call_one()
+
+    def wait_in_turn(self, other, back):
+        other.run_async.call_one(await_call, back).get()
+
+    first, second, third = (
+        procs.slice(hosts=0, gpus=i % 2).spawn(f"a{i}", Runner) for i in range(3)
+    )
+    stuck = first.run.call_one(wait_in_turn, second, first)
+    patient = third.run.call_one(lambda self, other: other.echo.call_one(4).get(), first)
+    with pytest.raises(
+        ActorError, match=r"(?s)DeadlockError.*'a1' on rank 1 waits in echo at .*:\d+"
+    ):
+        stuck.get(20)
+    assert patient.get(20) == 4
+
+
+def test_status_shows_what_each_actor_does(procs, tmp_path):
+    busy = procs.slice(hosts=1, gpus=1).spawn("busy", Runner)
+    call = busy.run.call_one(lambda self: eventually((tmp_path / "go").exists, 60))
+    report = json.loads(run(sys.executable, "-m", "mesh", "status", "--json").stdout)
+    (tmp_path / "go").touch()
+    call.get()
+    (found,) = (actor for actor in report["actors"] if actor["name"] == "busy")
+    assert (found["rank"], found["calls"][0]["endpoint"]) == (3, "run")
+
+
+def test_a_long_wait_warns_once(actors, capsys, monkeypatch):
+    import dataclasses
+
+    shelf = mon.actor._letters.shelf()
+    monkeypatch.setattr(shelf, "settings", dataclasses.replace(shelf.settings, warn_after=0.1))
+    actors.run.call(lambda self: time.sleep(current_rank().rank // 3)).get()
+    assert capsys.readouterr().err.count("for 'runner' on rank 3, and goes on waiting") == 1
