@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: setup demo test test-cpp test-install test-torch lint format bench clean
+.PHONY: setup demo test test-cpp test-install test-torch test-compat test-gpu soak fuzz \
+	lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -18,7 +19,7 @@ demo: setup
 	$(BIN)/mesh run -n 2 examples/digits.py
 
 test: setup
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # The engine without torch, under the sanitizers.
 test-cpp: sanitize-address sanitize-thread
@@ -39,6 +40,37 @@ test-install: setup
 test-torch: setup
 	$(BIN)/python tests/torch_suite.py
 
+# The CPU tests, against the oldest torch that mesh supports, in its CUDA build.
+.venv-compat/installed: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv-compat
+	grep -v -e '^torch==' -e '^nvidia-' requirements-dev.txt > .venv-compat/requirements.txt
+	.venv-compat/bin/pip install --quiet torch==2.11.0 -r .venv-compat/requirements.txt
+	.venv-compat/bin/pip install --quiet --no-build-isolation --no-deps -e .
+	touch $@
+
+test-compat: .venv-compat/installed
+	.venv-compat/bin/pytest -q -n 2 --dist loadfile
+
+# These two use the Python and the packages that are installed, and need no network.
+test-gpu:
+	PYTHONPATH=$(CURDIR) MESH_TEST_GPU=real $(PYTHON) -m pytest -q -rs tests/gpu
+
+bench-gpu:
+	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu.py
+
+soak: setup
+	cd tests && $(BIN)/python soak.py
+
+FUZZ_CXX ?= clang++
+FUZZ_SECONDS ?= 300
+fuzz: .venv/installed
+	CXX=$(FUZZ_CXX) $(BIN)/cmake -S . -B build/fuzz -GNinja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
+		-DMESH_SANITIZE=address,undefined,fuzzer-no-link >/dev/null
+	$(BIN)/ninja -C build/fuzz --quiet frames_fuzzer
+	mkdir -p build/fuzz/corpus
+	cd build/fuzz && setarch -R ./frames_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=600 \
+		-timeout=10 -malloc_limit_mb=2000000000 -close_fd_mask=2 corpus
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -51,6 +83,7 @@ format: .venv/installed
 	$(BIN)/clang-format -i $(CPP_FILES)
 
 bench: setup
+	$(BIN)/pip install --quiet torchmonarch==0.7.0
 	$(BIN)/python benchmarks/run_all.py
 
 clean:

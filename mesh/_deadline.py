@@ -1,18 +1,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from mesh import _recovery
-from mesh._errors import MeshTimeoutError
+from mesh import _recovery, _sockets
+from mesh._errors import MeshTimeoutError, PeerDiedError
+from mesh._placement import Placement, end_marker, own_job
 
 
 class StartupDeadline:
     """The time that all steps of a rank's start-up share."""
 
-    def __init__(self, seconds: float, rank: int) -> None:
+    def __init__(self, seconds: float, placement: Placement) -> None:
         self._seconds = seconds
-        self._rank = rank
+        self._rank = placement.rank
+        self._placement = placement
+        self._ended: set[int] = set()
         self._start = time.monotonic()
         self.present: set[int] = set()  # Ranks that came, and may be held up by the missing ones.
 
@@ -21,12 +24,22 @@ class StartupDeadline:
 
     def nap(self) -> float:
         """How long to wait before the next look: briefly at first, longer for a late rank."""
-        return min(0.05, 0.001 + (time.monotonic() - self._start) / 50)
+        return min(0.02, 0.001 + (time.monotonic() - self._start) / 50)
 
-    def check(self, missing: Iterable[int], hint: str = "") -> None:
+    def check(self, missing: Collection[int], hint: str = "") -> None:
         _recovery.check_excuses(self._rank)
+        self.require_living(missing)
         if self.remaining() == 0:
             raise self.error(missing, hint)
+
+    def require_living(self, ranks: Collection[int]) -> None:
+        job = self._placement.local_job
+        if job is None or job != own_job():
+            return
+        # One look later: a rank may have done its part, and ended, since the caller last looked.
+        if gone := self._ended.intersection(ranks):
+            raise PeerDiedError(f"{name_ranks(gone)} ended before start-up had finished", min(gone))
+        self._ended.update(rank for rank in ranks if _sockets.exists(end_marker(job, rank)))
 
     def error(self, missing: Iterable[int], hint: str = "") -> MeshTimeoutError:
         missing = set(missing) - self.present or set(missing)

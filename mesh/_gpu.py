@@ -24,6 +24,12 @@ def count() -> int:
     return gpus
 
 
+def current() -> int | None:
+    """This thread's GPU, if the process has started CUDA."""
+    gpus = getattr(torch, device_type)
+    return int(gpus.current_device()) if gpus.is_initialized() else None
+
+
 def device(ordinal: int) -> torch.device:
     return torch.device(device_type, ordinal)
 
@@ -33,7 +39,7 @@ def is_gpu(place: torch.device) -> bool:
 
 
 def is_in_use(ordinal: int) -> bool:
-    return device_type == "cuda" and torch._C._cuda_hasPrimaryContext(ordinal)
+    return device_type == "cuda" and bool(vars(torch._C)["_cuda_hasPrimaryContext"](ordinal))
 
 
 def kernel_file() -> Path | None:

@@ -113,7 +113,7 @@ def make_gpu_buffer(host: Any, device: torch.device | None = None) -> torch.Tens
     return _bytes_on(device or _world.own_gpu(), size) if size else None
 
 
-def copy_out(host: Any, gpu: torch.Tensor | None) -> Pieces:
+def copy_out(host: Any, gpu: torch.Tensor | None, current_gpu: int | None = None) -> Pieces:
     """Each part gets memory of its own, so that a small tensor does not keep the rest alive."""
     view = memoryview(host)
     pickle_bytes, _, count, _ = _HEADER.unpack_from(view)
@@ -124,11 +124,11 @@ def copy_out(host: Any, gpu: torch.Tensor | None) -> Pieces:
         if kind == _BUFFER:
             parts.append(bytearray(view[offset : offset + size]))
         elif kind == _GPU_TENSOR and gpu is not None:
-            parts.append(gpu[offset : offset + size].to(_world.own_gpu(), copy=True))
+            parts.append(gpu[offset : offset + size].to(_world.own_gpu(current_gpu), copy=True))
         else:
             tensor = _bytes_on("cpu", size)
             C.copy_array(tensor, view[offset : offset + size])
-            parts.append(tensor if kind == _TENSOR else tensor.to(_world.own_gpu()))
+            parts.append(tensor if kind == _TENSOR else tensor.to(_world.own_gpu(current_gpu)))
     return Pieces(bytes(view[start : start + pickle_bytes]), parts)
 
 

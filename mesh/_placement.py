@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import socket
@@ -57,6 +58,11 @@ def master_address() -> tuple[str, int]:
     if not 0 < port < 65536:
         raise ValueError(f"MASTER_PORT={port} is no port: it must be between 1 and 65535")
     return host, port
+
+
+def end_marker(job: str, rank: int) -> str:
+    """The socket that mesh's launcher opens when this rank has ended."""
+    return f"mesh-ended-{hashlib.sha256(job.encode()).hexdigest()[:32]}-{rank}"
 
 
 def own_job() -> str | None:

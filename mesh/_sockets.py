@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import socket
 import struct
@@ -39,6 +40,13 @@ def connect(name: str) -> socket.socket | None:
         return connection
     connection.close()
     return None
+
+
+def exists(name: str) -> bool:
+    """Whether anything listens there, even with a full queue."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex("\0" + name) in (0, errno.EAGAIN)
 
 
 def _is_own_user(connection: socket.socket) -> bool:

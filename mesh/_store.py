@@ -44,7 +44,7 @@ def _local_store(job: str, placement: Placement, deadline: StartupDeadline) -> d
     if placement.rank == 0:
         file = _hand_out_file(name, placement.world_size, deadline)
     else:
-        file = _fetch_file(name, placement.rank, deadline)
+        file = _fetch_file(name, placement, deadline)
     # The descriptor is never closed, so that the path cannot come to mean another file.
     store = dist.FileStore(f"/proc/{os.readlink('/proc/self')}/fd/{file}", -1)
     store.set_timeout(_TIMEOUT)
@@ -75,12 +75,13 @@ def _hand_out_file(name: str, world_size: int, deadline: StartupDeadline) -> int
     return file
 
 
-def _fetch_file(name: str, rank: int, deadline: StartupDeadline) -> int:
+def _fetch_file(name: str, placement: Placement, deadline: StartupDeadline) -> int:
     while (connection := _sockets.connect(name)) is None:
+        deadline.require_living(range(placement.world_size))  # Rank 0 may have given up on one.
         deadline.check([0])
         time.sleep(deadline.nap())
     with connection, suppress(ConnectionError):
-        connection.send(str(rank).encode())
+        connection.send(str(placement.rank).encode())
         while not select.select([connection], [], [], deadline.nap())[0]:
             deadline.check([0])
         for file in socket.recv_fds(connection, 32, 1)[1]:

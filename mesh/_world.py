@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import operator
 import os
 import sys
@@ -169,15 +170,15 @@ def get_device() -> torch.device:
     return _device or _default_device(get_local_rank())
 
 
-def own_gpu() -> torch.device:
+def own_gpu(current: int | None = None) -> torch.device:
     """Where GPU tensors that come inside objects are put. The CPU, if there is no GPU."""
     if _session is not None and _session.engine.gpu is not None:
         return _gpu.device(_session.engine.gpu)
     default = _default_device(get_local_rank())
-    if not _gpu.is_gpu(default) or not _gpu.module().is_initialized():
+    current = _gpu.current() if current is None else current
+    if not _gpu.is_gpu(default) or current is None:
         return default
     # The current device may be 0 only because nobody has set it.
-    current = _gpu.module().current_device()
     is_chosen = current != 0 or (_gpu.is_in_use(0) and not _gpu.is_in_use(default.index))
     return _gpu.device(current) if is_chosen else default
 
@@ -252,10 +253,18 @@ def _start(
 
     if startup is None:
         startup = min(timeout, settings.startup_timeout)
-    deadline = StartupDeadline(startup, placement.rank)
-    _session = Session(
-        placement, store or open_store(placement, deadline), settings, timeout, deadline
-    )
+    deadline = StartupDeadline(startup, placement)
+    try:
+        _session = Session(
+            placement, store or open_store(placement, deadline), settings, timeout, deadline
+        )
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise MeshError(
+            f"rank {placement.rank} has run out of file descriptors; start-up needs about four for "
+            "each rank of its host. Raise the limit on open files (ulimit -n)"
+        ) from error
     _recovery.on_start(_session)
     # Registered last, so that it runs before the exit handlers of torch.
     atexit.unregister(_at_exit)

@@ -63,7 +63,7 @@ def trainers(request, ranks):
     return start
 
 
-@pytest.fixture(params=["shared", "distinct", "hosts"])
+@pytest.fixture(params=gpu.routes())
 def on_gpus(request, ranks):
     """As `ranks`, once for each route between GPUs, with small thresholds by default."""
     return lambda size, env=None, **options: ranks(

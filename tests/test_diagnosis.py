@@ -138,3 +138,17 @@ def test_status_shows_each_rank_from_outside(ranks):
     assert shown[0]["waits"][0]["for"] == [2] and shown[0]["waits"][0]["seconds"] > 0.2
     table = run(sys.executable, "-m", "mesh", "status").stdout
     assert "recv(2 x float32, src=2, tag=0) at " in table and "1 KiB  last: all_reduce" in table
+
+
+def test_calls_show_in_the_profiler(ranks):
+    def body(rank):
+        model = mon.distribute(torch.nn.Linear(2, 1))
+        with torch.profiler.profile() as profile:
+            mon.all_reduce(torch.ones(1))
+            dist.barrier()
+            mon.send_object(1, rank), mon.recv_object()
+            model(torch.ones(2)).backward()
+        return {event.name for event in profile.events()}
+
+    expected = {"mesh.all_reduce", "mesh:barrier", "mesh.send_object", "mesh.gradient_sync"}
+    assert all(names >= expected for names in ranks(2).run(body))

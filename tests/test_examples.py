@@ -43,6 +43,13 @@ def test_digits_ends_with_the_weights_of_one_process(tmp_path):
     )
 
 
+def test_survivors_go_on_training():
+    result = run(*MESH_RUN, "-n", 3, "--keep-going", EXAMPLES / "survivors.py", status=137)
+    assert result.stdout.count("lost rank 2 in step 100") == 2
+    errors = re.findall(r"the error (.*), among \[0, 1\]", result.stdout)
+    assert len(errors) == 2 and errors[0] == errors[1] and float(errors[0]) < 1e-3
+
+
 def test_producers_are_held_back_by_their_trainers():
     result = run(*MESH_RUN, "-n", 4, EXAMPLES / "producers_and_trainers.py")
     assert result.stderr == "" and result.stdout.count("ends with the weights of step 200") == 2

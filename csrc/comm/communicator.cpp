@@ -16,6 +16,7 @@ class Communicator::Job final : public Work {
       : procedure(*given),
         signature(given->signature()),
         timeout(timeout),
+        call(owner.messenger_.current_call()),
         owner_(owner.weak_from_this()) {
     attachment = std::move(given);
   }
@@ -30,6 +31,7 @@ class Communicator::Job final : public Work {
   Procedure& procedure;  // Until the job is settled.
   const Signature signature;
   const Duration timeout;
+  const uint16_t call;
 
  private:
   std::weak_ptr<Communicator> owner_;
@@ -248,6 +250,8 @@ std::shared_ptr<Communicator::Job> Communicator::run_front_job(std::unique_lock<
                                                                Caller* waiting) {
   std::shared_ptr<Job> job = std::move(line_.front());
   line_.pop_front();
+  call_of_running_job_ = job->call;
+  if (worked_for == this) Messenger::call_of_thread = job->call;
   RelayCaller caller(job->timeout, waiting);
   std::exception_ptr error, interrupt;
   std::atomic<int>& background_jobs = messenger_.monitor().own().background_jobs;
@@ -322,8 +326,14 @@ void Communicator::finish_pending(Caller& caller) {
   if (await_jobs(caller)) gpu_group_.finish(caller);
 }
 
-bool Communicator::wind_down(Caller& caller) {
-  if (!await_jobs(caller)) {
+bool Communicator::has_jobs_of(uint16_t call) const {
+  const std::lock_guard lock(mutex_);
+  return (running_job_ && call_of_running_job_ == call) ||
+         std::ranges::any_of(line_, [&](const auto& job) { return job && job->call == call; });
+}
+
+bool Communicator::wind_down(uint16_t call, Caller& caller) {
+  if (has_jobs_of(call) && !await_jobs(caller)) {
     const Error error(Failure::other, "the endpoint that started it failed");
     give_up({Kind::barrier}, &error);
     Caller patient;

@@ -102,7 +102,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   size_t stop(const char* why);
   // For the engine's use after an actor call has failed. wind_down() ends the asynchronous calls,
   // and returns whether the group is out of step.
-  bool wind_down(Caller& caller);
+  bool wind_down(uint16_t call, Caller& caller);
+  bool has_jobs_of(uint16_t call) const;
   void renew();
   std::shared_ptr<void> shared_memory() const { return board_.memory(); }
 
@@ -142,6 +143,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::thread::id runner_;  // The thread whose turn it is.
   std::list<std::shared_ptr<Job>> unsettled_;  // Run by the worker, and waiting for its callbacks.
   bool running_job_ = false;
+  uint16_t call_of_running_job_ = 0;
   int sleepers_ = 0;
   std::optional<Error> out_of_step_;
   std::thread worker_;

@@ -110,6 +110,11 @@ std::map<uint64_t, std::shared_ptr<Communicator>> Engine::open_groups() {
   return communicators_;
 }
 
+bool Engine::has_jobs_of(uint16_t call) {
+  return std::ranges::any_of(open_groups(),
+                             [&](const auto& entry) { return entry.second->has_jobs_of(call); });
+}
+
 std::vector<Group> Engine::wind_down(uint16_t call, const std::set<int>& participants,
                                      Caller& caller) {
   caller.release();
@@ -118,7 +123,7 @@ std::vector<Group> Engine::wind_down(uint16_t call, const std::set<int>& partici
   for (const auto& [context, communicator] : open_groups()) {
     const Group& group = communicator->group();
     const auto takes_part = [&](int rank) { return participants.contains(rank); };
-    if (std::ranges::all_of(group.ranks, takes_part) && communicator->wind_down(caller))
+    if (std::ranges::all_of(group.ranks, takes_part) && communicator->wind_down(call, caller))
       out_of_step.push_back({context, group.ranks, group.me});
   }
   return out_of_step;

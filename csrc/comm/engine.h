@@ -42,6 +42,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void await_release(Caller& caller) {
     if (held_.load(std::memory_order_acquire)) wait_while_held(caller);
   }
+  bool has_jobs_of(uint16_t call);
   // Ends what the call left pending among `participants`. Returns the groups that are out of step.
   std::vector<Group> wind_down(uint16_t call, const std::set<int>& participants, Caller& caller);
   // Once all participants have wound down: drops the call's messages, and renews these groups.

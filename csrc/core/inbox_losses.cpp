@@ -17,8 +17,12 @@ void Inbox::drop(ArrivalPtr arrival) {
 }
 
 bool Inbox::cancel(Request& request, std::exception_ptr reason) {
-  if (std::erase(posted_, &request) != 0)
+  // From the back, as in receives(), so that cancelling them all takes linear time.
+  if (const auto found = std::find(posted_.rbegin(), posted_.rend(), &request);
+      found != posted_.rend()) {
+    posted_.erase(std::next(found).base());
     return completions_.finish(request, std::move(reason)), true;
+  }
   for (Source& source : sources_) {
     for (const auto& entry : source.incomplete) {
       if (entry.second->receive != &request) continue;
@@ -43,7 +47,7 @@ bool Inbox::cancel(Request& request, std::exception_ptr reason) {
 }
 
 std::vector<Request*> Inbox::receives() const {
-  std::vector<Request*> requests = posted_;
+  std::vector<Request*> requests(posted_.rbegin(), posted_.rend());
   for (const Source& source : sources_) {
     for (const auto& [id, arrival] : source.incomplete) {
       if (arrival->receive) requests.push_back(arrival->receive);

@@ -125,7 +125,7 @@ void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request,
 }
 
 void Messenger::post(Request& request) {
-  request.call = call_.load(std::memory_order_relaxed);
+  request.call = current_call();
   if (!is_step(request.tag))
     monitor_.own().note_call(request.is_send() ? RankStatus::kSend : RankStatus::kReceive,
                              request.peer, request.data.size());
@@ -225,7 +225,6 @@ int Messenger::probe(Caller& caller, const Group& group, int source, int tag) {
 
 void Messenger::lose(int rank, Fate fate) {
   roster_.note_gone(rank, fate);
-  hear_of_end(rank);
   peers_[rank]->cut_off.store(true, std::memory_order_relaxed);
   inbox_.drop_incomplete_from(rank);
   for (Request* send : outboxes_[rank]->sends()) {

@@ -76,10 +76,17 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   // A wait has ended in this error. If a rank's end caused it, those who wait for us are told.
   void pass_on(const Error& error);
 
-  // For actors. Requests carry the number of the call during which they were made.
+  // For actors. Requests and jobs carry the number of the call during which they were made. That
+  // is their thread's, or `call` for a thread that has none. Zero says that no call is running.
+  static inline thread_local std::optional<uint16_t> call_of_thread;
   void set_call(uint16_t call) { call_.store(call, std::memory_order_relaxed); }
-  // Waits that need one of these ranks fail, with its reason.
-  void excuse(std::map<int, std::string> reasons);
+  uint16_t current_call() const {
+    const uint16_t call = call_.load(std::memory_order_relaxed);
+    return call == 0 ? 0 : call_of_thread.value_or(call);
+  }
+  // A wait in one of these calls fails, with the reason, if it needs that rank.
+  using Excuses = std::map<std::pair<uint16_t, int>, std::string>;
+  void excuse(Excuses reasons);
   void cancel_call(uint16_t call);
   // Drops the call's unreceived messages, and forgets that members gave up on these groups.
   void forget_call(uint16_t call, std::span<const uint64_t> contexts);
@@ -140,8 +147,7 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
 
   // messenger_setbacks.cpp
   void on_blame(int source, const FrameHeader& header);
-  void hear_of_end(int rank);
-  void throw_if_set_back(const Awaiting& awaiting, size_t ends_known, Instant started);
+  void throw_if_set_back(const Awaiting& awaiting, Instant started);
 
   const int rank_;
   const uint32_t fork_depth_ = fork_depth();
@@ -162,9 +168,8 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
     Instant heard;
   };
   std::vector<Blame> blames_;
-  std::vector<int> ends_;  // The ranks that are gone, in the order in which we heard of it.
   std::set<int> passed_on_;
-  std::map<int, std::string> excuses_;
+  Excuses excuses_;
   bool has_deadlines_ = false;
   bool closed_ = false;
 
@@ -172,7 +177,6 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   std::atomic<bool> busy_{false};
   std::atomic<bool> polling_{false};  // A GPU is awaited.
   std::atomic<bool> has_setbacks_{false};
-  std::atomic<size_t> end_count_{0};
   std::atomic<uint16_t> call_{0};
   std::atomic<bool> holds_offers_{false};
   std::atomic<bool> unattended_{false};  // There is work that no blocking call is responsible for.

@@ -54,7 +54,6 @@ bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> 
   const bool may_spin = !settings_.crowded && !modest;
   const Duration yield_for = modest ? kBackgroundYieldFor : kYieldFor;
   int spins = may_spin ? kSpinsPerClockRead : 0;
-  const size_t ends_known = end_count_.load(std::memory_order_relaxed);
   bool take_in = false;
   Instant started{}, idle_since{}, next_check{};
 
@@ -87,8 +86,7 @@ bool Messenger::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> 
       if (ready()) return true;
       watch.throw_if_condemned();
       check();
-      if (has_setbacks_.load(std::memory_order_relaxed))
-        throw_if_set_back(describe(), ends_known, started);
+      if (has_setbacks_.load(std::memory_order_relaxed)) throw_if_set_back(describe(), started);
       if (expired) return ready();
       watch.look(now);
       if (moved_at_last) {

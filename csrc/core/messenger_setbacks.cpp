@@ -15,7 +15,7 @@ void Messenger::pass_on(const Error& error) {
     return;
   const Lock lock(*this);
   if (closed_ || !passed_on_.insert(culprit).second) return;
-  hear_of_end(culprit);
+  roster_.note_told(culprit);
   // A program may take an orderly exit for the end of a stream, and go on to serve the others.
   const bool died = peers_[culprit]->fate() != Fate::shut_down;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
@@ -27,38 +27,30 @@ void Messenger::pass_on(const Error& error) {
 void Messenger::on_blame(int source, const FrameHeader& header) {
   if (header.tag < 0 || header.tag >= std::ssize(peers_))
     throw ProtocolError("a frame blames a rank that does not exist");
-  roster_.note_blame(source, header.tag);
+  roster_.note_blame(source, header.tag, header.count != 0);
   const auto is_repeat = [&](const Blame& b) {
     return b.rank == source && b.culprit == header.tag;
   };
   if (header.count == 0 || std::ranges::any_of(blames_, is_repeat)) return;
-  hear_of_end(header.tag);
   blames_.push_back({source, header.tag, Clock::now()});
   has_setbacks_.store(true, std::memory_order_relaxed);
 }
 
-void Messenger::hear_of_end(int rank) {
-  if (std::ranges::find(ends_, rank) == ends_.end()) ends_.push_back(rank);
-  end_count_.store(ends_.size(), std::memory_order_relaxed);
-}
-
-void Messenger::throw_if_set_back(const Awaiting& awaiting, size_t ends_known, Instant started) {
+void Messenger::throw_if_set_back(const Awaiting& awaiting, Instant started) {
   Lock lock(*this);
   lock.changed = false;
   const auto stuck = [&](int rank) {
     return concat("rank ", rank_, " cannot finish ", awaiting.call, ": rank ", rank, " ");
   };
   for (const int rank : awaiting.ranks) {
-    if (const auto excuse = excuses_.find(rank); excuse != excuses_.end()) {
+    if (const auto excuse = excuses_.find({current_call(), rank}); excuse != excuses_.end()) {
       throw Error(Failure::other, stuck(rank) + excuse->second, rank);
     }
   }
   if (awaiting.needs != Awaiting::all) return;
-  // Only a wait that was under way at the death is part of the chain. A later one is the
-  // survivors'.
-  const auto news = std::span(ends_).subspan(ends_known);
+  // A wait that began after the other rank had raised, or after this one had, is the survivors'.
   for (const Blame& blame : blames_) {
-    if (blame.heard > started && std::ranges::count(news, blame.culprit) != 0 &&
+    if (blame.heard > started && !roster_.was_told(blame.culprit) &&
         std::ranges::count(awaiting.ranks, blame.rank) != 0) {
       throw Error(Failure::peer_died,
                   concat(stuck(blame.rank), "was waiting for rank ", blame.culprit, ", which died"),
@@ -67,7 +59,7 @@ void Messenger::throw_if_set_back(const Awaiting& awaiting, size_t ends_known, I
   }
 }
 
-void Messenger::excuse(std::map<int, std::string> reasons) {
+void Messenger::excuse(Excuses reasons) {
   const Lock lock(*this);
   excuses_ = std::move(reasons);
   has_setbacks_.store(!excuses_.empty() || !blames_.empty(), std::memory_order_relaxed);

@@ -90,6 +90,7 @@ bool Outbox::try_offer(Request& request) {
     offer.source = peer_.direct->locate(request.data);
     if (peer_.direct->reaches(offer.source)) offer.ticket = take_ticket();
   }
+  request.order = offer.id;
   offers_.emplace(offer.id, Offered{&request, offer.ticket});
   if (request.side) offer.ticket = Offer::kOnGpu;
   peer_.out.push(request.header(FrameKind::offer), &offer, sizeof offer);
@@ -267,10 +268,10 @@ void Outbox::cancel(Request& request, std::exception_ptr reason) {
   if (std::erase_if(leaving_, [&](const auto& entry) { return entry.first == &request; }) != 0) {
     return completions_.finish(request);
   }
-  const auto found = std::ranges::find_if(
-      offers_, [&](const auto& entry) { return entry.second.request == &request; });
-  if (found == offers_.end()) {
-    std::erase_if(backlog_, [&](const Queued& queued) { return queued.request == &request; });
+  const auto found = offers_.find(request.order);
+  if (found == offers_.end() || found->second.request != &request) {
+    const auto queued = std::ranges::find(backlog_, &request, &Queued::request);
+    if (queued != backlog_.end()) backlog_.erase(queued);
     return completions_.finish(request, std::move(reason));
   }
   const uint64_t id = found->first;

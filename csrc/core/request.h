@@ -57,7 +57,7 @@ class Request final : public Work {
   Bytes object;
 
   // The rest belongs to the messenger.
-  uint64_t order = 0;
+  uint64_t order = 0;  // Of a receive among the others; for a send, the id of its offer.
   uint16_t call = 0;
   // These keep an asynchronous request whole when its handle is dropped.
   std::shared_ptr<Request> self;

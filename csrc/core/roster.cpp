@@ -58,6 +58,16 @@ std::optional<Error> Roster::absence(const Group& group, int rank, const std::st
   if (!is_absent(group.context, rank)) return std::nullopt;
   const std::string stuck =
       concat("rank ", group.ranks[group.me], " cannot finish ", call, ": rank ", rank);
+  if (const auto blame = blames_.find(rank); blame != blames_.end()) {
+    const auto [culprit, died] = blame->second;
+    const bool crashed = fates_[rank] == Fate::crashed;
+    if (!was_told(culprit) && (crashed || (died && fates_[rank] == Fate::shut_down))) {
+      return Error(Failure::peer_died,
+                   concat(stuck, crashed ? " exited with an exception" : " has shut down",
+                          " after it lost rank ", culprit),
+                   culprit);
+    }
+  }
   switch (fates_[rank]) {
     case Fate::alive: return Error(Failure::other, stuck + " has destroyed this group", rank);
     case Fate::shut_down:
@@ -65,11 +75,6 @@ std::optional<Error> Roster::absence(const Group& group, int rank, const std::st
                    stuck + " has shut down or exited. Check that it makes the matching call first",
                    rank);
     case Fate::crashed:
-      if (const auto blame = blames_.find(rank); blame != blames_.end()) {
-        return Error(Failure::peer_died,
-                     concat(stuck, " exited with an exception after it lost rank ", blame->second),
-                     blame->second);
-      }
       return Error(Failure::peer_died, stuck + " exited with an exception; see its traceback",
                    rank);
     case Fate::unreachable:
@@ -126,6 +131,7 @@ std::optional<Error> Roster::hopeless(const Request& receive) {
     ++absent;
     last_absent = rank;
     if (is_death(fates_[rank]) && groups_[group.context].reported_dead.insert(rank).second) {
+      note_told(rank);
       return absence(group, rank, receive.describe());
     }
   }

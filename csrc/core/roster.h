@@ -22,7 +22,12 @@ class Roster {
 
   void note_gone(int rank, Fate fate);
   // A call of `rank` has failed because `culprit` is gone.
-  void note_blame(int rank, int culprit) { blames_.emplace(rank, culprit); }
+  void note_blame(int rank, int culprit, bool died) {
+    blames_.insert_or_assign(rank, Blame{culprit, died});
+  }
+  // A call of this rank's has raised because `culprit` is gone.
+  void note_told(int culprit) { told_.insert(culprit); }
+  bool was_told(int culprit) const { return told_.contains(culprit); }
   // The group has been put back in step.
   void forget_abandonment(uint64_t context);
   void note_departure(uint64_t context, int rank, Departure departure);
@@ -50,7 +55,12 @@ class Roster {
 
   std::vector<Fate> fates_;
   size_t gone_ = 0;
-  std::map<int, int> blames_;
+  struct Blame {
+    int culprit;
+    bool died;
+  };
+  std::map<int, Blame> blames_;
+  std::set<int> told_;
   std::unordered_map<uint64_t, GroupState> groups_;
   std::set<uint64_t> changed_;  // Groups that may have dissolved.
 };

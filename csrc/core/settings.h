@@ -26,7 +26,7 @@ struct Tuning {
 
 inline constexpr size_t kMostLocalRanks = 256;
 // Asynchronous messages under way on a rank, and asynchronous collectives in a group.
-inline constexpr size_t kMostPending = 1 << 20;
+inline constexpr size_t kMostPending = 1 << 18;
 
 struct Settings {
   Tuning tuning;

@@ -72,9 +72,10 @@ Block Channel::in_peer_heap(uint64_t offset, size_t bytes) {
   return {peer_heap_->at(offset, bytes), bytes};
 }
 
-bool await_letter(std::span<const std::shared_ptr<Channel>> channels, Duration longest) {
+bool await_letters(std::span<const std::shared_ptr<Channel>> channels, size_t count,
+                   Duration longest) {
   const Instant end = Clock::now() + longest;
-  while (!std::ranges::any_of(channels, &Channel::has_letter)) {
+  while (static_cast<size_t>(std::ranges::count_if(channels, &Channel::has_letter)) < count) {
     if (Clock::now() >= end) return false;
     sched_yield();
   }

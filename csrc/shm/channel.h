@@ -48,7 +48,8 @@ class Channel {
   std::optional<Segment> peer_heap_;
 };
 
-// Spins, giving way to other processes, until one of the channels has a letter.
-bool await_letter(std::span<const std::shared_ptr<Channel>> channels, Duration longest);
+// Spins, giving way to other processes, until `count` of the channels have a letter.
+bool await_letters(std::span<const std::shared_ptr<Channel>> channels, size_t count,
+                   Duration longest);
 
 }  // namespace mesh

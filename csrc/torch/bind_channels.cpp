@@ -13,6 +13,10 @@ namespace {
 
 namespace py = pybind11;
 
+struct Channels {
+  std::vector<std::shared_ptr<Channel>> all;
+};
+
 struct Parcel {
   std::shared_ptr<Arena::Allocation> allocation;
 };
@@ -59,13 +63,16 @@ void bind_channels(py::module_& module) {
         return py::memoryview::from_memory(self.in_peer_heap(offset, bytes).data(),
                                            static_cast<py::ssize_t>(bytes), true);
       });
-  module.def("await_letter",
-             [](const std::vector<std::shared_ptr<Channel>>& channels, double seconds) {
-               if (await_letter(channels, 0ns)) return true;
-               PythonCaller caller;
-               caller.release();
-               return await_letter(channels, from_seconds(seconds));
-             });
+  // Made once, since converting a list would cost each wait as much as the rest of it.
+  py::class_<Channels>(module, "Channels")
+      .def(py::init(
+          [](std::vector<std::shared_ptr<Channel>> all) { return Channels{std::move(all)}; }))
+      .def("await_letters", [](const Channels& self, size_t count, double seconds) {
+        if (await_letters(self.all, count, 0ns)) return true;
+        PythonCaller caller;
+        if (seconds > 0) caller.release();
+        return await_letters(self.all, count, from_seconds(seconds));
+      });
 
   py::class_<Parcel>(module, "Parcel", py::buffer_protocol())
       .def(py::init([](size_t bytes) { return Parcel{shared_heap()->allocate(bytes)}; }))

@@ -216,9 +216,10 @@ void bind_engine(py::module_& module) {
           [](const Engine& self) { return self.gpu().in_use() && self.gpu().folder().is_fused(); })
       .def("set_call", [](Engine& self, uint16_t call) { self.messenger().set_call(call); })
       .def("excuse",
-           [](Engine& self, std::map<int, std::string> reasons) {
+           [](Engine& self, Messenger::Excuses reasons) {
              self.messenger().excuse(std::move(reasons));
            })
+      .def("has_jobs_of", &Engine::has_jobs_of)
       .def("hold", &Engine::hold)
       .def("wind_down",
            [](Engine& self, uint16_t call, const std::set<int>& participants, double patience) {
@@ -240,6 +241,7 @@ void bind_engine(py::module_& module) {
   module.def("communicator", [](py::handle group, const char* function) {
     return to_communicator(group.ptr(), function);
   });
+  module.def("set_call_of_thread", [](uint16_t call) { Messenger::call_of_thread = call; });
   module.def("note_exit", [] { exiting = true; });
   module.def("simd", [] { return name_of(best_simd()); });
 }

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import mesh
-from mesh import _portable
+from mesh import _gpu, _portable
 from mesh._bench.report import format_size
 from mesh._build import ensure_built
 from mesh._cores import usable_cores
@@ -27,7 +28,6 @@ def _execute() -> int:
     _show("torch", torch.__version__)
     _show("Python", platform.python_version())
     _show("system", platform.platform())
-    _show("GPUs", f"{torch.cuda.device_count()} (mesh moves CPU tensors only)")
     if not _portable.is_linux():
         raise _portable.refusal("everything else")
     try:
@@ -39,7 +39,15 @@ def _execute() -> int:
     _show("usable cores", usable_cores())
     _show("vector instructions", native.simd())
 
-    (direct, correct), (_, also_correct) = mesh.spawn(_self_test, nprocs=2)
+    _show(
+        "GPUs",
+        f"{_gpu.count()} (torch is built for CUDA {torch.version.cuda})"
+        if torch.version.cuda
+        else "none: this torch has no CUDA",
+    )
+    (direct, correct, on_gpu), (_, also_correct, _) = mesh.spawn(_self_test, nprocs=2)
+    for name, value in on_gpu.items():
+        _show(name, value)
     why_not = "the system forbids them" if settings.direct_copy else "MESH_DIRECT_COPY=0"
     _show("process_vm_readv, _writev", "in use" if direct else f"not in use: {why_not}")
     eager = format_size(settings.tuning.eager_bytes)
@@ -57,22 +65,51 @@ def _execute() -> int:
     )
     _show("tensors from mesh.empty", "read and reduced in place")
     _show("between hosts", "mesh's TCP links for messages, and Gloo once per host for collectives")
+    if _gpu.count():
+        local = "CUDA IPC" if settings.cuda_ipc else "NCCL (MESH_CUDA_IPC=0)"
+        _show("GPU messages", f"{local} on this host, and NCCL between hosts")
+        _show("GPU collectives", "NCCL; CUDA IPC where ranks share a GPU")
     passed = correct and also_correct
-    print(f"\ntwo-rank self-test: {'passed' if passed else 'FAILED: wrong data arrived'}")
+    print(f"\ntwo-rank self-test: {'passed' if passed else 'FAILED: see above'}")
     return 0 if passed else 1
 
 
-def _self_test(rank: int) -> tuple[bool, bool]:
-    """Whether copies are direct, and whether every route gave the right data."""
-    mesh.init(timeout=60)
+def _self_test(rank: int) -> tuple[bool, bool, dict[str, str]]:
+    """Whether copies are direct, whether every route gave the right data, and the GPU's report."""
+    mesh.init(timeout=120)
+    session = current_session("doctor")
+    correct = _exchange(rank, torch.empty) & _exchange(rank, mesh.empty)
+    report: dict[str, str] = {} if correct else {"CPU tensors": "WRONG DATA ARRIVED"}
+    if _gpu.count():
+        device = mesh.get_device()
+        try:
+            version = importlib.import_module("mesh._native").C.nccl_version()
+            report["NCCL"] = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+        except mesh.MeshError as error:
+            report["NCCL"] = str(error)
+        try:
+            if not _exchange(rank, lambda count: torch.empty(count, device=device)):
+                raise mesh.MeshError("wrong data arrived")
+            fused = session.engine.has_fused_kernel
+            report["GPU reductions"] = (
+                "the fused kernel"
+                if fused
+                else "torch's operations (slower): no nvcc built the kernel"
+            )
+            report["GPU self-test"] = f"passed, with collectives over {session.world.gpu_route}"
+        except mesh.MeshError as error:
+            correct, report["GPU self-test"] = False, f"FAILED: {error}"
+    return session.engine.copies_directly(1 - rank), correct, report
+
+
+def _exchange(rank: int, empty: Callable[[int], torch.Tensor]) -> bool:
     correct = True
     for count in (1, 1 << 20):
-        for empty in (torch.empty, mesh.empty):
-            own, received = empty(count).fill_(rank + 1), empty(count)
-            mesh.sendrecv(own, 1 - rank, received, 1 - rank)
-            mesh.all_reduce(own)
-            correct &= bool(received.eq(2 - rank).all() and own.eq(3).all())
-    return current_session("doctor").engine.copies_directly(1 - rank), correct
+        own, received = empty(count).fill_(rank + 1), empty(count)
+        mesh.sendrecv(own, 1 - rank, received, 1 - rank)
+        mesh.all_reduce(own)
+        correct &= bool(received.eq(2 - rank).all() and own.eq(3).all())
+    return correct
 
 
 def _show(name: str, value: object) -> None:

@@ -65,7 +65,7 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
             [sys.executable, *target], environment.of_rank(rank), inherit_stdin=rank == 0
         )
 
-    with closing(environment), Job(arguments.nprocs, start, arguments.tag_output) as job:
+    with closing(environment), Job(environment, start, arguments.tag_output) as job:
         _forward_signals(job)
         failure = job.wait(_follows_another, arguments.keep_going)
     if failure is None:

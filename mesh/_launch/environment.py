@@ -6,20 +6,23 @@ import os
 import secrets
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 
+from mesh import _sockets
 from mesh._cores import usable_cores
-from mesh._placement import JOB_VARIABLE
+from mesh._placement import JOB_VARIABLE, end_marker
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class JobEnvironment:
     def __init__(self, size: int, overrides: Mapping[str, str] | None = None) -> None:
-        self._size = size
+        self.size = size
         self._overrides = dict(overrides or {})
         for name, value in self._overrides.items():
             if not isinstance(name, str) or not isinstance(value, str):
                 raise TypeError(f"'env' must map strings to strings, but has {name!r}: {value!r}")
+        self._markers: list[socket.socket] = []
         self._job = secrets.token_hex(16)
         # mesh needs no port, but torch's other backends do. Bound and not listening, this one is
         # given to no other job, while rank 0 can still take it.
@@ -34,10 +37,10 @@ class JobEnvironment:
             if not name.startswith("TORCHELASTIC_")
         }
         if not any(env.get(name) or self._overrides.get(name) for name in _THREAD_COUNTS):
-            env["OMP_NUM_THREADS"] = str(max(1, usable_cores() // self._size))
+            env["OMP_NUM_THREADS"] = str(max(1, usable_cores() // self.size))
         env.setdefault("PYTHONUNBUFFERED", "1")
         env |= dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
-        env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(self._size))
+        env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(self.size))
         env |= {
             "GROUP_RANK": "0",
             "GROUP_WORLD_SIZE": "1",
@@ -51,5 +54,14 @@ class JobEnvironment:
         }
         return env | self._overrides
 
+    def note_end(self, rank: int) -> None:
+        """Tells the ranks that wait for this one in init(), now or later."""
+        env = self.of_rank(rank)
+        job = f"{env[JOB_VARIABLE].strip()}:{env['MASTER_PORT'].strip()}"
+        with suppress(OSError):
+            self._markers.append(_sockets.listen(end_marker(job, rank)))
+
     def close(self) -> None:
+        for marker in self._markers:
+            marker.close()
         self._reservation.close()

@@ -28,7 +28,9 @@ def main() -> None:
     with suppress(MeshError):  # A rank that needs the extension will meet the same error.
         importlib.import_module("mesh._session")
     run = importlib.import_module(program).main
-    gc.freeze()  # So that the children's collections leave the shared pages alone.
+    # Collections would have slowed the imports, and would make each child copy their pages.
+    gc.freeze()
+    gc.enable()
     with socket.socket(fileno=int(sys.argv.pop())) as nursery:
         files = _serve(nursery)
     torch.default_generator.seed()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from mesh._launch.environment import JobEnvironment
 from mesh._launch.output import Output, Relay
 from mesh._launch.process import Child
 
@@ -25,13 +26,16 @@ class Failure:
 
 
 class Job:
-    def __init__(self, size: int, start: Callable[[int], Child], tag_output: bool = False) -> None:
+    def __init__(
+        self, environment: JobEnvironment, start: Callable[[int], Child], tag_output: bool = False
+    ) -> None:
+        self._environment = environment
         self._processes: list[Child] = []
         self._stderr: list[Relay] = []
         self._kill_at = float("inf")
         with ExitStack() as stack:
             self._output = stack.enter_context(closing(Output()))
-            for rank in range(size):
+            for rank in range(environment.size):
                 process = stack.enter_context(closing(start(rank)))
                 self._processes.append(process)
                 self._stderr.append(self._output.add(process, f"[{rank}] " if tag_output else ""))
@@ -73,6 +77,7 @@ class Job:
                 if (status := process.poll()) is None:
                     continue
                 del running[rank]
+                self._environment.note_end(rank)
                 if status == 0 or stopped:
                     continue
                 self._output.drain()

@@ -5,6 +5,7 @@ spawn() and proc_mesh() both start their ranks here.
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import select
@@ -12,9 +13,11 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from mesh._errors import MeshError
 from mesh._launch.process import Process, close_private, keep_from_forks, make_leash
 
 _REAP_SECONDS = 10.0
@@ -23,6 +26,8 @@ _REAP_SECONDS = 10.0
 class Nursery:
     def __init__(self, env: Mapping[str, str], program: str) -> None:
         """`env` is in place before torch loads. Each child runs `main` of the module `program`."""
+        with suppress(MeshError):
+            importlib.import_module("mesh._native")  # Compiles where its progress shows.
         self._env = dict(env)
         self._children: list[Forked] = []
         self._lock = threading.RLock()
@@ -31,13 +36,15 @@ class Nursery:
         # This process may have found mesh through a path that it added itself.
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         start = (
-            f"import sys; sys.path = [*filter(None, sys.path), {home!r}]; "
+            f"import gc, sys; gc.disable(); sys.path = [*filter(None, sys.path), {home!r}]; "
             "from mesh._launch.forker import main; main()"
         )
+        self._log = os.memfd_create("mesh-forker")  # Shown if it fails.
         with theirs:
             command = [sys.executable, "-c", start, str(theirs.fileno()), program]
-            self._forker = Process(command, env, pass_fds=[theirs.fileno()], inherit_output=True)
+            self._forker = Process(command, env, pass_fds=[theirs.fileno()], output=self._log)
         self.is_open = True
+        self._last_status = 1
 
     def fileno(self) -> int:
         """Readable when there is news for take_news()."""
@@ -75,10 +82,18 @@ class Nursery:
                     index, pid, status = json.loads(news)
                     self._children[index].note(pid, status)
                 else:
-                    self.is_open = False
+                    self._lose_forker()
             # Without the forker nobody would hear of their end, so they end now.
             for child in self._children:
-                child.abandon(self._forker.poll() or -signal.SIGKILL)
+                child.abandon(self._last_status)
+
+    def _lose_forker(self) -> None:
+        self.is_open = False
+        deadline = time.monotonic() + 2  # Its socket closes before it has ended.
+        while (status := self._forker.poll()) is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+        self._last_status = status or 1
+        print(os.pread(self._log, 1 << 16, 0).decode(errors="replace"), end="", file=sys.stderr)
 
     def close(self) -> None:
         for child in self._children:
@@ -93,6 +108,7 @@ class Nursery:
         self._forker.close()
         self.is_open = False
         self._socket.close()
+        os.close(self._log)
 
 
 class Forked:
@@ -103,22 +119,22 @@ class Forked:
         self.pid: int | None = None  # Known once it runs.
         self._nursery = nursery
         self._leash: int | None = leash
-        self._status: int | None = None
+        self.status: int | None = None
         self._early_signals: list[int] = []
 
     def note(self, pid: int, status: int | None) -> None:
-        self.pid, self._status = pid, status
+        self.pid, self.status = pid, status
         while self._early_signals:
             self.signal(self._early_signals.pop(0))
 
     def abandon(self, status: int) -> None:
         self.pid = None
-        self._status = status if self._status is None else self._status
+        self.status = status if self.status is None else self.status
         self._drop_leash()
 
     def poll(self) -> int | None:
         self._nursery.take_news()
-        return self._status
+        return self.status
 
     def signal(self, number: int) -> None:
         if self.pid is None and number == signal.SIGKILL:

@@ -84,10 +84,9 @@ class Process:
         env: Mapping[str, str],
         inherit_stdin: bool = False,
         pass_fds: Sequence[int] = (),
-        inherit_output: bool = False,
+        output: int = subprocess.PIPE,
     ) -> None:
         collar, self._leash = make_leash()
-        output = None if inherit_output else subprocess.PIPE
         try:
             self._popen = subprocess.Popen(
                 command,

@@ -78,7 +78,7 @@ def spawn(
             outcome = _read_outcome(outcomes[failure.rank])
             return outcome is not None and outcome.follows_another
 
-        job = stack.enter_context(Job(nprocs, start))
+        job = stack.enter_context(Job(environment, start))
         try:
             failure = job.wait(follows_another)
         except KeyboardInterrupt:

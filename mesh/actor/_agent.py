@@ -14,7 +14,7 @@ from mesh.actor._connection import Address
 from mesh.actor._definition import Actor, bare_signature, concurrent_endpoint, endpoint
 from mesh.actor._handle import Endpoint
 from mesh.actor._server import Server
-from mesh.actor._setbacks import Key, Report, Setbacks
+from mesh.actor._setbacks import Notice, Report, Setbacks
 from mesh.actor._shape import Shape
 from mesh.actor._waits import Wait, waits
 
@@ -41,8 +41,8 @@ class Agent(Actor):
         client().on_tick.append(self._on_tick)
 
     @concurrent_endpoint
-    async def report(self, key: Key, number: int, rank: int, reason: str) -> Report | None:
-        return await self.setbacks.report(key, lambda: servers.get(number), rank, reason)
+    async def report(self, notice: Notice) -> Report | None:
+        return await self.setbacks.report(notice, lambda: servers.get(notice.actor))
 
     @endpoint
     def blockage(self, number: int) -> Blockage | None:

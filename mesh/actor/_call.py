@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import pickle
 import sys
 import time
@@ -10,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from mesh import _gpu
 from mesh._errors import ActorError, MeshError, PeerDiedError
 
 if TYPE_CHECKING:
@@ -29,24 +29,28 @@ class Failure:
 
 
 class Call:
-    __slots__ = ("addresses", "answers", "callbacks", "done", "failures", "method", "seen", "size")
+    # Most calls never change these.
+    is_unheard = False  # A broadcast.
+    has_raised = False
+    seen = False  # Whether the caller has been given a failure.
 
     def __init__(self, method: str, addresses: Sequence[Address]) -> None:
         self.method = method
         self.addresses = addresses
-        self.answers: dict[int, Pieces | Failure] = {}  # By index, in the order of arrival.
+        self.answers: dict[int, bytes | Pieces | Failure] = {}  # By index, in the order of arrival.
         self.failures: list[Failure] = []
         self.size = len(addresses)
         self.done = False  # All have answered, or one has failed.
-        self.seen = False  # Whether the caller has been given a failure.
+        self.gpu = _gpu.current()  # The caller's, since another thread may read the results.
         self.callbacks: list[Callable[[], None]] = []  # For the next answer.
 
-    def answer(self, index: int, answer: Pieces | Failure) -> None:
+    def answer(self, index: int, answer: bytes | Pieces | Failure) -> None:
         if isinstance(answer, Failure):
             self.failures.append(answer)
         self.answers.setdefault(index, answer)
         self.done = bool(self.failures) or len(self.answers) == self.size
-        self.wake()
+        if self.callbacks:
+            self.wake()
 
     def wake(self) -> None:
         while self.callbacks:
@@ -61,7 +65,7 @@ class Call:
             self.seen = True
             raise answer.build()
         try:
-            return answer.load()
+            return pickle.loads(answer) if isinstance(answer, bytes) else answer.load()
         except Exception as error:
             raise self._unreadable(index, error) from error
 
@@ -75,6 +79,7 @@ class Call:
     def note_raised(self, index: int, pieces: Pieces) -> None:
         address, method = self.addresses[index], self.method
         when, summary, trace, pickled = pieces.load()
+        self.has_raised = True
 
         def build() -> ActorError:
             exception: BaseException = MeshError(f"an exception that cannot be pickled: {summary}")
@@ -99,16 +104,20 @@ class Call:
                 f"{method} of {address} cannot finish: its process {how}", address.rank
             )
 
-        self.answer(index, Failure(-math.inf, build))
+        # The other ranks may have raised over it before we noticed.
+        self.answer(index, Failure(when - 0.5, build))
 
     def _unreadable(self, index: int, error: Exception) -> ActorError:
         address = self.addresses[index]
         text = f"the result of {self.method} of {address} cannot be read: {error!r}"
         return ActorError(text, address.rank, error)
 
-    def __del__(self) -> None:
+    def report(self) -> None:
+        """Prints a failure that nobody has been given."""
         if self.failures and not self.seen:
             try:
                 self.results()
             except MeshError as error:
                 print(f"mesh: a call failed, and nobody awaited it: {error}", file=sys.stderr)
+
+    __del__ = report

@@ -13,11 +13,12 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from mesh._native import C
 from mesh.actor._call import Call
-from mesh.actor._connection import Address, Connection, Switchboard, dial, spin_seconds
-from mesh.actor._letters import FAILURE, HEADER, Body, read_body, shelf
+from mesh.actor._connection import Address, Connection, Switchboard, dial
+from mesh.actor._letters import BARE, FAILURE, HEADER, RESULT, Body, Parcels, read_body, shelf
 from mesh.actor._waits import warn_of_stragglers
 
 _TICK = 0.25  # How often a sleeping wait looks around.
@@ -33,10 +34,26 @@ class Line(Connection):
         self.used_at = time.monotonic()
 
 
+def _post(
+    call: Call,
+    number: int,
+    letter: bytes,
+    parcels: Parcels | None,
+    lines: list[Line | None],
+    counts: list[int],
+) -> None:
+    """To the lines that have sent nothing since `counts`."""
+    for index, line in enumerate(lines):
+        if line is None:
+            call.note_death(index)
+        elif line.count_sent() == counts[index]:
+            line.pending[number] = (call, index)
+            line.post(letter, parcels)
+
+
 class Client:
     def __init__(self) -> None:
         self.token = secrets.randbits(62)
-        self.spin = spin_seconds()
         self.limit = shelf().settings.buffer_limit
         self.on_tick: list[Callable[[], None]] = [warn_of_stragglers]
         self.before_results: list[Callable[[], object]] = []
@@ -48,6 +65,7 @@ class Client:
         self._reading = threading.RLock()
         self._sorting = threading.RLock()  # Held while letters are read, and not while awaited.
         self._news = threading.Condition(threading.Lock())
+        self._failed_casts: list[Call] = []
         self._followers = 0
         self._rounds = 0
         self._next_tick = 0.0
@@ -60,22 +78,24 @@ class Client:
     ) -> list[Line]:
         """Never waits. Returns the lines that are over their limits. `alone` takes new lines."""
         form, contents, parcels = body
-        full = []
         with self._posting:
             number, now = next(self._numbers), time.monotonic()
             letter = HEADER.pack(kind, form, len(envelope), number) + envelope + contents
             lines = [self._line_to(address, now, alone) for address in call.addresses]
-            for index, line in enumerate(lines):
-                if line is None:
-                    call.note_death(index)
-                    continue
-                line.pending[number] = (call, index)
-                line.post(letter, parcels)
-                if line.backlog or line.unread_bytes > self.limit:
-                    full.append(line)
+            counts = [line.count_sent() if line else 0 for line in lines]
+            try:
+                _post(call, number, letter, parcels, lines, counts)
+            except BaseException:
+                # After Ctrl-C too, either all ranks get a call or none: else their collectives
+                # would pair up wrongly from then on.
+                _post(call, number, letter, parcels, lines, counts)
+                self.rouse()
+                raise
         if self._parked:
             self.rouse()
-        return full
+        if call.failures and call.is_unheard:
+            call.report()
+        return [line for line in lines if line and (line.backlog or line.unread_bytes > self.limit)]
 
     def has_room(self, lines: list[Line]) -> bool:
         with self._posting:
@@ -94,13 +114,15 @@ class Client:
         return math.inf if line is None else len(line.pending)
 
     def has_undone_calls(self, chosen: Callable[[Address], bool]) -> bool:
+        """After an exception the other ranks may be stuck, so such a call does not count."""
         lines = [line for line in self._board.connections if chosen(line.address)]
-        return any(not call.done for line in lines for call, _ in list(line.pending.values()))
+        return any(not call.has_raised for line in lines for call, _ in list(line.pending.values()))
 
-    def look(self, spin: float = 0) -> None:
-        """Reads what has come, or comes within `spin`, unless another thread is at it."""
+    def look(self, seconds: float = 0, letters: int = 1) -> None:
+        """Spins for that many letters, and reads what has come, unless another thread is at it."""
         try:
-            if self._reading.acquire(False) and C.await_letter(self._board.channels, spin):
+            if self._reading.acquire(False):
+                self._board.channels.await_letters(letters, seconds)
                 self._read()
         finally:
             self._step_down()
@@ -162,7 +184,7 @@ class Client:
             if ready():
                 return True
             board, now = self._board, time.monotonic()
-            if not C.await_letter(board.channels, min(self.spin, nap)) or now > self._next_tick:
+            if not board.channels.await_letters(1, 0) or now > self._next_tick:
                 board.poll(0 if board.set_asleep(True) else nap)
                 board.set_asleep(False)
             self._read()
@@ -188,12 +210,12 @@ class Client:
         with self._news:
             self._followers += 1
             try:
-                if self._reading.acquire(False):
-                    self._reading.release()
-                elif not ready():
+                if not self._reading.acquire(False) and not ready():
                     self._news.wait(nap)
             finally:
                 self._followers -= 1
+                with suppress(RuntimeError):
+                    self._reading.release()
 
     def _read(self) -> None:
         with self._sorting:
@@ -201,33 +223,43 @@ class Client:
             # The cause of a failure may be on a line that we have passed, or be a death.
             while self._read_lines():
                 self._board.poll(0)
+        while self._failed_casts:
+            self._failed_casts.pop().report()
 
     def _read_lines(self) -> bool:
         """Returns whether a failure came."""
         failed = False
         for line in self._board.connections:
             hung_up = line.hung_up  # Before the letters: what it finished sending still counts.
-            while (letter := line.channel.peek()) is not None:
+            channel, pending = line.channel, line.pending
+            while (letter := channel.peek()) is not None:
                 kind, form, _, number = HEADER.unpack_from(letter)
                 # Each step may be repeated, so that Ctrl-C loses nothing.
-                if entry := line.pending.get(number):
-                    call, index = entry
-                    try:
-                        pieces = read_body(form, letter[HEADER.size :], line.in_peer_heap)
-                        call.note_raised(index, pieces) if kind == FAILURE else call.answer(
-                            index, pieces
-                        )
-                    except Exception as error:
-                        call.note_unreadable(index, error)
-                    failed |= kind == FAILURE
-                    del line.pending[number]
-                line.channel.pop()
-            if hung_up or (line.single_use and not line.pending):
+                if entry := pending.get(number):
+                    if kind == RESULT and form == BARE:
+                        entry[0].answer(entry[1], letter[HEADER.size :])
+                    else:
+                        failed |= self._read_body(line, *entry, kind, form, letter[HEADER.size :])
+                    del pending[number]
+                channel.pop()
+            if hung_up or (line.single_use and not pending):
                 self._drop(line)
             elif line.backlog or line.unread:
                 with self._posting:
                     line.flush()
         return failed
+
+    def _read_body(
+        self, line: Line, call: Call, index: int, kind: int, form: int, body: bytes
+    ) -> bool:
+        try:
+            pieces = read_body(form, body, line.in_peer_heap, call.gpu)
+            call.note_raised(index, pieces) if kind == FAILURE else call.answer(index, pieces)
+        except Exception as error:
+            call.note_unreadable(index, error)
+        if call.failures and call.is_unheard:
+            self._failed_casts.append(call)
+        return kind == FAILURE
 
     def _drop(self, line: Line) -> None:
         with self._posting:
@@ -237,6 +269,8 @@ class Client:
                 del self._lines[line.address]
             for call, index in line.pending.values():
                 call.note_death(index)
+                if call.is_unheard:
+                    self._failed_casts.append(call)
             line.pending.clear()
             self._board.remove(line)
 

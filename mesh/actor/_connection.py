@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import select
 import socket
 from collections import deque
@@ -17,6 +16,8 @@ from mesh.actor._letters import Parcels, shelf
 
 AGENT = "mesh.agent"
 SOCKET_PREFIX = "mesh-actor-"
+# Waking a sleeper takes longer than a whole call, so a wait spins for this long.
+ALERT_SECONDS = 0.001
 
 
 class Address(NamedTuple):
@@ -96,6 +97,9 @@ class Connection:
             self.backlog.append((letter, parcels))
             self.flush()
 
+    def count_sent(self) -> int:
+        return self.channel.letters_posted + len(self.backlog)
+
     def flush(self) -> None:
         """Posts what now has room, and lets go of the parcels that have been read."""
         while self.backlog:
@@ -147,7 +151,7 @@ class Switchboard(Generic[Kind]):
     def __init__(self) -> None:
         # Replaced, and never changed, so that a waiting thread can go on with the old ones.
         self.connections: list[Kind] = []
-        self.channels: list[C.Channel] = []
+        self.channels = C.Channels([])
         self.events = select.epoll()
         self._by_socket: dict[int, Kind] = {}
 
@@ -159,7 +163,7 @@ class Switchboard(Generic[Kind]):
 
     def remove(self, connection: Kind) -> None:
         if self._by_socket.pop(connection.channel.fileno(), None):
-            self.events.unregister(connection.channel.fileno())
+            self._unwatch(connection.channel.fileno())
             self._update()
 
     def set_asleep(self, asleep: bool) -> list[Kind]:
@@ -172,15 +176,16 @@ class Switchboard(Generic[Kind]):
         for file, _ in self.events.poll(timeout):
             if connection := self._by_socket.get(file):
                 connection.read_socket()
+                if connection.hung_up:
+                    self._unwatch(file)  # It would stay ready for ever.
             else:
                 others.append(file)
         return others
 
+    def _unwatch(self, file: int) -> None:
+        with suppress(FileNotFoundError):
+            self.events.unregister(file)
+
     def _update(self) -> None:
         self.connections = list(self._by_socket.values())
-        self.channels = [connection.channel for connection in self.connections]
-
-
-def spin_seconds() -> float:
-    """Waking a sleeper takes longer than a whole call, so a wait stays awake for a moment."""
-    return 0.0005 if len(os.sched_getaffinity(0)) > 1 else 0.0001
+        self.channels = C.Channels([connection.channel for connection in self.connections])

@@ -115,6 +115,8 @@ class Endpoint:
             self._fitting.add(pattern)
         body = write_arguments(self._name, envelope, args, kwargs)
         call = Call(self._name, addresses)
+        if kind == CAST:
+            call.is_unheard = True
         if full := client().send(call, kind, envelope, body):
             await_room(call, full)
         return call

@@ -19,13 +19,15 @@ from mesh._errors import MeshError
 from mesh._native import C
 from mesh._pickling import Layout, Pieces
 from mesh._settings import read_settings
+from mesh._world import own_gpu
 
 CALL, CAST, CONSTRUCT, RESULT, FAILURE = range(5)
 
 HEADER = struct.Struct("<BBHQ")  # The kind, the form of the body, the envelope's bytes, the call.
-_BARE, _INLINE, _IN_PARCEL = range(3)
+BARE, _INLINE, _IN_PARCEL = range(3)
 _PLACE = struct.Struct("<QQB")  # A parcel's offset and bytes, and the bytes of a GPU's ticket.
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
+_ROOM = C.Channel.LONGEST_LETTER - 512
 _SHELF_BYTES = 128 << 20
 
 _Entry = tuple[tuple[int | None, int], Any]  # A parcel, after its GPU and its size.
@@ -109,10 +111,13 @@ def is_plain(values: Any) -> bool:
 
 def write_body(value: object, plain: bool, envelope_bytes: int = 0) -> Body:
     """A snapshot of the value. If it is `plain`, it has no tensors and nothing of the user's."""
-    pieces = Pieces(pickle.dumps(value, 5), []) if plain else _pickling.split(value, by_value=True)
-    room = C.Channel.LONGEST_LETTER - 512 - envelope_bytes
-    if not pieces.parts and len(pieces.pickled) <= room:
-        return _BARE, pieces.pickled, None
+    pickled, parts = (
+        (pickle.dumps(value, 5), []) if plain else _pickling.split(value, by_value=True)
+    )
+    room = _ROOM - envelope_bytes
+    if not parts and len(pickled) <= room:
+        return BARE, pickled, None
+    pieces = Pieces(pickled, parts)
     layout = Layout(pieces, through_host=not shelf().settings.cuda_ipc)
     parcels, ticket = Parcels(), b""
     inline = layout.host_bytes <= room
@@ -127,17 +132,22 @@ def write_body(value: object, plain: bool, envelope_bytes: int = 0) -> Body:
     return _IN_PARCEL, place, parcels
 
 
-def read_body(form: int, body: bytes, in_peer_heap: Callable[[int, int], memoryview]) -> Pieces:
+def read_body(
+    form: int,
+    body: bytes,
+    in_peer_heap: Callable[[int, int], memoryview],
+    current_gpu: int | None = None,
+) -> Pieces:
     """Needs nothing of the sender's afterwards."""
-    if form == _BARE:
+    if form == BARE:
         return Pieces(body, [])
     offset, size, ticket_bytes = _PLACE.unpack_from(body)
     end = _PLACE.size + ticket_bytes
     host = memoryview(body)[end:] if form == _INLINE else in_peer_heap(offset, size)
-    gpu = _pickling.make_gpu_buffer(host)
+    gpu = _pickling.make_gpu_buffer(host, own_gpu(current_gpu)) if ticket_bytes else None
     if gpu is not None:
         _read_gpu_parcel(body[_PLACE.size : end], gpu)
-    return _pickling.copy_out(host, gpu)
+    return _pickling.copy_out(host, gpu, current_gpu)
 
 
 def _read_gpu_parcel(ticket: bytes, tensor: torch.Tensor) -> None:

@@ -15,7 +15,7 @@ from mesh._native import C
 from mesh.actor import _agent, _definition
 from mesh.actor._connection import Address
 from mesh.actor._server import Server
-from mesh.actor._setbacks import Setbacks
+from mesh.actor._setbacks import Notice, Setbacks
 from mesh.actor._shape import Point
 
 
@@ -67,8 +67,8 @@ def _take_orders(orders: socket.socket, first: queue.SimpleQueue[Server | None])
 
 
 def _make_setbacks(agent: Address) -> Setbacks:
-    def ask(rank: int, *args: Any) -> Any:
-        return _agent.ask("report", agent._replace(rank=rank), *args)
+    def ask(rank: int, notice: Notice) -> Any:
+        return _agent.ask("report", agent._replace(rank=rank), notice)
 
     return Setbacks(agent.rank, ask)
 

@@ -14,6 +14,7 @@ from mesh._errors import DeadlockError, MeshTimeoutError
 from mesh._settings import Timeout, to_seconds
 from mesh.actor._call import Call
 from mesh.actor._client import Client, Line, client
+from mesh.actor._connection import ALERT_SECONDS
 from mesh.actor._future import Future
 from mesh.actor._letters import Body, is_plain, write_body
 from mesh.actor._waits import Wait
@@ -97,13 +98,10 @@ class Reply(Future[Result]):
         return len(self._call.answers) >= self._needed if self._needed else self._call.done
 
     def _spin(self, seconds: float) -> bool:
-        calls, call = self._client, self._call
-        answers = -1
-        while not self._is_ready():
-            if answers == (answers := len(call.answers)):
-                return False
-            calls.look(min(seconds, calls.spin))
-        return True
+        if not self._is_ready():
+            letters = (self._needed or self._call.size) - len(self._call.answers)
+            self._client.look(min(seconds, ALERT_SECONDS), letters)
+        return self._is_ready()
 
     async def _sleep(self) -> None:
         loop = asyncio.get_running_loop()

@@ -12,8 +12,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import CoroutineType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -21,17 +23,27 @@ import cloudpickle
 from mesh import _sockets
 from mesh._errors import MeshError
 from mesh._native import C
-from mesh._pickling import Pieces
-from mesh.actor import _letters as letters
-from mesh.actor._connection import Address, Connection, Switchboard, greet, spin_seconds
+from mesh.actor._connection import ALERT_SECONDS, Address, Connection, Switchboard, greet
 from mesh.actor._definition import endpoints_of, is_concurrent, point_of_call
+from mesh.actor._letters import (
+    BARE,
+    CAST,
+    CONSTRUCT,
+    FAILURE,
+    HEADER,
+    RESULT,
+    Body,
+    is_plain,
+    read_body,
+    write_body,
+)
 from mesh.actor._replies import own
 from mesh.actor._setbacks import Setbacks
 from mesh.actor._shape import Point, Shape
 
 _MOST_CONCURRENT = 4096
-_FAIR_SHARE = 0.001  # How long calls may keep the loop's other work, and new callers, waiting.
-_NO_RESULT = letters.write_body(None, plain=True)
+_FAIR_SHARE = 0.005  # How long calls may keep the loop's other work, and new callers, waiting.
+_NO_RESULT = write_body(None, plain=True)
 
 _set_running_loop: Callable[[Any], None] = asyncio._set_running_loop
 
@@ -48,12 +60,7 @@ class Envelope(NamedTuple):
     participants: list[int] | None  # The ranks of a call on several.
 
 
-class Request(NamedTuple):
-    caller: Caller
-    kind: int
-    number: int
-    envelope: Envelope
-    arguments: Pieces | Exception
+Request = tuple[Caller, int, tuple[int, int], Envelope]  # With its kind, and its key.
 
 
 class Server:
@@ -62,7 +69,7 @@ class Server:
         self.loop = asyncio.new_event_loop()
         self.thread = 0
         self.running: dict[tuple[int, int], tuple[str, float]] = {}  # By token and number.
-        self.latest: dict[int, int] = {}  # The highest number begun, by token.
+        self.latest: dict[int, int] = {}  # By token, the latest call on several ranks.
         self.last_method = ""
         self.finished = threading.Event()
         self._setbacks = setbacks
@@ -77,11 +84,12 @@ class Server:
         self._tasks: set[asyncio.Task[None]] = set()
         self._woken = asyncio.Event()
         self._stopping = False
-        self._turn = 0
 
     def run(self) -> None:
         self.thread, own.address = threading.get_ident(), self.address
+        C.set_call_of_thread(0)
         asyncio.set_event_loop(self.loop)
+        self.loop.set_default_executor(ThreadPoolExecutor(_MOST_CONCURRENT))
         try:
             self.loop.run_until_complete(self._serve())
         except BaseException as error:  # As sys.exit() in an endpoint. It ends the whole process.
@@ -104,38 +112,31 @@ class Server:
         return self.latest.get(token, 0) >= number and (token, number) not in self.running
 
     async def _serve(self) -> None:
-        spin = spin_seconds()
-        look_around_at = 0.0
-        self.loop.add_reader(self._board.events.fileno(), self._look_at_sockets)
+        board, turn, look_around_at = self._board, 0, 0.0
+        self.loop.add_reader(board.events.fileno(), self._look_at_sockets)
         while True:
-            if (request := self._take()) is not None:
-                entry = (self._methods or {}).get(request.envelope.method)
-                self._begin(request)
-                if entry is not None and entry[2]:
-                    task = self.loop.create_task(self._answer(request))
-                    self._tasks.add(task)
-                    task.add_done_callback(self._forget_task)
-                    look_around_at = 0
-                else:
-                    await self._answer(request)
-                del request
-                if time.monotonic() < look_around_at:
-                    continue
-                await asyncio.sleep(0)
-            elif self._has_letter_soon(spin):
+            callers = board.connections
+            for _ in callers:
+                turn += 1
+                caller = callers[turn % len(callers)]
+                letter = caller.channel.peek()
+                if letter is not None and self._may_take(caller):
+                    break
+            else:
+                if not await self._sleep():
+                    return
                 continue
-            elif not await self._sleep():
-                return
-            look_around_at = time.monotonic() + _FAIR_SHARE
+            if unfinished := self._start(caller, letter):
+                await unfinished
+            if self._tasks or time.monotonic() > look_around_at:
+                await asyncio.sleep(0)
+                look_around_at = time.monotonic() + _FAIR_SHARE
+            if not self._tasks:
+                board.channels.await_letters(1, ALERT_SECONDS)
 
     def _forget_task(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         self._woken.set()
-
-    def _has_letter_soon(self, spin: float) -> bool:
-        if self._tasks or self._methods is None or any(c.backlog for c in self._board.connections):
-            return False
-        return C.await_letter(self._board.channels, spin)
 
     async def _sleep(self) -> bool:
         """False if it is time to stop."""
@@ -163,7 +164,10 @@ class Server:
         if not self._board.events.poll(0):
             return
         self._woken.set()
-        for file in self._board.poll(0):
+        others = self._board.poll(0)
+        for caller in self._board.connections:
+            caller.flush()
+        for file in others:
             if file in self._ungreeted:
                 self._board.events.unregister(file)
                 if greeted := greet(self._ungreeted.pop(file)):
@@ -175,29 +179,10 @@ class Server:
     def _may_take(self, caller: Caller) -> bool:
         """A caller that does not read its replies gets no more of them."""
         if self._methods is None:
-            return (caller.channel.peek() or b"?")[0] == letters.CONSTRUCT
+            return (caller.channel.peek() or b"?")[0] == CONSTRUCT
+        if caller.backlog:
+            caller.flush()
         return (not caller.backlog or caller.hung_up) and len(self._tasks) < _MOST_CONCURRENT
-
-    def _take(self) -> Request | None:
-        callers = self._board.connections
-        for _ in callers:
-            self._turn += 1
-            caller = callers[self._turn % len(callers)]
-            if (letter := caller.channel.peek()) is None or not self._may_take(caller):
-                continue
-            kind, form, length, number = letters.HEADER.unpack_from(letter)
-            end = letters.HEADER.size + length
-            packed = letter[letters.HEADER.size : end]
-            arguments: Pieces | Exception
-            try:
-                arguments = letters.read_body(form, letter[end:], caller.in_peer_heap)
-            except Exception as error:
-                arguments = error
-            caller.channel.pop()
-            return Request(
-                caller, kind, number, self._envelopes.get(packed) or self._open(packed), arguments
-            )
-        return None
 
     def _open(self, packed: bytes) -> Envelope:
         method, shape, ranks, together = pickle.loads(packed)
@@ -206,53 +191,81 @@ class Server:
             packed, Envelope(method, point, ranks if together else None)
         )
 
-    def _begin(self, request: Request) -> None:
-        token, number = request.caller.token, request.number
-        self.last_method = request.envelope.method
-        self.running[token, number] = (self.last_method, time.monotonic())
-        if number > self.latest.get(token, 0):
-            self.latest[token] = number
-        if request.envelope.participants:
-            self._setbacks.begin((token, number))
-
-    async def _answer(self, request: Request) -> None:
-        caller, kind, number, envelope, arguments = request
+    def _start(self, caller: Caller, letter: bytes) -> Awaitable[None] | None:
+        """Runs the call as far as it goes without waiting. The next call must await the rest."""
+        kind, form, length, number = HEADER.unpack_from(letter)
+        end = HEADER.size + length
+        packed = letter[HEADER.size : end]
+        envelope = self._envelopes.get(packed) or self._open(packed)
+        key = (caller.token, number)
+        request = (caller, kind, key, envelope)
+        self.last_method = envelope.method
+        self.running[key] = (envelope.method, time.monotonic())
+        if envelope.participants:
+            self.latest[caller.token] = number
+            self._setbacks.begin(key)
         point_of_call.set(envelope.point)
-        failure = result = None
         try:
-            if isinstance(arguments, Exception):
-                raise arguments
-            args, kwargs = arguments.load()
-            if kind == letters.CONSTRUCT:
+            try:
+                pieces = (
+                    None if form == BARE else read_body(form, letter[end:], caller.in_peer_heap)
+                )
+            finally:
+                caller.channel.pop()
+            args, kwargs = pickle.loads(letter[end:]) if pieces is None else pieces.load()
+            if kind == CONSTRUCT:
                 self._construct(args[0], args[1:], kwargs)
-            elif self._broken is not None or self._methods is None:
+                return self._reply(request, None)
+            if self._broken is not None or self._methods is None:
                 raise MeshError(f"its constructor had raised {self._broken!r}") from self._broken
+            method, is_async, concurrent = self._methods[envelope.method]
+            if is_async:
+                result = method(*args, **kwargs)
+            elif concurrent:
+                result = asyncio.to_thread(method, *args, **kwargs)
             else:
-                method, is_async, concurrent = self._methods[envelope.method]
-                if is_async:
-                    result = await method(*args, **kwargs)
-                elif concurrent:
-                    result = await asyncio.to_thread(method, *args, **kwargs)
-                else:
-                    result = self._call_outside_loop(method, args, kwargs)
-                    if inspect.iscoroutine(result):  # An async def behind a decorator.
-                        result = await result
-            body = _NO_RESULT if result is None or kind == letters.CAST else _write_result(result)
-        except SystemExit:
-            raise
+                result = self._call_outside_loop(method, args, kwargs)
         except BaseException as error:
-            if kind == letters.CONSTRUCT:
+            return self._reply(request, None, error)
+        # Also from an async def behind a decorator.
+        if not isinstance(result, CoroutineType):
+            return self._reply(request, result)
+        if not concurrent:
+            return self._finish(request, result)
+        task = self.loop.create_task(self._finish(request, result))
+        self._tasks.add(task)
+        task.add_done_callback(self._forget_task)
+        return None
+
+    async def _finish(self, request: Request, running: Awaitable[Any]) -> None:
+        try:
+            result = await running
+        except BaseException as error:
+            self._reply(request, None, error)
+        else:
+            self._reply(request, result)
+
+    def _reply(self, request: Request, result: object, error: BaseException | None = None) -> Any:
+        caller, kind, key, envelope = request
+        failure, body = None, _NO_RESULT
+        try:
+            if result is not None and kind != CAST:
+                body = _write_result(result)
+        except Exception as unwritable:
+            error = unwritable
+        if error is not None:
+            if isinstance(error, SystemExit):
+                raise error
+            if kind == CONSTRUCT:
                 self._methods, self._broken = {}, error
             failure, body = _write_failure(error)
-        form, contents, parcels = body
-        header = letters.HEADER.pack(
-            letters.FAILURE if failure else letters.RESULT, form, 0, number
-        )
         if not caller.hung_up:
-            caller.post(header + contents, parcels)
+            caller.post(
+                HEADER.pack(FAILURE if failure else RESULT, body[0], 0, key[1]) + body[1], body[2]
+            )
         if envelope.participants:
-            self._setbacks.end((caller.token, number), self.address, envelope, failure)
-        del self.running[caller.token, number]
+            self._setbacks.end(key, self.address, envelope, failure)
+        del self.running[key]
 
     def _call_outside_loop(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A plain `def` may then use asyncio.run()."""
@@ -280,16 +293,16 @@ class Server:
         self._actor = actor
 
 
-def _write_result(result: object) -> letters.Body:
+def _write_result(result: object) -> Body:
     try:
-        return letters.write_body(result, letters.is_plain((result,)))
+        return write_body(result, is_plain((result,)))
     except (RuntimeError, MemoryError):
         raise
     except Exception as error:
         raise TypeError(f"the result cannot be pickled: {error}") from error
 
 
-def _write_failure(error: BaseException) -> tuple[str, letters.Body]:
+def _write_failure(error: BaseException) -> tuple[str, Body]:
     summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
@@ -298,4 +311,4 @@ def _write_failure(error: BaseException) -> tuple[str, letters.Body]:
     pickled = b""
     with suppress(Exception):
         pickled = cloudpickle.dumps(error)
-    return summary, letters.write_body((time.monotonic(), summary, trace, pickled), plain=True)
+    return summary, write_body((time.monotonic(), summary, trace, pickled), plain=True)

@@ -10,12 +10,14 @@ from __future__ import annotations
 import asyncio
 import sys
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mesh import _recovery, _world
 from mesh._errors import PeerDiedError
+from mesh._native import C
 from mesh.actor._connection import Address
 from mesh.actor._letters import shelf
 
@@ -28,82 +30,103 @@ _PATIENCE = 1.0  # For asynchronous collectives that the other ranks may still j
 _REPORTS_KEPT = 1024
 
 
+class Notice(NamedTuple):
+    """A call has failed on `rank`."""
+
+    key: Key
+    actor: int
+    participants: list[int]
+    began: float
+    rank: int
+    reason: str
+
+
 class Report(NamedTuple):
     out_of_step: dict[int, list[int]]  # The members of each such group, by its context.
     counts: dict[Any, int]
 
 
 class Setbacks:
-    def __init__(self, rank: int, ask: Callable[..., Awaitable[Report | None]]) -> None:
-        """`ask(rank, ...)` calls report() in the process of that rank."""
+    def __init__(self, rank: int, ask: Callable[[int, Notice], Awaitable[Report | None]]) -> None:
+        """`ask(rank, notice)` calls report() in the process of that rank."""
         self.loop: asyncio.AbstractEventLoop | None = None  # The agent's.
         self._ask = ask
         self._rank = rank
         self._lock = threading.RLock()
-        self._stamp = 0
-        self._running: set[Key] = set()
+        self._started = time.monotonic()
+        self._running: dict[Key, float] = {}  # When each began.
         self._recovering: set[Key] = set()
         self._excuses: dict[Key, dict[int, str]] = {}
         self._reports: dict[Key, Report | None] = {}  # None until the call is wound down.
         _recovery.fresh_stores = True
-        _recovery.on_start = lambda session: self._apply()
+        _recovery.on_start = self._on_init
 
     def begin(self, key: Key) -> None:
-        with self._lock:
-            self._running.add(key)
-            self._stamp = _stamp_of(key)
-            if key in self._excuses:
-                self._apply()
-            elif session := _world.active_session():
-                session.engine.set_call(self._stamp)
+        # Before the look at the excuses. report() writes and reads the other way round.
+        self._running[key] = time.monotonic()
+        if key in self._excuses or _world.active_session():
+            C.set_call_of_thread(_stamp_of(key))
+            self._apply() if key in self._excuses else self._apply_stamp()
 
     def end(self, key: Key, address: Address, envelope: Envelope, failure: str | None) -> None:
+        if failure is None and key not in self._excuses and not _world.active_session():
+            del self._running[key]
+            return
         with self._lock:
-            self._running.discard(key)
-            self._stamp = 0
+            began = self._running.pop(key)
+            C.set_call_of_thread(0)
             if failure is None and key not in self._excuses:
-                if session := _world.active_session():
-                    session.engine.set_call(0)
-                return
-            self._recovering.add(key)
-            self._reports[key] = None
-            self._apply()
-        what = f"raised {failure}" if failure else "has returned"
-        reason = f"{what} in {envelope.method}, where it was expected"
-        assert self.loop is not None and envelope.participants is not None
-        asyncio.run_coroutine_threadsafe(
-            self._recover(key, address, envelope.participants, reason), self.loop
-        )
+                return self._apply_stamp()
+            assert envelope.participants is not None
+            what = f"raised {failure}" if failure else "has returned"
+            reason = f"{what} in {envelope.method}, where it was expected"
+            self._start_recovery(
+                Notice(key, address.number, envelope.participants, began, self._rank, reason)
+            )
 
-    async def report(
-        self, key: Key, server: Callable[[], Server | None], rank: int, reason: str
-    ) -> Report | None:
-        """For `rank`, once this one has left the call. None if it went well here."""
+    async def report(self, notice: Notice, server: Callable[[], Server | None]) -> Report | None:
+        """For the rank that failed, once this one has left the call. None if it went well here."""
+        key, asked = notice.key, time.monotonic()
 
         def has_finished() -> bool:
             found = server()
             return found is not None and found.has_finished(*key)
 
         with self._lock:
-            if key in self._recovering or (key not in self._reports and not has_finished()):
-                self._excuses.setdefault(key, {})[rank] = reason
+            session = _world.active_session()
+            if key not in self._reports and has_finished():
+                if session is None or not session.engine.has_jobs_of(_stamp_of(key)):
+                    return None
+                # They would pair with the next call's collectives of the rank that failed.
+                self._start_recovery(notice._replace(rank=self._rank, reason="has returned"))
+            if key in self._recovering or key not in self._reports:
+                self._excuses.setdefault(key, {})[notice.rank] = notice.reason
                 self._apply()
+        if notice.began < self._started and key not in self._running:
+            return self._reports.get(key)  # The call may have died with this rank's last process.
         nap = 0.001
         while not has_finished() or (key in self._reports and self._reports[key] is None):
+            if server() is None and time.monotonic() > asked + _PATIENCE:
+                break  # That actor was not built again.
             await asyncio.sleep(nap := min(0.1, nap * 1.2))
-        with self._lock:
-            if key not in self._recovering:
-                self._excuses.pop(key, None)
-            return self._reports.get(key)
+        return self._reports.get(key)
 
-    async def _recover(
-        self, key: Key, address: Address, participants: list[int], reason: str
-    ) -> None:
+    def _on_init(self, session: object) -> None:
+        if self._running:
+            C.set_call_of_thread(_stamp_of(next(reversed(self._running))))
+        self._apply()
+
+    def _start_recovery(self, notice: Notice) -> None:
+        self._recovering.add(notice.key)
+        self._reports[notice.key] = None
+        self._apply()
+        assert self.loop is not None
+        asyncio.run_coroutine_threadsafe(self._recover(notice), self.loop)
+
+    async def _recover(self, notice: Notice) -> None:
+        key, participants = notice.key, notice.participants
         try:
-            others = [rank for rank in participants if rank != self._rank]
-            asked = {
-                rank: self._ask(rank, key, address.number, self._rank, reason) for rank in others
-            }
+            asked = {rank: self._ask(rank, notice) for rank in participants if rank != self._rank}
             own = self._reports[key] = await asyncio.to_thread(_wind_down, key, participants)
             reports = {self._rank: own}
             for rank, answer in asked.items():
@@ -136,15 +159,25 @@ class Setbacks:
                 file=sys.stderr,
             )
 
+    def _apply_stamp(self) -> None:
+        """Threads that an endpoint has started count as part of the oldest call."""
+        with self._lock:
+            if session := _world.active_session():
+                calls = [*self._running, *self._recovering]
+                session.engine.set_call(_stamp_of(calls[0]) if calls else 0)
+
     def _apply(self) -> None:
         with self._lock:
-            active = self._running | self._recovering
-            excuses = {r: why for key in active for r, why in self._excuses.get(key, {}).items()}
-            _recovery.excuses = excuses
+            excuses = {
+                (_stamp_of(key), rank): reason
+                for key in (*self._running, *self._recovering)
+                for rank, reason in self._excuses.get(key, {}).items()
+            }
+            _recovery.excuses = {rank: reason for (_, rank), reason in excuses.items()}
+            self._apply_stamp()
             if session := _world.active_session():
                 # An actor may have made a world of other ranks than those of its mesh.
                 session.engine.excuse(excuses if session.placement.rank == self._rank else {})
-                session.engine.set_call(self._stamp)
                 session.engine.hold(bool(self._recovering))
             _recovery.clearance.clear() if self._recovering else _recovery.clearance.set()
 

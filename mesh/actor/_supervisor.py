@@ -168,6 +168,7 @@ class Supervisor:
                 if self._output.relay() and len(ready) == 1 and not self._stops:
                     continue
                 with self._lock:
+                    self._nursery.take_news()
                     for rank, member in enumerate(self._members):
                         if not member.gone:
                             self._look_after(rank, member)
@@ -176,7 +177,7 @@ class Supervisor:
             self._close()
 
     def _look_after(self, rank: int, member: _Member) -> None:
-        if (status := member.child.poll()) is not None:
+        if (status := member.child.status) is not None:
             return self._bury(rank, member, status)
         now = time.monotonic()
         if now >= member.kill_at:
@@ -213,7 +214,7 @@ class Supervisor:
             then = "is being restarted" if restarts else "stays down"
             print(f"mesh: the process of rank {rank} {how}, and {then}", file=sys.stderr)
         if not restarts:
-            return
+            return self._environment.note_end(rank)
         member = self._members[rank] = self._start(rank)
         member.restartable = actors
         for actor in actors:

@@ -149,9 +149,9 @@ def test_concurrent_endpoints_interleave(procs):
             self.opened.set(), self.opened_too.set()
 
     gate = procs.slice(hosts=0, gpus=0).spawn("gate", Gate)
-    waiting = [gate.enter.call_one(), gate.enter_blocking.call_one(), gate.enter.call_one()]
+    waiting = [way.call_one() for way in (gate.enter, gate.enter_blocking) * 50]
     gate.open.call_one().get(20)
-    assert [future.get(20) for future in waiting] == [True] * 3
+    assert [future.get(20) for future in waiting] == [True] * 100
 
 
 def test_endpoints_may_have_any_name_and_any_argument_names(procs):
@@ -262,15 +262,14 @@ def test_a_full_mailbox_holds_the_caller_back(actors, tmp_path, monkeypatch):
         assert all(future.get(20) is None or payload is not None for future in sent)
 
 
-def test_idle_actors_sleep(shared):
+def test_idle_actors_sleep(procs, shared):
+    procs.spawn("dozing", Runner).run_async.call(lambda self: asyncio.sleep(1.5))
     processes = [psutil.Process(pid) for pid in values(shared.run.call(lambda self: os.getpid()))]
     time.sleep(0.5)
 
     def switches():
         return sum(
-            psutil.Process(t.id).num_ctx_switches().voluntary
-            for p in processes
-            for t in p.threads()
+            sum(psutil.Process(t.id).num_ctx_switches()) for p in processes for t in p.threads()
         )
 
     before = switches()

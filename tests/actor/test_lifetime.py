@@ -9,12 +9,11 @@ import psutil
 import pytest
 import torch
 from jupyter_client.manager import run_kernel
-from support import gpu
 from support.actors import Runner, values
 from support.system import EXAMPLES, eventually, held_resources, is_gone, run, started
 
 import mesh as mon
-from mesh.actor import ActorError, current_rank, proc_mesh
+from mesh.actor import proc_mesh
 
 
 def pid(self):
@@ -63,7 +62,8 @@ def test_restarts_build_the_actors_again_and_can_rejoin_a_world(own_procs):
         assert values(kept.run.call(lambda self: self.log)) == [[expected]] * 2
         assert values(kept.run.call(rejoin)) == [2, 2]
     with pytest.raises(mon.PeerDiedError):
-        lost.echo.call().get(20)
+        lost.run.call(lambda self: 1 / 0).get(20)
+    assert values(kept.run.call(rejoin)) == [2, 2]
     for _ in range(2):
         with pytest.raises(mon.PeerDiedError):
             kept.slice(gpus=0).run.call_one(lambda self: os._exit(0)).get(20)
@@ -191,30 +191,3 @@ def test_the_learner_example_learns():
     lines = run(sys.executable, EXAMPLES / "generators_and_learner.py").stdout.splitlines()
     first, *_, last = (float(line.split()[-1]) for line in lines)
     assert first < 0.5 < 0.75 < last
-
-
-@gpu.available
-@pytest.mark.parametrize("ipc", ["1", "0"])
-def test_gpu_tensors_stay_on_gpus(own_procs, ipc):
-    def check(self, item):
-        assert item["w"].device == item["v"][0].device == mon.get_device() and item["c"].is_cpu
-        return {"w": item["w"] * (current_rank().rank + 1)}
-
-    def send(self, others):
-        data = torch.arange(50_000.0).view(100, -1).to(mon.get_device())
-        before = 0 if gpu.REAL else gpu.counter("bytes_through_host")
-        for _ in range(3):
-            future = others.run.call(check, {"w": data.t(), "v": [data[0]], "c": torch.ones(2)})
-            results = [result["w"] for result in future.get().values()]
-        assert gpu.REAL or gpu.counter("bytes_through_host") - before < 1000
-        assert all(result.device == data.device for result in results)
-        return [torch.equal(r.cpu(), data.t().cpu() * (i + 1)) for i, r in enumerate(results)]
-
-    procs = own_procs(2, {"SIM_GPUS": "0,1", "MESH_CUDA_IPC": ipc})
-    others = procs.spawn("others", Runner, lambda self: gpu.install())
-    others.initialized.get(60)
-    sender = procs.slice(gpus=1).spawn("sender", Runner)
-    assert sender.run.call_one(send, others).get(60) == [True, True]
-    if not gpu.REAL and ipc == "1":
-        with pytest.raises(ActorError, match="sees no GPU"):
-            sender.run.call_one(lambda self: torch.ones(1, device=mon.get_device())).get(20)

@@ -5,6 +5,7 @@ import json
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -88,17 +89,14 @@ def test_a_failing_constructor(procs):
     assert values(broken.slice(hosts=0).echo.call(1)) == [1, 1]
 
 
-def test_a_failed_broadcast_and_a_dropped_future_are_reported(actors, capsys):
-    actors.run.broadcast(lambda self: fail_on(1))
-    actors.run.call(lambda self: fail_on(2))
-    printed = []
-    eventually(
-        lambda: (
-            gc.collect() < 0
-            or printed.append(capsys.readouterr().err)
-            or all(f"no good on {rank}" in "".join(printed) for rank in (1, 2))
-        )
+def test_a_failed_broadcast_and_a_dropped_future_are_reported(actors, capsys, tmp_path):
+    actors.slice(hosts=0).run.broadcast(
+        lambda self: fail_on(1) or eventually((tmp_path / "go").exists)
     )
+    eventually(lambda: "no good on 1" in capsys.readouterr().err)  # While the other rank runs.
+    (tmp_path / "go").touch()
+    actors.run.call(lambda self: fail_on(2))
+    eventually(lambda: gc.collect() < 0 or "no good on 2" in capsys.readouterr().err)
 
 
 def collective(self, culprit):
@@ -128,6 +126,13 @@ def stale_message(self, culprit):
     fail_on(culprit)
     if current_rank().rank == (culprit - 1) % 4:
         mon.send(torch.full((1,), -1.0), culprit)
+
+
+def returned_before_the_failure(self, culprit):
+    if current_rank().rank != culprit:
+        return mon.all_reduce(torch.full((3,), -100.0), async_op=True) and None
+    time.sleep(0.1)
+    fail_on(culprit)
 
 
 def new_group(self, culprit):
@@ -162,6 +167,30 @@ def test_after_one_rank_raises_the_next_call_finds_the_group_in_step(world, body
         with pytest.raises(ActorError, match=f"no good on {culprit}"):
             failing.get(30)
         assert values(following) == [((rank - 1) % 4, 10, 10) for rank in range(4)]
+
+
+def test_a_collective_that_was_left_running_does_not_pair_with_the_next_calls(world):
+    with pytest.raises(ActorError, match="no good"):
+        world.run.call(returned_before_the_failure, 2).get(30)
+    with suppress(ActorError):  # If it came before the others had heard.
+        assert values(world.run.call(total)) == [10] * 4
+    assert values(world.run.call(total)) == [10] * 4
+
+
+def test_another_actors_failure_leaves_a_running_call_alone(procs, world):
+    def steps(self):
+        rank = current_rank().rank
+        for step in range(30):
+            mon.send_object(step, (rank + 1) % 4)
+            time.sleep(0.01 * (rank == 1))
+            assert (total(self), mon.recv_object((rank - 1) % 4)) == (10, step)
+
+    other = procs.spawn("other", Runner).initialized.get(20)
+    running = world.run.call(steps)
+    for _ in range(5):
+        with pytest.raises(ActorError, match="no good"):
+            other.run.call(lambda self: fail_on(1) or time.sleep(0.03)).get(20)
+    running.get(30)
 
 
 def test_training_goes_on_after_a_rank_raised_in_the_middle_of_backward(own_procs):

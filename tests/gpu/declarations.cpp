@@ -68,7 +68,9 @@ SAME_PLACE(blocking)
 SAME(magic)
 SAME(cgaClusterSize)
 SAME(minCTAs)
-SAME(maxCTAs) SAME(netName) SAME(splitShare)
-    SAME(trafficClass) static_assert(sizeof kOurs ==
-                                     offsetof(ncclConfig_t, trafficClass) + sizeof(int));
+SAME(maxCTAs)
+SAME(netName)
+SAME(splitShare)
+SAME(trafficClass)
+static_assert(sizeof kOurs == offsetof(ncclConfig_t, trafficClass) + sizeof(int));
 #endif

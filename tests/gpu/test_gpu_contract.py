@@ -1,5 +1,8 @@
 """The contract on GPU tensors, on every route, against a one-process reference on the CPU."""
 
+import contextlib
+import io
+import runpy
 import warnings
 
 import numpy as np
@@ -16,9 +19,11 @@ from support.programs import (
     run_messages,
 )
 from support.ranks import TINY
+from support.system import ROOT
 from support.tensors import GPU_LAYOUTS, assert_same, laid_out, reduced, reductions_for, values
 
 import mesh as mon
+from mesh._cli import doctor
 
 pytestmark = gpu.available
 
@@ -214,3 +219,18 @@ def test_groups_and_messages_may_be_started_in_any_order(on_gpus):
             assert [d[-1].item() for d in data] == [3 * step, 3 * step + 3, step + 2, step + 2]
 
     on_gpus(3).run(body)
+
+
+def test_the_doctors_self_test_covers_the_gpu(ranks):
+    for _, correct, report in ranks(2, gpus="shared", init=False).run(doctor._self_test):
+        assert correct and report["GPU self-test"] == "passed, with collectives over CUDA IPC"
+        assert report["NCCL"].startswith("2.")
+
+
+def test_the_benchmark_runs_and_checks_its_results(ranks):
+    def body(rank):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(ROOT / "benchmarks/gpu.py")["over_ipc"](rank, [4096])
+        return printed.getvalue()
+
+    assert "all-reduce, 4 KiB | mesh" in ranks(2, gpus="shared", init=False).run(body)[0]

@@ -33,9 +33,11 @@ def test_a_rank_killed_in_the_middle_of_a_message(on_gpus, victim):
         if rank == victim:
             gpu.sleep(30)  # So its pieces are enqueued, and never copied.
             mon.isend(data, 1) if rank == 0 else mon.irecv(data, 0)
+            mon.send_object("go", 1 - rank, tag=8)
             with pytest.raises(mon.MeshTimeoutError):
                 mon.recv(torch.empty(1), 1 - rank, tag=9, timeout=0.3)
             os.kill(os.getpid(), signal.SIGKILL)
+        mon.recv_object(victim, tag=8)
         with pytest.raises(mon.PeerDiedError) as caught:
             mon.send(data, 1) if rank == 0 else mon.recv(data, 0)
         torch.accelerator.synchronize()

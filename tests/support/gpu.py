@@ -88,6 +88,15 @@ def current_stream():
     return torch.accelerator.current_stream()
 
 
+def routes():
+    """On a single real GPU, "distinct" would only repeat "hosts"."""
+    return (
+        ["shared", "hosts"]
+        if REAL and torch.cuda.device_count() < 2
+        else ["shared", "distinct", "hosts"]
+    )
+
+
 def variables(route, size):
     """For a world on this route: the variables of all ranks, those of each, and their hosts."""
     own_hosts = [{"NCCL_HOSTID": str(rank)} for rank in range(size)]

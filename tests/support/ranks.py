@@ -78,10 +78,10 @@ class Ranks:
         if gpus:
             common, each, hosts = gpu.variables(gpus, size)
             env = common | (env or {})
-        self._environment = JobEnvironment(size, env)
+        self.environment = JobEnvironment(size, env)
         self._connections, self._processes = [], []
         for rank in range(size):
-            variables = self._environment.of_rank(rank) | (each[rank] if each else {})
+            variables = self.environment.of_rank(rank) | (each[rank] if each else {})
             if hosts:
                 variables["MESH_HOST_ID"] = str(hosts[rank])
             ours, theirs = _CONTEXT.Pipe()
@@ -129,8 +129,11 @@ class Ranks:
         self.start(function, *args, on=on)
         return self.results(on)
 
+    def pid(self, rank):
+        return self._processes[rank].pid
+
     def signal(self, rank, number):
-        os.kill(self._processes[rank].pid, number)
+        os.kill(self.pid(rank), number)
 
     def kill(self, rank):
         self._processes[rank].kill()
@@ -140,7 +143,7 @@ class Ranks:
         for rank, connection in enumerate(self._connections):
             self.kill(rank)
             connection.close()
-        self._environment.close()
+        self.environment.close()
 
     def _chosen(self, on):
         return range(self.size) if on is None else on

@@ -2,13 +2,12 @@
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
@@ -27,9 +26,9 @@ def started(*command, env=None, **options):
             yield process
         finally:
             if process.poll() is None:
-                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-                    with suppress(psutil.NoSuchProcess):
-                        member.kill()
+                for member in [*descendants(process.pid), process.pid]:
+                    with suppress(ProcessLookupError):
+                        os.kill(member, signal.SIGKILL)
 
 
 def run(*command, status=0, timeout=100, **options):
@@ -46,11 +45,22 @@ def eventually(condition, seconds=20):
         time.sleep(0.002)
 
 
-def is_gone(pid):
+def _state_and_parent(pid):
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return "Z", 0
+    return state, int(parent)
+
+
+def descendants(pid):
+    everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    children = [other for other in everyone if _state_and_parent(other)[1] == pid]
+    return [found for child in children for found in (*descendants(child), child)]
+
+
+def is_gone(pid):
+    return _state_and_parent(pid)[0] == "Z"
 
 
 def held_resources():

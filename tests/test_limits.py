@@ -1,0 +1,56 @@
+"""What is past a limit is refused, with the limit's name."""
+
+import os
+import resource
+
+import pytest
+import torch
+from support.system import eventually
+
+import mesh as mon
+
+
+def test_too_many_pending_calls_are_refused_and_nothing_is_lost(ranks):
+    def body(rank):
+        data, limit = torch.zeros(1), 1 << 18
+        first = mon.irecv(data, 0)
+        for _ in range(limit - 1):
+            mon.irecv(data, 0, tag=1)
+        with pytest.raises(mon.MeshError, match=f"{limit} isend and irecv calls.*the limit"):
+            mon.irecv(data, 0, tag=1)
+        mon.send(torch.ones(1), 0)
+        first.wait()
+        mon.shutdown()
+        return data.item()
+
+    assert ranks(1).run(body) == [1]
+
+
+@pytest.mark.parametrize("spare", [0, 2, 4])
+def test_running_out_of_descriptors_names_the_limit(ranks, spare):
+    def body(rank):
+        highest = max(map(int, os.listdir("/proc/self/fd")))
+        while os.dup(0) < highest:
+            pass
+        resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 2 + spare, highest + 200))
+        with pytest.raises(mon.MeshError, match=r"ulimit -n|start-up") as caught:
+            mon.init(timeout=3)
+        return str(caught.value)
+
+    assert any("ulimit -n" in text for text in ranks(2, init=False).run(body))
+
+
+def test_running_out_of_memory_keeps_the_message(ranks):
+    def body(rank):
+        if rank == 0:
+            return mon.send_object(bytes(200 << 20), 1)
+        eventually(lambda: mon.probe() == 0)
+        with open("/proc/self/statm") as sizes:
+            used = int(sizes.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20), -1))
+        with pytest.raises(mon.MeshError, match=r"could not allocate.*ulimit -v"):
+            mon.recv_object()
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        return len(mon.recv_object())
+
+    assert ranks(2).run(body)[1] == 200 << 20
