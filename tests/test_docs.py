@@ -15,12 +15,12 @@ def code_of(page):
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(ranks, page):
     code = code_of(page)
-    size = 1 if "mon.spawn(" in code else 3
+    size = 1 if "mon.spawn(" in code or "proc_mesh(" in code else 3
     ran = ranks(size, init=False).run(lambda rank: exec(code, {"__name__": "__main__"}) or rank)
     assert ran == list(range(size))
 
 
 def test_links_lead_to_files():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)

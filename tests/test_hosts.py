@@ -16,6 +16,7 @@ from support.system import TORCHRUN, may_unshare, run, started
 import mesh as mon
 from mesh import _network
 from mesh._deadline import StartupDeadline
+from mesh._placement import Placement
 
 needs_namespaces = pytest.mark.skipif(
     not (shutil.which("ip") and may_unshare("--net")),
@@ -46,7 +47,7 @@ def test_the_agreement_can_be_turned_off(ranks):
 
 
 def test_a_link_is_refused_without_the_secret():
-    deadline = StartupDeadline(30, 0)
+    deadline = StartupDeadline(30, Placement())
     with ExitStack() as stack, _network.listen("127.0.0.1") as listener:
         address, accepted = listener.getsockname(), {}
         server = threading.Thread(

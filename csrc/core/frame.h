@@ -14,6 +14,7 @@ namespace mesh {
 enum class FrameKind : uint8_t {
   message,   // A message and its first bytes; `more` frames follow at once with the rest.
   more,      // Further bytes of the latest `message`.
+  carried,   // Either of those, with its bytes in a carrier.
   offer,     // A message whose bytes stay with the sender for now.
   request,   // To the sender: stream the bytes of an offer; with tag 1, from GPU to GPU.
   data,      // Streamed bytes of an offer.

@@ -168,6 +168,13 @@ bool Messenger::read_frames(int source, Drain how_far) {
       case FrameKind::help:
       case FrameKind::done: outboxes_[source]->on_reply(frame); break;
       case FrameKind::leave: on_leave(source, frame); break;
+      case FrameKind::carried: {
+        Carriers& carriers = peers_[source]->carriers;
+        Carriers::Piece piece;
+        inbox_.on_frame(source, carriers.unpack(frame, piece));
+        if (piece.is_last) carriers.keep(piece);
+        break;
+      }
       case FrameKind::blame: on_blame(source, frame.header); break;
       case FrameKind::pipe:
       case FrameKind::broken: on_pipe_frame(source, frame); break;

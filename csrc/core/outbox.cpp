@@ -33,9 +33,31 @@ bool Outbox::try_send(Request& request) {
   // The flag is only advice: what slips past it is bounded by the size of the ring.
   const bool throttled =
       !is_step(request.tag) && peer_.out.shared().throttled.load(std::memory_order_relaxed);
-  return throttled || request.side || request.data.size() > eager_bytes_
-             ? try_offer(request)
-             : try_send_eagerly(request);
+  if (throttled || request.side) return try_offer(request);
+  if (request.data.size() > frame_bytes_ / 4 && try_carry(request)) return true;
+  return request.data.size() > eager_bytes_ ? try_offer(request) : try_send_eagerly(request);
+}
+
+bool Outbox::try_carry(Request& request) {
+  const Block data = request.data;
+  if (data.size() > peer_.carriers.bytes()) return false;
+  // The peer can copy from a shared buffer by itself, and so only once.
+  if (data.size() > eager_bytes_ && peer_.direct->locate(data).shared()) return false;
+  if (!peer_.out.has_room(divide_up(data.size(), frame_bytes_), sizeof(Carriers::Piece)))
+    return false;
+  const int carrier = peer_.carriers.take();
+  if (carrier == Carriers::kNone) return false;
+  for (uint32_t offset = 0; offset < data.size();) {
+    const Block part = clip(data, offset, frame_bytes_);
+    peer_.carriers.fill(carrier, offset, part);
+    const auto bytes = static_cast<uint32_t>(part.size());
+    const Carriers::Piece piece{Carriers::translate(carrier), offset, bytes,
+                                offset + bytes == data.size()};
+    peer_.out.push(request.header(FrameKind::carried), &piece, sizeof piece);
+    offset += bytes;
+  }
+  all_written(request);
+  return true;
 }
 
 bool Outbox::try_send_eagerly(Request& request) {

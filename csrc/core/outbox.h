@@ -70,6 +70,7 @@ class Outbox {
   };
 
   bool try_send(Request& request);
+  bool try_carry(Request& request);
   bool try_send_eagerly(Request& request);
   void all_written(Request& request);
   bool finish_departed();

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/ring.h"
+#include "core/carriers.h"
 
 namespace mesh {
 
@@ -56,6 +56,7 @@ class Peer {
 
   RingWriter out;
   RingReader in;
+  Carriers carriers;  // None on a link.
   // What is in `out` would be lost with this process, so a send lasts until it has been read.
   bool remote = false;
   std::atomic<bool> cut_off{false};  // Nothing more is read from `in`.

@@ -33,6 +33,7 @@ struct alignas(kPage) Ring {
 
   alignas(kCacheLine) std::atomic<uint64_t> slots_read;
   std::atomic<uint64_t> data_read;
+  std::atomic<uint32_t> returned_carriers;  // One bit each, from the reader to the writer.
   alignas(kCacheLine) std::atomic<bool> writer_waiting;
   std::atomic<bool> throttled;      // The reader is over its buffer limit: send offers only.
   std::atomic<bool> reader_asleep;  // Only in a Channel, which has no doorbell.
@@ -48,6 +49,7 @@ class RingEnd {
 
   Ring& shared() const { return *ring_; }
   size_t capacity() const { return capacity_; }
+  std::byte* behind_data() const { return data_at(0) + capacity_; }
   size_t largest_payload() const { return capacity_ / 4; }
 
  protected:

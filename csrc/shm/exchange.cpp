@@ -118,8 +118,8 @@ class Exchange {
 void exchange(Board& board, const Collective& call) {
   const bool sends = !call.inputs.empty();
   if (call.signature.kind == Kind::broadcast && board.size() == 2 &&
-      call.signature.bytes() >= board.tuning().direct_bytes) {
-    // As a message, of which each side copies half.
+      call.signature.bytes() >= board.tuning().frame_bytes) {
+    // As a message, so that both sides copy at once.
     board.open(call.signature);
     const Messenger::Swap swap{board.rank_of(1 - board.me()), sends ? call.inputs[0] : Block{},
                                sends ? Block{} : call.outputs[0]};

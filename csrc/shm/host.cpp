@@ -94,13 +94,15 @@ Host::Host(std::shared_ptr<Arena> heap, std::map<int, Descriptor> sockets, const
       state_(arena_->allocate(round_up(sizeof(RankState), kPage))) {
   caller.release();
   const size_t capacity = ring_capacity(settings.tuning, sockets.size());
+  const size_t ring_bytes =
+      round_up(sizeof(Ring) + capacity + Carriers::kEach * Carriers::bytes_for(capacity), kPage);
   // Never freed: a slow peer may still write it back after a failed start-up.
   static const uint64_t* const probe_word =
       new uint64_t(uint64_t{std::random_device()()} << 32 | std::random_device()());
 
   std::map<int, std::unique_ptr<Arena::Allocation>> rings;
   for (const auto& [peer, socket] : sockets) {
-    rings[peer] = arena_->allocate(sizeof(Ring) + capacity);
+    rings[peer] = arena_->allocate(ring_bytes);
     const Hello hello{getpid(), state_->offset, rings[peer]->offset,
                       reinterpret_cast<uintptr_t>(probe_word), *probe_word};
     const int files[] = {arena_->segment().fd(), heap->segment().fd()};
@@ -109,12 +111,15 @@ Host::Host(std::shared_ptr<Arena> heap, std::map<int, Descriptor> sockets, const
   for (auto& [peer, socket] : sockets) {
     Files files;
     const auto hello = receive_from<Hello>(peer, socket.get(), caller, &files);
+    std::byte* inbound = rings[peer]->block.data();
     auto local = std::make_shared<LocalPeer>(
         LocalPeer::Connection{std::move(socket), std::move(files[0]), std::move(files[1]),
                               hello.pid, hello.state_offset},
         heap, state_, std::move(rings[peer]));
-    local->out = RingWriter(
-        local->arena().at(round_down(hello.ring_offset, kPage), sizeof(Ring) + capacity), capacity);
+    local->out =
+        RingWriter(local->arena().at(round_down(hello.ring_offset, kPage), ring_bytes), capacity);
+    local->in = RingReader(inbound, capacity);
+    local->carriers = Carriers(local->out, local->in);
     local->copies_directly =
         settings.direct_copy && local->probe(hello.probe_address, hello.probe_value);
     send_to(peer, local->socket(), uint8_t{local->copies_directly});

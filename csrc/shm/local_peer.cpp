@@ -19,7 +19,6 @@ LocalPeer::LocalPeer(Connection connection, std::shared_ptr<Arena> own_heap,
       own_heap_(std::move(own_heap)),
       own_state_(std::move(own_state)),
       inbound_ring_(std::move(inbound_ring)) {
-  in = RingReader(inbound_ring_->block.data(), inbound_ring_->block.size() - sizeof(Ring));
   direct = this;
 }
 

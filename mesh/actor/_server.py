@@ -215,7 +215,8 @@ class Server:
             args, kwargs = pickle.loads(letter[end:]) if pieces is None else pieces.load()
             if kind == CONSTRUCT:
                 self._construct(args[0], args[1:], kwargs)
-                return self._reply(request, None)
+                self._reply(request, None)
+                return None
             if self._broken is not None or self._methods is None:
                 raise MeshError(f"its constructor had raised {self._broken!r}") from self._broken
             method, is_async, concurrent = self._methods[envelope.method]
@@ -226,10 +227,12 @@ class Server:
             else:
                 result = self._call_outside_loop(method, args, kwargs)
         except BaseException as error:
-            return self._reply(request, None, error)
+            self._reply(request, None, error)
+            return None
         # Also from an async def behind a decorator.
         if not isinstance(result, CoroutineType):
-            return self._reply(request, result)
+            self._reply(request, result)
+            return None
         if not concurrent:
             return self._finish(request, result)
         task = self.loop.create_task(self._finish(request, result))
@@ -245,7 +248,7 @@ class Server:
         else:
             self._reply(request, result)
 
-    def _reply(self, request: Request, result: object, error: BaseException | None = None) -> Any:
+    def _reply(self, request: Request, result: object, error: BaseException | None = None) -> None:
         caller, kind, key, envelope = request
         failure, body = None, _NO_RESULT
         try:

@@ -20,7 +20,7 @@ constexpr size_t kCapacity = 4096;
 
 struct RingMemory {
   Ring ring{};
-  std::byte data[kCapacity];
+  std::byte data[kCapacity + kCapacity / 2];
 };
 
 class Neighbour final : public Peer, public DirectAccess {
@@ -28,6 +28,7 @@ class Neighbour final : public Peer, public DirectAccess {
   Neighbour() : sender(inbound.get(), kCapacity), taker(outbound.get(), kCapacity) {
     in = RingReader(inbound.get(), kCapacity);
     out = RingWriter(outbound.get(), kCapacity);
+    carriers = Carriers(out, in);
     direct = this;
   }
 
@@ -68,8 +69,9 @@ uint64_t draw(FuzzedDataProvider& input) {
 std::vector<uint8_t> draw_payload(FuzzedDataProvider& input) {
   if (input.ConsumeBool()) return std::vector<uint8_t>(draw(input) % 1025);
   std::vector<uint8_t> payload;
+  const bool in_halves = input.ConsumeBool();
   for (int words = input.ConsumeIntegralInRange(0, 4); words > 0; --words) {
-    const uint64_t word = draw(input);
+    const uint64_t word = draw(input) | (in_halves ? draw(input) << 32 : 0);
     payload.resize(payload.size() + sizeof word);
     std::memcpy(&*payload.end() - sizeof word, &word, sizeof word);
   }
@@ -77,7 +79,7 @@ std::vector<uint8_t> draw_payload(FuzzedDataProvider& input) {
 }
 
 FrameHeader draw_header(FuzzedDataProvider& input) {
-  const auto kind = static_cast<FrameKind>(input.ConsumeIntegral<uint8_t>() % 17);
+  const auto kind = static_cast<FrameKind>(input.ConsumeIntegral<uint8_t>() % 18);
   const DType dtype =
       input.ConsumeBool() ? DType::uint8 : static_cast<DType>(input.ConsumeIntegral<uint8_t>());
   return {kind, dtype, 0, static_cast<int32_t>(draw(input)), draw(input) & 1, draw(input)};
