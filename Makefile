@@ -69,7 +69,7 @@ fuzz: .venv/installed
 	$(BIN)/ninja -C build/fuzz --quiet frames_fuzzer
 	mkdir -p build/fuzz/corpus
 	cd build/fuzz && setarch -R ./frames_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=600 \
-		-timeout=10 -malloc_limit_mb=2000000000 -close_fd_mask=2 corpus
+		-len_control=0 -timeout=10 -malloc_limit_mb=2000000000 -close_fd_mask=2 corpus
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -36,14 +36,14 @@ struct Product {
 struct Min {
   template <class T>
   MESH_ANYWHERE static T fold(T a, T b) {
-    return (b < a) | (b != b) ? b : a;
+    return ((b < a) | (b != b)) ? b : a;
   }
 };
 
 struct Max {
   template <class T>
   MESH_ANYWHERE static T fold(T a, T b) {
-    return (b > a) | (b != b) ? b : a;
+    return ((b > a) | (b != b)) ? b : a;
   }
 };
 

@@ -30,6 +30,15 @@ void set_option(int socket, int level, int option, int value) {
     fail_system("set up a TCP connection");
 }
 
+void tune(int socket) {
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  // The kernels exchange the heartbeats, so that a rank which is merely stopped still answers.
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, kSilentPulses);
+}
+
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
@@ -50,13 +59,6 @@ Link::Link(Descriptor socket, size_t ring_capacity, std::shared_ptr<Doorbell> ow
   inbound_ = RingWriter(second, ring_capacity);
   received_ = Bytes(sizeof(WireHeader) + 2 * in.largest_payload());
   remote = true;
-
-  set_option(socket_.get(), IPPROTO_TCP, TCP_NODELAY, 1);
-  // The kernels exchange the heartbeats, so that a rank which is merely stopped still answers.
-  set_option(socket_.get(), SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket_.get(), IPPROTO_TCP, TCP_KEEPIDLE, 1);
-  set_option(socket_.get(), IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  set_option(socket_.get(), IPPROTO_TCP, TCP_KEEPCNT, kSilentPulses);
 }
 
 void Link::wake() {
@@ -206,7 +208,10 @@ LinkPump::LinkPump(std::vector<std::shared_ptr<Link>> links)
   };
   if (!events_ || !stop_) fail_system("watch connections");
   watch(stop_.get(), EPOLLIN, nullptr);
-  for (const auto& link : links_) watch(link->socket(), EPOLLIN | EPOLLOUT | EPOLLET, link.get());
+  for (const auto& link : links_) {
+    tune(link->socket());
+    watch(link->socket(), EPOLLIN | EPOLLOUT | EPOLLET, link.get());
+  }
   thread_ = start_thread("mesh-links", [this] { run(); });
 }
 

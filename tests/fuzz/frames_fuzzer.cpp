@@ -4,7 +4,6 @@
 // allows direct copies. The sanitizers catch any access outside a call's buffer.
 
 #include <fuzzer/FuzzedDataProvider.h>
-#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <deque>
@@ -88,7 +87,7 @@ FrameHeader draw_header(FuzzedDataProvider& input) {
 }  // namespace
 
 extern "C" const char* __asan_default_options() {
-  return "allocator_may_return_null=1:max_allocation_size_mb=8";
+  return "allocator_may_return_null=1:max_allocation_size_mb=32";
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
