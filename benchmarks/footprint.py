@@ -1,9 +1,12 @@
-"""What ranks cost while they wait, and in shared memory.
+"""What ranks cost in memory, and while they wait.
 
-Run with: mesh run -n 8 benchmarks/footprint.py
+Run with: mesh run -n 8 benchmarks/footprint.py [bytes] [idle seconds]
 """
 
+import json
 import os
+import re
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +16,8 @@ import torch
 
 import mesh as mon
 
-IDLE_SECONDS = 10
+BYTES = int(sys.argv[1]) if len(sys.argv) > 1 else 16 << 20
+IDLE_SECONDS = float(sys.argv[2]) if len(sys.argv) > 2 else 0
 
 
 def shared_bytes():
@@ -25,30 +29,40 @@ def shared_bytes():
     return total
 
 
+def status_bytes(name):
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def largest(value):
+    mon.all_reduce(value := np.array(value), "max")
+    return value.item()
+
+
 os.environ["MESH_DIRECT_COPY"] = "0"  # So that everything is staged.
-mon.init()
 rank, size = mon.get_rank(), mon.get_world_size()
+data, received = torch.ones(BYTES // 4), torch.zeros(BYTES // 4)
+private_before = status_bytes("RssAnon")
+mon.init()
 
-data = torch.ones(size << 22)
 mon.all_reduce(data)
-mon.all_to_all_single(torch.empty_like(data), data)
-mon.all_gather_into_tensor(torch.empty_like(data), data[: 1 << 22])
+mon.all_to_all_single(received, data)
+mon.all_gather_into_tensor(received, data[: len(data) // size])
 for step in range(1, size):
-    mon.sendrecv(data[: 1 << 22], (rank + step) % size, data[-1 << 22 :], (rank - step) % size)
-assert data.eq(size).all()
+    mon.sendrecv(data, (rank + step) % size, received, (rank - step) % size)
 mon.barrier()
+report = {
+    "shared": shared_bytes() / size,
+    "private": largest(status_bytes("RssAnon") - private_before),
+}
+assert received.min() == received.max() == size
 
-start = time.process_time()
-if rank == 0:
-    time.sleep(IDLE_SECONDS)
-mon.barrier()
-share = np.array((time.process_time() - start) / IDLE_SECONDS)
-mon.all_reduce(share, "max")
+if IDLE_SECONDS:
+    start = time.process_time()
+    if rank == 0:
+        time.sleep(IDLE_SECONDS)
+    mon.barrier()
+    report["idle"] = largest((time.process_time() - start) / IDLE_SECONDS)
 
 if rank == 0:
-    print(f"- A rank that waits for {IDLE_SECONDS} s uses {share:.2%} of a core.")
-    print(
-        f"- With {size} ranks that all send to each other, each holds "
-        f"{shared_bytes() / size / 2**20:.1f} MiB of shared memory."
-    )
+    print(json.dumps(report))
 mon.barrier()

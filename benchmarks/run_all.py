@@ -1,9 +1,11 @@
-"""Measures everything in docs/performance.md, and rewrites its tables and its plot.
+"""Measures everything in docs/performance.md, and rewrites its tables and its plots.
 
 Run with `make bench`, on an otherwise idle machine. Arguments choose tables by name.
 """
 
+import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,8 +19,14 @@ from mesh._bench.report import format_size
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/performance.md"
-K, M = 1 << 10, 1 << 20
+K, M, G = 1 << 10, 1 << 20, 1 << 30
 SIZES = [4, 4 * K, 64 * K, M, 16 * M, 64 * M]
+# The powers of two, half way between them, and just past each threshold.
+SWEEP = sorted(
+    {4, 64, 512, *(K << n for n in range(15)), *(3 * K << n for n in range(13))}
+    | {size + 64 for size in (4 * K, 16 * K, 32 * K, 96 * K, 128 * K, 256 * K, 512 * K)}
+)
+RANKS = [2, 4, 8, 16, 32]
 BOTH, RIVALS = ["message", "all_reduce"], ["mesh", "openmpi"]
 NAMES = {
     "mesh": "mesh",
@@ -35,7 +43,10 @@ PLANS = {
     "crowded": Plan(4, ["all_reduce"], [4, M, 16 * M], RIVALS),
     "hosts": Plan(4, ["all_reduce"], [4, M, 16 * M, 64 * M], ["mesh", "gloo"], hosts=2),
     "rewritten": Plan(2, BOTH, SIZES[:5], RIVALS, buffers="rewritten"),
+    "cold": Plan(2, BOTH, SIZES[:5], RIVALS, buffers="cold"),
+    "compute": Plan(2, BOTH, SIZES[:4], RIVALS, compute_us=1000, round_seconds=0.1),
     "fallback": Plan(2, ["message"], SIZES[2:], RIVALS, direct_copy=False),
+    "large": Plan(2, BOTH, [256 * M, G], RIVALS, rounds=5),
 }
 
 
@@ -54,17 +65,27 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
-def communication_table(name):
-    plan = PLANS[name]
+def measure(plan, picture=None):
+    """Each contender's result, by operation and size."""
     report = harness.run(plan)
     assert not any(row["wrong"] for row in report["results"])
-    if name == "headline":
-        plot(report, ROOT / "docs/performance.png")
-    rival = "openmpi" if "openmpi" in plan.contenders else "gloo"
-    ours = [contender for contender in plan.contenders if "mesh" in contender]
+    if picture:
+        plot(report, ROOT / "docs" / picture)
     groups = {}
     for row in report["results"]:
         groups.setdefault((row["operation"], row["bytes"]), {})[row["contender"]] = row
+    return groups
+
+
+def speedup(rows, ours="mesh", rival="openmpi"):
+    return rows[rival]["median_us"] / rows[ours]["median_us"]
+
+
+def communication_table(name):
+    plan = PLANS[name]
+    groups = measure(plan, "performance.png" if name == "headline" else None)
+    rival = "openmpi" if "openmpi" in plan.contenders else "gloo"
+    ours = [contender for contender in plan.contenders if "mesh" in contender]
     return table(
         [
             "",
@@ -79,11 +100,52 @@ def communication_table(name):
                 format_size(size),
                 *(with_spread(row, "us") for row in rows.values()),
                 number(rows[ours[0]]["p99_us"]),
-                " / ".join(f"{rows[rival]['median_us'] / rows[c]['median_us']:.2f}" for c in ours),
+                " / ".join(f"{speedup(rows, c, rival):.2f}" for c in ours),
             ]
             for (operation, size), rows in groups.items()
         ],
     )
+
+
+def sweep_table():
+    operations = [*BOTH, "all_gather"]
+    groups = measure(Plan(2, operations, SWEEP, RIVALS), "sizes.png")
+    lines = []
+    for operation in operations:
+        ratios = {size: speedup(groups[operation, size]) for size in SWEEP}
+        per_byte = {size: groups[operation, size]["mesh"]["median_us"] / size for size in SWEEP}
+        steps = {b: per_byte[b] / per_byte[a] for a, b in itertools.pairwise(SWEEP)}
+        weakest, steepest = min(ratios, key=ratios.get), max(steps, key=steps.get)
+        lines.append(
+            [
+                operation,
+                f"{ratios[weakest]:.2f}, at {format_size(weakest)}",
+                f"{steps[steepest]:.2f} times, at {format_size(steepest)}",
+            ]
+        )
+    return table(["", "least times as fast as Open MPI", "largest rise in time per byte"], lines)
+
+
+def ranks_table():
+    sizes, lines = [4, M, 16 * M], []
+    for ranks in RANKS:
+        groups = measure(Plan(ranks, ["all_reduce"], sizes, RIVALS, rounds=5))
+        cells = [
+            f"{with_spread(rows['mesh'], 'us')} ({speedup(rows):.2f})" for rows in groups.values()
+        ]
+        lines.append([str(ranks), *cells])
+    return table(["ranks", *map(format_size, sizes)], lines)
+
+
+def footprint():
+    lines = []
+    for ranks, size in [*((ranks, 16 * M) for ranks in RANKS), (2, G)]:
+        used = json.loads(run_script("footprint.py", str(size), ranks=ranks))
+        cells = [f"{used[kind] / M:.1f}" for kind in ("shared", "private")]
+        lines.append([str(ranks), format_size(size), *cells])
+    idle = json.loads(run_script("footprint.py", str(M), "10", ranks=8))["idle"]
+    header = ["ranks", "size", "shared MiB for each rank", "private MiB"]
+    return f"{table(header, lines)}\n\nA rank that waits for 10 s uses {idle:.2%} of a core."
 
 
 def run_script(name, *arguments, ranks=None):
@@ -127,10 +189,14 @@ SECTIONS = {
     "machine": machine_line,
     **{name: lambda name=name: communication_table(name) for name in PLANS},
     "training": training_table,
-    "footprint": lambda: run_script("footprint.py", ranks=8),
+    "sweep": sweep_table,
+    "ranks": ranks_table,
+    "footprint": footprint,
+    "actors": lambda: run_script("actors.py"),
     "training memory": lambda: run_script("training_memory.py"),
 }
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each start-up would compile Python sources.
 for name in sys.argv[1:] or SECTIONS:
     start, end = f"<!-- {name} -->", "<!-- end -->"
     text = f"{start}\n{SECTIONS[name]()}\n{end}"

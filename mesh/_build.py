@@ -175,7 +175,7 @@ def _compile(torch: Path, destination: Path) -> None:
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").exists():
         raise BuildError(f"mesh needs Python's headers in {headers}: apt install python3-dev")
-        _find_compiler(), _find_tool("cmake"), _find_tool("ninja")
+    _find_compiler(), _find_tool("cmake"), _find_tool("ninja")  # Before promising to compile.
     print(f"mesh: compiling for {_target(torch)}; this happens once", file=sys.stderr, flush=True)
     with _build_folder(destination.parent, _target(torch)) as folder:
         make(folder, "_C", MESH_TORCH_DIR=torch, MESH_PYTHON_INCLUDE=headers)

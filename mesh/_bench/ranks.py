@@ -23,7 +23,7 @@ _MOST_REPEATS = 20_000
 def measure(
     plan: Plan, operation: str, size: int, trials: dict[str, Trial]
 ) -> list[dict[str, Any]]:
-    repeats = {name: _calibrate(trial, plan.round_seconds) for name, trial in trials.items()}
+    repeats = {name: _calibrate(trial, plan) for name, trial in trials.items()}
     rounds: dict[str, list[float]] = {name: [] for name in trials}
     singles: dict[str, list[np.ndarray]] = {name: [] for name in trials}
     for _ in range(plan.rounds):
@@ -54,10 +54,12 @@ def measure(
     return results
 
 
-def _calibrate(trial: Trial, seconds: float) -> int:
+def _calibrate(trial: Trial, plan: Plan) -> int:
     trial.time_each(2)
-    repeats = int(np.clip(seconds / 4 / trial.time_each(1)[0], 1, 200))
-    return int(np.clip(seconds / (np.median(trial.time_each(repeats)) + 1e-6), 2, _MOST_REPEATS))
+    seconds, between = plan.round_seconds, 1e-6 + plan.compute_us / 1e6
+    repeats = int(np.clip(seconds / 4 / (trial.time_each(1)[0] + between), 1, 200))
+    each = np.median(trial.time_each(repeats)) + between
+    return int(np.clip(seconds / each, 2, _MOST_REPEATS))
 
 
 def main() -> None:

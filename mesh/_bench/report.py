@@ -10,7 +10,7 @@ from mesh._bench.plan import Plan
 def format_size(size: int) -> str:
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size >= 1 << shift:
-            return f"{size / (1 << shift):g} {unit}"
+            return f"{size / (1 << shift):.5g} {unit}"
     return f"{size} B"
 
 

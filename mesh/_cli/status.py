@@ -86,10 +86,10 @@ def _find_ranks() -> Iterator[dict[str, Any]]:
                     with link.open("r+b") as segment:
                         status = C.read_status(segment.fileno())
                     if status is not None:
-                        stopped = (process / "stat").read_text().rpartition(")")[2].split()[
-                            0
-                        ] in "Tt"
-                        state = (
-                            "stopped" if stopped else "waiting" if status["waits"] else "running"
-                        )
-                        yield {"pid": int(process.name), "state": state, **status}
+                        yield {"pid": int(process.name), "state": _state(process, status), **status}
+
+
+def _state(process: Path, status: dict[str, Any]) -> str:
+    if (process / "stat").read_text().rpartition(")")[2].split()[0] in "Tt":
+        return "stopped"
+    return "waiting" if status["waits"] else "running"
