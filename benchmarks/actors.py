@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import torch
 
-ROUNDS, STARTS, IN_FLIGHT = 9, 3, 500
+ROUNDS, STARTS, IN_FLIGHT = 15, 7, 500
 LIBRARIES = ["mesh", *(["monarch"] if importlib.util.find_spec("monarch") else [])]
 
 

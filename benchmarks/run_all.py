@@ -24,7 +24,7 @@ SIZES = [4, 4 * K, 64 * K, M, 16 * M, 64 * M]
 # The powers of two, half way between them, and just past each threshold.
 SWEEP = sorted(
     {4, 64, 512, *(K << n for n in range(15)), *(3 * K << n for n in range(13))}
-    | {size + 64 for size in (4 * K, 16 * K, 32 * K, 96 * K, 128 * K, 256 * K, 512 * K)}
+    | {size + 64 for size in (4 * K, 16 * K, 32 * K, 128 * K, 256 * K, 512 * K)}
 )
 RANKS = [2, 4, 8, 16, 32]
 BOTH, RIVALS = ["message", "all_reduce"], ["mesh", "openmpi"]

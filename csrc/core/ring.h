@@ -12,6 +12,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "core/doorbell.h"
 #include "core/frame.h"
 
 namespace mesh {
@@ -35,8 +36,10 @@ struct alignas(kPage) Ring {
   std::atomic<uint64_t> data_read;
   std::atomic<uint32_t> returned_carriers;  // One bit each, from the reader to the writer.
   alignas(kCacheLine) std::atomic<bool> writer_waiting;
-  std::atomic<bool> throttled;      // The reader is over its buffer limit: send offers only.
-  std::atomic<bool> reader_asleep;  // Only in a Channel, which has no doorbell.
+  std::atomic<bool> throttled;  // The reader is over its buffer limit: send offers only.
+  // Only in a Channel: its reader sleeps on their socket, or for a moment on the bell.
+  std::atomic<bool> reader_asleep;
+  Doorbell reader_bell;
   Ticket tickets[kTickets];
   Slot slots[kSlots];
 };

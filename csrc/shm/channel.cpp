@@ -48,23 +48,34 @@ void Channel::wake() const {
 bool Channel::try_post(std::span<const std::byte> letter) {
   if (letter.size() > kLongestLetter) fail(Failure::bad_value, "a letter is too long");
   if (!out_.has_room(1, letter.size())) return false;
-  out_.push({.kind = FrameKind::message}, letter.data(), letter.size());
+  out_.push({.kind = FrameKind::message, .tag = sched_getcpu()}, letter.data(), letter.size());
   // Pairs with the fence in set_asleep(): we see the flag, or the reader sees the letter.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   std::atomic<bool>& asleep = out_.shared().reader_asleep;
   if (asleep.load(std::memory_order_relaxed) && asleep.exchange(false, std::memory_order_relaxed))
     wake();
+  out_.shared().reader_bell.ring_after_fence();
   return true;
 }
 
 void Channel::pop() {
-  in_.pop(in_.front());
+  const Frame frame = in_.front();
+  peer_core_ = frame.header.tag;
+  in_.pop(frame);
   if (in_.take_waiting_writer()) wake();
 }
 
 void Channel::set_asleep(bool asleep) {
   in_.shared().reader_asleep.store(asleep, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+bool Channel::shares_core() const { return peer_core_ == sched_getcpu(); }
+
+void Channel::nap(Duration longest) {
+  Doorbell& bell = in_.shared().reader_bell;
+  const uint32_t armed = bell.arm();
+  if (!has_letter()) bell.sleep(armed, longest);
 }
 
 Block Channel::in_peer_heap(uint64_t offset, size_t bytes) {
@@ -75,9 +86,16 @@ Block Channel::in_peer_heap(uint64_t offset, size_t bytes) {
 bool await_letters(std::span<const std::shared_ptr<Channel>> channels, size_t count,
                    Duration longest) {
   const Instant end = Clock::now() + longest;
-  while (static_cast<size_t>(std::ranges::count_if(channels, &Channel::has_letter)) < count) {
-    if (Clock::now() >= end) return false;
-    sched_yield();
+  const auto arrived = [&] { return std::ranges::count_if(channels, &Channel::has_letter); };
+  for (bool has_yielded = false; static_cast<size_t>(arrived()) < count; has_yielded = true) {
+    const Duration left = end - Clock::now();
+    if (left <= 0ns) return false;
+    // A fair scheduler gives a thread that keeps yielding as much of a core as the peer it awaits.
+    if (has_yielded && channels.size() == 1 && channels[0]->shares_core()) {
+      channels[0]->nap(left);
+    } else {
+      sched_yield();
+    }
   }
   return true;
 }

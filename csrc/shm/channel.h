@@ -8,8 +8,8 @@ namespace mesh {
 
 // Letters, both ways, between an actor and one process that calls it.
 //
-// Unlike the ranks of a world, these come and go, and sleep in an event loop. So there is no
-// doorbell: a writer that finds the reader asleep sends a byte over their socket, whose closing is
+// Unlike the ranks of a world, these come and go, and sleep in an event loop. So
+// a writer that finds the reader asleep sends a byte over their socket, whose closing is
 // also the sign of death. Each direction is for one thread at a time.
 class Channel {
  public:
@@ -32,6 +32,10 @@ class Channel {
   void pop();
   // Before sleeping on the socket, set this and then look at has_letter() once more.
   void set_asleep(bool asleep);
+  // Whether the last letter came from the core that this thread is on.
+  bool shares_core() const;
+  // Until a letter comes. Far quicker to wake from than the socket, but blind to all else.
+  void nap(Duration longest);
 
   // Larger letters lie in their sender's shared heap.
   void set_peer_heap(Descriptor file) { peer_heap_.emplace(std::move(file)); }
@@ -46,6 +50,7 @@ class Channel {
   RingWriter out_;
   RingReader in_;
   std::optional<Segment> peer_heap_;
+  int peer_core_ = -1;
 };
 
 // Spins, giving way to other processes, until `count` of the channels have a letter.

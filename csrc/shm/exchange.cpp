@@ -53,8 +53,11 @@ class Exchange {
   bool prefers_direct() const {
     const size_t size = call_.signature.bytes();
     if (size >= board_.tuning().shared_bytes && all_shared(board_, call_.inputs)) return true;
-    // With one reader for each block, a single copy wins. Several readers share a staged one.
-    if (size < board_.tuning().direct_bytes || !(personal_ || board_.size() == 2)) return false;
+    // The kernel's copy is slower than two of ours when everybody both writes and reads lanes, or
+    // when several readers share a staged block.
+    const bool one_way = call_.signature.root >= 0;
+    const bool one_reader = personal_ || board_.size() == 2;
+    if (size < board_.tuning().direct_bytes || !one_way || !one_reader) return false;
     for (int member = 0; member < board_.size(); ++member) {
       if (member != board_.me() && !board_.peer(member).copies_directly) return false;
     }

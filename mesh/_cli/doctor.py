@@ -61,7 +61,7 @@ def _execute() -> int:
     _show("reductions", staged)
     _show(
         "other collectives",
-        f"{staged}; direct where a large block has one reader" if direct else staged,
+        f"{staged}; direct for a large broadcast in a pair, and scatter" if direct else staged,
     )
     _show("tensors from mesh.empty", "read and reduced in place")
     _show("between hosts", "mesh's TCP links for messages, and Gloo once per host for collectives")
