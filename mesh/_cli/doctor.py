@@ -50,10 +50,10 @@ def _execute() -> int:
         _show(name, value)
     why_not = "the system forbids them" if settings.direct_copy else "MESH_DIRECT_COPY=0"
     _show("process_vm_readv, _writev", "in use" if direct else f"not in use: {why_not}")
-    eager = format_size(settings.tuning.eager_bytes)
+    carried = format_size(settings.tuning.ring_bytes // 4)  # As in csrc/core/carriers.h.
     staged = "staged in shared memory"
     print("\nroutes")
-    _show(f"messages up to {eager}", "a shared-memory ring")
+    _show(f"messages up to {carried}", f"{staged}, while there is room")
     _show(
         "larger messages",
         "one direct copy" if direct else "a shared-memory ring, pipelined (slower)",
