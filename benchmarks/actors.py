@@ -83,6 +83,14 @@ def time_start(library):
     return float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
 
 
+def time_import():
+    """What any start must at least take."""
+    began = time.perf_counter()
+    code = "import gc, os; gc.disable(); import torch; os._exit(0)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    return time.perf_counter() - began
+
+
 def print_row(name, samples):
     medians = [np.median(seconds) for seconds in samples]
     cells = []
@@ -102,7 +110,9 @@ def idle_share():
 
 
 def main():
-    starts = [[time_start(library) for library in LIBRARIES] for _ in range(STARTS)]
+    imports, *starts = np.transpose(
+        [[time_import(), *map(time_start, LIBRARIES)] for _ in range(STARTS)]
+    )
     meshes = [start("mesh")]
     idle = idle_share()
     meshes += map(start, LIBRARIES[1:])
@@ -111,8 +121,11 @@ def main():
     for name in contenders[0]:
         rounds = [[time_round(*steps[name]) for steps in contenders] for _ in range(ROUNDS)]
         print_row(name, np.transpose(rounds))
-    print_row("start, with torch imported in each", np.transpose(starts))
-    print(f"\nIdle for 10 s, mesh's four actors together use {idle:.2%} of a core.")
+    print_row("start, with torch imported in each", starts)
+    print(
+        f"\nOf a start, one process that only imports torch takes {np.median(imports) * 1e3:,.0f} ms."
+    )
+    print(f"Idle for 10 s, mesh's four actors together use {idle:.2%} of a core.")
     for procs, _ in meshes:
         procs.stop().get()
 

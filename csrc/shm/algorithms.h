@@ -15,6 +15,13 @@ void exchange(Board& board, const Collective& call);
 void all_reduce(Board& board, const Collective& call);
 void reduce_scatter(Board& board, const Collective& call);
 
+// What each round moves of `bytes`. The rounds are equal: after a short one, each member would
+// write the lane that it wrote last time, and lose the gain of trading them.
+inline size_t stride_for(size_t bytes, size_t capacity) {
+  if (bytes <= capacity) return bytes;
+  return round_up(divide_up(bytes, divide_up(bytes, capacity)), kCacheLine);
+}
+
 // Bits of Signature::flags.
 inline constexpr uint8_t kSendsNothing = 1;
 inline constexpr uint8_t kPostsLocations = 2;  // Its buffer says where the data is, and holds none.

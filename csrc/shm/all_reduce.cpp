@@ -49,7 +49,7 @@ class AllReduce {
   Block slice(Block whole, int member) const {
     return clip(whole, member * slice_bytes(), slice_bytes());
   }
-  size_t lane() const { return std::min(board_.lane_capacity(), slice_bytes()); }
+  size_t lane() const { return stride_for(slice_bytes(), board_.lane_capacity()); }
 
   void fold(int target_count, size_t bytes) {
     call_.kernel({board_.targets.data(), target_count, board_.sources.data(), members_,

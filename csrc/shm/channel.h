@@ -8,9 +8,9 @@ namespace mesh {
 
 // Letters, both ways, between an actor and one process that calls it.
 //
-// Unlike the ranks of a world, these come and go, and sleep in an event loop. So
-// a writer that finds the reader asleep sends a byte over their socket, whose closing is
-// also the sign of death. Each direction is for one thread at a time.
+// Unlike the ranks of a world, these come and go, and sleep in an event loop. So a writer that
+// finds the reader asleep sends a byte over their socket, whose closing is also the sign of death.
+// Each direction is for one thread at a time.
 class Channel {
  public:
   static constexpr size_t kLongestLetter = 16 << 10;

@@ -41,7 +41,7 @@ class Exchange {
 
  private:
   size_t lane(const Signature& signature) const {
-    return std::min(personal_ ? board_.lane_capacity() : board_.capacity(), signature.bytes());
+    return stride_for(signature.bytes(), personal_ ? board_.lane_capacity() : board_.capacity());
   }
 
   bool sends() const {

@@ -11,7 +11,7 @@ void reduce_scatter(Board& board, const Collective& call) {
   const Block output = call.outputs[0];
   const size_t element = size_of(call.signature.dtype);
   const size_t largest = call.signature.count * element;
-  const size_t stride = std::min(board.lane_capacity(), largest);
+  const size_t stride = stride_for(largest, board.lane_capacity());
   const bool shares = largest >= board.tuning().shared_bytes && all_shared(board, call.inputs);
 
   const auto stage = [&](size_t offset) {

@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "core/helped_copy.h"
 #include "shm/arena.h"
 #include "shm/channel.h"
 #include "torch/bindings.h"
@@ -29,7 +30,7 @@ void copy_array(py::handle to, py::handle from) {
     fail(Failure::bad_value, "both arrays must be contiguous, on the host, and of one size");
   PythonCaller caller;
   caller.before_copy(bytes);
-  copy_piece(target.block().data(), source.block().data(), bytes, bytes);
+  copy_with_helper(target.block(), source.block());
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ def plot(report: dict[str, Any], path: Path) -> None:
         column[0].set_title(operation)
         if baseline:
             _draw_ratios(column[1], series, baseline)
-        ticks = plan["sizes"][:: len(plan["sizes"]) // 8 + 1]
+        ticks = _choose_ticks(plan["sizes"])
         column[-1].set_xticks(ticks, map(format_size, ticks), rotation=40, ha="right")
         for axes in column:
             axes.grid(alpha=0.3)
@@ -50,6 +50,12 @@ def plot(report: dict[str, Any], path: Path) -> None:
         f"{plan['buffers']} buffers"
     )
     figure.savefig(path, dpi=110)
+
+
+def _choose_ticks(sizes: list[int]) -> list[int]:
+    if len(sizes) <= 8:
+        return sizes
+    return [4**power for power in range(1, 32) if sizes[0] <= 4**power <= sizes[-1]]
 
 
 def _draw_times(axes: Any, series: dict[str, list[dict[str, Any]]]) -> None:

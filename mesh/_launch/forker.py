@@ -16,7 +16,7 @@ import socket
 import sys
 from contextlib import suppress
 
-import numpy as np
+import numpy.random  # By name, or each child would import it.
 import torch
 
 from mesh._errors import MeshError
@@ -34,7 +34,7 @@ def main() -> None:
     with socket.socket(fileno=int(sys.argv.pop())) as nursery:
         files = _serve(nursery)
     torch.default_generator.seed()
-    np.random.seed()
+    numpy.random.seed()
     run(*files)
 
 
