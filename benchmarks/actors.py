@@ -122,9 +122,7 @@ def main():
         rounds = [[time_round(*steps[name]) for steps in contenders] for _ in range(ROUNDS)]
         print_row(name, np.transpose(rounds))
     print_row("start, with torch imported in each", starts)
-    print(
-        f"\nOf a start, one process that only imports torch takes {np.median(imports) * 1e3:,.0f} ms."
-    )
+    print(f"\nA process that only imports torch takes {np.median(imports) * 1e3:,.0f} ms.")
     print(f"Idle for 10 s, mesh's four actors together use {idle:.2%} of a core.")
     for procs, _ in meshes:
         procs.stop().get()
