@@ -241,6 +241,19 @@ def test_shutdown_hands_over_what_was_sent(routed):
     assert world.results() == [[], (MIB, 2)]
 
 
+def test_a_send_that_would_not_have_waited_does_not_raise_over_an_orderly_exit(ranks):
+    def body(rank):
+        if rank == 0:
+            return mon.shutdown()
+        with pytest.raises(mon.PeerDiedError, match="rank 0 has shut down"):
+            mon.recv(torch.ones(1), 0)
+        mon.send(torch.ones(16384), 0)
+        return shutdown_warnings(rank)
+
+    (warning,) = ranks(2).run(body)[1]
+    assert "dropped what it last sent to rank 0" in warning
+
+
 def test_what_nobody_takes_is_dropped_with_a_warning(routed):
     def send_in_vain(rank):
         mon.send(torch.ones(1), 1)

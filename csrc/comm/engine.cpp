@@ -130,10 +130,14 @@ std::vector<Group> Engine::wind_down(uint16_t call, const std::set<int>& partici
 }
 
 void Engine::recover(uint16_t call, const std::vector<uint64_t>& contexts) {
-  for (const auto& [context, communicator] : open_groups()) {
-    if (std::ranges::count(contexts, context) != 0) communicator->renew();
+  const auto groups = open_groups();
+  std::vector<const Group*> renewed;
+  for (const auto& [context, communicator] : groups) {
+    if (std::ranges::count(contexts, context) == 0) continue;
+    communicator->renew();
+    renewed.push_back(&communicator->group());
   }
-  messenger_->forget_call(call, contexts);
+  messenger_->forget_call(call, renewed);
 }
 
 std::vector<std::string> Engine::shutdown(Caller& caller, Fate fate) {

@@ -34,7 +34,8 @@ enum class FrameKind : uint8_t {
 struct FrameHeader {
   FrameKind kind;
   DType dtype = DType::uint8;
-  uint16_t call = 0;  // The actor call during which a message was sent.
+  // The actor call during which a message was sent. In a step of a collective, Group::renewals.
+  uint16_t call = 0;
   int32_t tag = 0;
   uint64_t context = 0;  // The group.
   uint64_t count = 0;    // Elements in a message or offer; in replies and data, the offer's id.

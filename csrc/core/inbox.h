@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <optional>
 #include <tuple>
@@ -49,8 +50,7 @@ class Inbox {
   void drop_piped_from(int source, const Error& reason);
 
   void drop_incomplete_from(int source);
-  // Drops what was sent during this actor call and never received.
-  void drop_sent_in(uint16_t call);
+  void drop_unreceived(const std::function<bool(const FrameHeader&)>& is_stale);
   void drop_unreceived(uint64_t context);
   // How many messages of each rank nobody has received.
   std::map<int, size_t> unreceived() const;

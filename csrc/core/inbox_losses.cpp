@@ -86,10 +86,10 @@ void Inbox::fail_lost(Request& request, const Arrival& arrival) {
                                    arrival.source));
 }
 
-void Inbox::drop_sent_in(uint16_t call) {
+void Inbox::drop_unreceived(const std::function<bool(const FrameHeader&)>& is_stale) {
   std::vector<ArrivalPtr> stale;
   for (const auto& [key, arrival] : unexpected_) {
-    if (arrival->header.call == call) stale.push_back(arrival);
+    if (is_stale(arrival->header)) stale.push_back(arrival);
   }
   for (const ArrivalPtr& arrival : stale) {
     if (arrival->stage == Arrival::Stage::held && !arrival->direct())

@@ -125,7 +125,7 @@ void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request,
 }
 
 void Messenger::post(Request& request) {
-  request.call = current_call();
+  request.call = is_step(request.tag) ? request.group->renewals : current_call();
   if (!is_step(request.tag))
     monitor_.own().note_call(request.is_send() ? RankStatus::kSend : RankStatus::kReceive,
                              request.peer, request.data.size());

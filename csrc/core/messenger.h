@@ -89,7 +89,7 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   void excuse(Excuses reasons);
   void cancel_call(uint16_t call);
   // Drops the call's unreceived messages, and forgets that members gave up on these groups.
-  void forget_call(uint16_t call, std::span<const uint64_t> contexts);
+  void forget_call(uint16_t call, std::span<const Group* const> renewed);
 
   // Has the progress thread settle the work.
   void settle_later(std::shared_ptr<Work> work);

@@ -70,13 +70,20 @@ void Messenger::cancel_call(uint16_t call) {
              "the endpoint that started it failed");
 }
 
-void Messenger::forget_call(uint16_t call, std::span<const uint64_t> contexts) {
+void Messenger::forget_call(uint16_t call, std::span<const Group* const> renewed) {
   const Lock lock(*this);
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (peers_[rank] && !closed_ && roster_.fate(rank) == Fate::alive) drain(rank, Drain::all);
   }
-  inbox_.drop_sent_in(call);
-  for (const uint64_t context : contexts) roster_.forget_abandonment(context);
+  inbox_.drop_unreceived([&](const FrameHeader& h) { return !is_step(h.tag) && h.call == call; });
+  for (const Group* group : renewed) {
+    // By their number, since a member that was quicker may have sent the first new step already.
+    inbox_.drop_unreceived([&](const FrameHeader& h) {
+      return is_step(h.tag) && h.context == group->context && h.call == group->renewals;
+    });
+    ++group->renewals;
+    roster_.forget_abandonment(group->context);
+  }
 }
 
 }  // namespace mesh

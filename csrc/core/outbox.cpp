@@ -34,13 +34,13 @@ bool Outbox::try_send(Request& request) {
   const bool throttled =
       !is_step(request.tag) && peer_.out.shared().throttled.load(std::memory_order_relaxed);
   if (throttled || request.side) return try_offer(request);
-  if (request.data.size() > frame_bytes_ / 4 && try_carry(request)) return true;
+  if (try_carry(request)) return true;
   return request.data.size() > eager_bytes_ ? try_offer(request) : try_send_eagerly(request);
 }
 
 bool Outbox::try_carry(Request& request) {
   const Block data = request.data;
-  if (data.size() > peer_.carriers.bytes()) return false;
+  if (data.size() <= frame_bytes_ / 4 || data.size() > peer_.carriers.bytes()) return false;
   // The peer can copy from a shared buffer by itself, and so only once.
   if (data.size() > eager_bytes_ && peer_.direct->locate(data).shared()) return false;
   if (!peer_.out.has_room(divide_up(data.size(), frame_bytes_), sizeof(Carriers::Piece)))
@@ -78,6 +78,7 @@ bool Outbox::try_send_eagerly(Request& request) {
 }
 
 bool Outbox::try_discard(Request& request) {
+  if (!request.side && try_carry(request)) return true;
   if (request.data.size() > eager_bytes_) return false;
   if (request.side) {
     last_message_frame_ = ~uint64_t{0};

@@ -100,7 +100,7 @@ class Reply(Future[Result]):
     def _spin(self, seconds: float) -> bool:
         if not self._is_ready():
             letters = (self._needed or self._call.size) - len(self._call.answers)
-            self._client.look(min(seconds, ALERT_SECONDS), letters)
+            self._client.look(min(seconds, ALERT_SECONDS), max(0, letters))
         return self._is_ready()
 
     async def _sleep(self) -> None:

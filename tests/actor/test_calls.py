@@ -230,6 +230,12 @@ def test_tensors_travel_at_any_depth_and_are_snapshots(shared, dtype, count, lay
         assert result["b"] == b"x" * count
 
 
+def test_a_large_tensor_of_an_odd_size_arrives_whole(actors):
+    sent = torch.arange((13 << 20) + 3).remainder(251).to(torch.uint8)
+    for result in values(actors.echo.call(sent)):
+        assert torch.equal(result, sent)
+
+
 def test_each_receiver_owns_what_it_gets(actors):
     def change(self, tensor, array):
         self.kept = tensor.add_(current_rank().rank).resize_(2 << 20)[:3]

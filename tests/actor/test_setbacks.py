@@ -177,6 +177,31 @@ def test_a_collective_that_was_left_running_does_not_pair_with_the_next_calls(wo
     assert values(world.run.call(total)) == [10] * 4
 
 
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_renewed_group_sees_nothing_of_a_collective_that_timed_out_earlier(world, connected):
+    def give_up_before_the_root_comes(self):
+        rank = current_rank().rank
+        self.root = rank // 2 * 2
+        self.pair = mon.new_group([self.root, self.root + 1])
+        if connected:
+            mon.barrier(self.pair)
+        if rank == self.root:
+            mon.recv(torch.empty(1), rank + 1)
+        with suppress(mon.MeshError):
+            mon.broadcast(torch.full((8192,), -1.0), self.root, self.pair, timeout=0.1)
+        if rank != self.root:
+            mon.send(torch.empty(1), self.root)
+
+    def broadcast(self):
+        mon.broadcast(data := torch.full((8192,), float(current_rank().rank)), self.root, self.pair)
+        return data.unique().tolist()
+
+    world.run.call(give_up_before_the_root_comes).get(30)
+    with pytest.raises(ActorError):
+        world.run.call(lambda self: mon.barrier(self.pair)).get(30)
+    assert values(world.run.call(broadcast)) == [[0], [0], [2], [2]]
+
+
 def test_another_actors_failure_leaves_a_running_call_alone(procs, world):
     def steps(self):
         rank = current_rank().rank
