@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import inspect
+from types import FrameType
 from typing import Any
 
 
@@ -59,9 +60,9 @@ class RemoteTraceback(Exception):
     """Shows, as the cause of a re-raised exception, where in its own process it arose."""
 
 
-def user_place() -> str:
-    """The file and line at which this thread's code called into mesh or torch."""
-    frame = inspect.currentframe()
+def user_place(frame: FrameType | None = None) -> str:
+    """The file and line at which a thread's code, by default this one's, called mesh or torch."""
+    frame = frame or inspect.currentframe()
     while frame is not None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("mesh", "torch"):
             # The end, since room is short; and as UTF-8, whatever the file's name.

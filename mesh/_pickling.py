@@ -13,10 +13,9 @@ import struct
 from collections import ChainMap
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 
-from mesh import _gpu, _world
+from mesh import _by_value, _gpu, _world
 from mesh._native import C
 
 Part = torch.Tensor | memoryview | bytearray  # A tensor here is flat, and of bytes.
@@ -42,7 +41,7 @@ def split(value: object, by_value: bool = False) -> Pieces:
         except (pickle.PicklingError, AttributeError):
             pass
     # Slower, but it takes classes that cannot be imported, as those of a notebook.
-    return _pickle(value, cloudpickle.Pickler)
+    return _pickle(value, _by_value.Pickler)
 
 
 class Layout:

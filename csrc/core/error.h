@@ -21,6 +21,7 @@ class Error : public std::runtime_error {
   // All members of a collective throw this at the same point, so their group stays in step.
   bool unanimous = failure == Failure::mismatch;
   bool may_be_a_death = false;  // NCCL can notice one before mesh does.
+  bool is_setback = false;      // It follows from an actor call that failed on another rank.
 };
 
 template <class... Parts>

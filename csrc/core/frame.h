@@ -65,7 +65,7 @@ struct Offer {
 
 // Why a member left a group.
 struct Departure {
-  enum Cause : int32_t { destroyed, timed_out, interrupted, lost_peer, closed, failed };
+  enum Cause : int32_t { destroyed, timed_out, interrupted, lost_peer, closed, failed, set_back };
 
   Cause cause;
   int32_t culprit;  // The global rank that died, for lost_peer.
@@ -74,6 +74,7 @@ struct Departure {
 inline Departure departure_for(const Error& error) {
   return {error.failure == Failure::peer_died ? Departure::lost_peer
           : error.failure == Failure::timeout ? Departure::timed_out
+          : error.is_setback                  ? Departure::set_back
                                               : Departure::failed,
           error.rank};
 }

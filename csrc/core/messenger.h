@@ -88,6 +88,8 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   using Excuses = std::map<std::pair<uint16_t, int>, std::string>;
   void excuse(Excuses reasons);
   void cancel_call(uint16_t call);
+  // Whether another rank's failure has ended one of the call's collectives. True only once.
+  bool take_setback(uint16_t call) { return set_back_call_.compare_exchange_strong(call, 0); }
   // Drops the call's unreceived messages, and forgets that members gave up on these groups.
   void forget_call(uint16_t call, std::span<const Group* const> renewed);
 
@@ -178,6 +180,7 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   std::atomic<bool> polling_{false};  // A GPU is awaited.
   std::atomic<bool> has_setbacks_{false};
   std::atomic<uint16_t> call_{0};
+  std::atomic<uint16_t> set_back_call_{0};
   std::atomic<bool> holds_offers_{false};
   std::atomic<bool> unattended_{false};  // There is work that no blocking call is responsible for.
   std::atomic<bool> unsettled_{false};

@@ -103,6 +103,7 @@ void Messenger::notify_members(const Group& group, Departure departure) {
 
 void Messenger::give_up(const Group& group, Departure departure) {
   const Lock lock(*this);
+  if (departure.cause == Departure::set_back) set_back_call_.store(current_call());
   roster_.note_departure(group.context, rank_, departure);
   notify_members(group, departure);
 }

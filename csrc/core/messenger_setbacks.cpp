@@ -44,7 +44,9 @@ void Messenger::throw_if_set_back(const Awaiting& awaiting, Instant started) {
   };
   for (const int rank : awaiting.ranks) {
     if (const auto excuse = excuses_.find({current_call(), rank}); excuse != excuses_.end()) {
-      throw Error(Failure::other, stuck(rank) + excuse->second, rank);
+      Error error(Failure::other, stuck(rank) + excuse->second, rank);
+      error.is_setback = true;
+      throw error;
     }
   }
   if (awaiting.needs != Awaiting::all) return;

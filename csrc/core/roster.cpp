@@ -106,6 +106,12 @@ std::optional<Error> Roster::abandonment(const Group& group, const std::string& 
     return Error(Failure::other,
                  stuck + " shut down or destroyed the group in the middle of a collective", rank);
   }
+  if (departure.cause == Departure::set_back) {
+    Error error(Failure::other, stuck + " gave up, because an endpoint raised on another rank",
+                rank);
+    error.is_setback = true;
+    return error;
+  }
   const bool timed_out = departure.cause == Departure::timed_out;
   const char* what = timed_out                                   ? " timed out"
                      : departure.cause == Departure::interrupted ? " was interrupted"

@@ -219,6 +219,8 @@ void bind_engine(py::module_& module) {
            [](Engine& self, Messenger::Excuses reasons) {
              self.messenger().excuse(std::move(reasons));
            })
+      .def("take_setback",
+           [](Engine& self, uint16_t call) { return self.messenger().take_setback(call); })
       .def("has_jobs_of", &Engine::has_jobs_of)
       .def("hold", &Engine::hold)
       .def("wind_down",

@@ -5,10 +5,8 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
-import os
 import re
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,7 +24,9 @@ def add_parser(commands: Any) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    ranks = sorted(_find_ranks(), key=lambda rank: (rank["job"], rank["rank"]))
+    from mesh._status import find_ranks
+
+    ranks = sorted(find_ranks(), key=lambda rank: (rank["job"], rank["rank"]))
     actors = _find_actors()
     if arguments.json:
         print(json.dumps({"format_version": 1, "ranks": ranks, "actors": actors}, indent=1))
@@ -50,6 +50,7 @@ def _execute(arguments: argparse.Namespace) -> int:
             parts = [
                 f"{call['endpoint']}, since {call['seconds']:.1f} s" for call in actor["calls"]
             ]
+            parts += [f"at {actor['place']}"] if actor["place"] else []
             parts += [f"waits in {wait['description']}" for wait in actor["waits"]]
             text = "; ".join(parts) or f"idle, last: {actor['last_call']}"
             print(f"{actor['rank']:>6}{actor['pid']:>9}  {actor['name']:<24} {text}")
@@ -69,27 +70,3 @@ def _find_actors() -> list[dict[str, Any]]:
         with suppress(MeshError):
             actors += reply.get(max(0, deadline - time.monotonic()))
     return sorted(actors, key=lambda actor: (actor["mesh"], actor["rank"]))
-
-
-def _find_ranks() -> Iterator[dict[str, Any]]:
-    """Each rank's status starts its own segment. The kernel lets only its user open that."""
-    from mesh._native import C
-
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):  # It may end at any moment.
-            if process.stat().st_uid != os.geteuid():
-                continue
-            for link in (process / "fd").iterdir():
-                with suppress(FileNotFoundError):
-                    if os.readlink(link) != f"/memfd:mesh-rank-{process.name} (deleted)":
-                        continue
-                    with link.open("r+b") as segment:
-                        status = C.read_status(segment.fileno())
-                    if status is not None:
-                        yield {"pid": int(process.name), "state": _state(process, status), **status}
-
-
-def _state(process: Path, status: dict[str, Any]) -> str:
-    if (process / "stat").read_text().rpartition(")")[2].split()[0] in "Tt":
-        return "stopped"
-    return "waiting" if status["waits"] else "running"

@@ -9,9 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-import cloudpickle
-
-from mesh import _portable
+from mesh import _by_value, _portable
 from mesh._errors import MeshError, PeerDiedError, RemoteTraceback
 
 if TYPE_CHECKING:
@@ -60,7 +58,7 @@ def spawn(
         task, *outcomes = (stack.enter_context(_memory_file()) for _ in range(nprocs + 1))
         pickle.dump((sys.path, sys.argv), task)
         try:
-            cloudpickle.dump(call, task)
+            _by_value.Pickler(task).dump(call)
         except Exception as error:
             raise TypeError(f"'fn' and 'args' must be picklable, but: {error}") from error
         task.flush()

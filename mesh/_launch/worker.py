@@ -8,8 +8,7 @@ import pickle
 import sys
 import traceback
 
-import cloudpickle
-
+from mesh import _by_value
 from mesh._errors import PeerDiedError
 from mesh._launch.spawn import Outcome
 from mesh._world import end_session
@@ -37,14 +36,14 @@ def _run(task_file: int) -> Outcome:
             function, args = pickle.load(task)
         result = function(rank, *args)
         try:
-            return Outcome(cloudpickle.dumps(result))
+            return Outcome(_by_value.dumps(result))
         except Exception as error:
             raise TypeError(f"the result of rank {rank} cannot be pickled: {error}") from error
     except SystemExit:
         raise
     except BaseException as error:
         try:
-            pickled = cloudpickle.dumps(error)
+            pickled = _by_value.dumps(error)
         except Exception:
             pickled = None
         return Outcome(pickled, traceback.format_exc(), isinstance(error, PeerDiedError))

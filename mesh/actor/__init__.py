@@ -1,6 +1,7 @@
 """Actors: one script drives a mesh of processes. See docs/actors.md."""
 
 from mesh._errors import ActorError
+from mesh.actor import _client, _inquiry
 from mesh.actor._definition import Actor, concurrent_endpoint, current_rank, current_size, endpoint
 from mesh.actor._future import Future
 from mesh.actor._handle import ActorMesh, Endpoint
@@ -24,3 +25,5 @@ __all__ = [
     "proc_mesh",
     "this_host",
 ]
+
+_client.watchers.append(_inquiry.look_into_long_waits)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import os
+import sys
 import time
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
-from mesh._errors import DeadlockError, MeshError
+from mesh._errors import DeadlockError, MeshError, user_place
 from mesh.actor._client import client
 from mesh.actor._connection import Address
 from mesh.actor._definition import Actor, bare_signature, concurrent_endpoint, endpoint
@@ -51,14 +53,16 @@ class Agent(Actor):
 
     @endpoint
     def status(self) -> list[dict[str, Any]]:
-        now = time.monotonic()
+        now, frames = time.monotonic(), sys._current_frames()
         return [
             {
                 "mesh": server.address.mesh[:8],
                 "name": server.address.name,
+                "number": number,
                 "rank": server.address.rank,
                 "pid": os.getpid(),
                 "last_call": server.last_method,
+                "place": _place_of(frames.get(server.thread)) if server.running else "",
                 "calls": [
                     {"endpoint": method, "seconds": now - since}
                     for method, since in list(server.running.values())
@@ -92,10 +96,18 @@ class Agent(Actor):
                 lines = [f"\n  {address} waits in {text}" for address, _, text in cycle]
                 wait.error = DeadlockError(
                     "deadlock: each of these actors waits for a call that the next cannot take "
-                    "before its own has returned. Make one of them a @concurrent_endpoint, or do "
-                    f"not wait for it:{''.join(lines)}"
+                    "before its own has returned. Do not wait for one of the calls, or make its "
+                    "caller a @concurrent_endpoint, in which an async def must use await and not "
+                    f"get().{''.join(lines)}"
                 )
                 wait.call.wake()
+
+
+def _place_of(frame: FrameType | None) -> str:
+    """Empty if the thread is only running its event loop."""
+    if frame is None or frame.f_globals.get("__name__") == "selectors":
+        return ""
+    return user_place(frame)
 
 
 def _blocking_wait(server: Server) -> Wait | None:

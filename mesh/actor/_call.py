@@ -33,6 +33,7 @@ class Call:
     is_unheard = False  # A broadcast.
     has_raised = False
     seen = False  # Whether the caller has been given a failure.
+    deaths_are_expected = False  # For all calls, once the script has crashed.
 
     def __init__(self, method: str, addresses: Sequence[Address]) -> None:
         self.method = method
@@ -43,6 +44,10 @@ class Call:
         self.done = False  # All have answered, or one has failed.
         self.gpu = _gpu.current()  # The caller's, since another thread may read the results.
         self.callbacks: list[Callable[[], None]] = []  # For the next answer.
+
+    @property
+    def is_for_agents(self) -> bool:
+        return self.addresses[0].number == 0
 
     def answer(self, index: int, answer: bytes | Pieces | Failure) -> None:
         if isinstance(answer, Failure):
@@ -114,10 +119,12 @@ class Call:
 
     def report(self) -> None:
         """Prints a failure that nobody has been given."""
-        if self.failures and not self.seen:
-            try:
-                self.results()
-            except MeshError as error:
+        if not self.failures or self.seen or self.is_for_agents:
+            return
+        try:
+            self.results()
+        except MeshError as error:
+            if not (isinstance(error, PeerDiedError) and self.deaths_are_expected):
                 print(f"mesh: a call failed, and nobody awaited it: {error}", file=sys.stderr)
 
     __del__ = report

@@ -19,10 +19,11 @@ from mesh._native import C
 from mesh.actor._call import Call
 from mesh.actor._connection import Address, Connection, Switchboard, dial
 from mesh.actor._letters import BARE, FAILURE, HEADER, RESULT, Body, Parcels, read_body, shelf
-from mesh.actor._waits import warn_of_stragglers
 
 _TICK = 0.25  # How often a sleeping wait looks around.
 _UNATTENDED = 0.005  # After this long without a waiting thread, the background one takes over.
+
+watchers: list[Callable[[], None]] = []  # What every client calls on each tick of a wait.
 
 
 class Line(Connection):
@@ -55,7 +56,7 @@ class Client:
     def __init__(self) -> None:
         self.token = secrets.randbits(62)
         self.limit = shelf().settings.buffer_limit
-        self.on_tick: list[Callable[[], None]] = [warn_of_stragglers]
+        self.on_tick: list[Callable[[], None]] = [*watchers]
         self.before_results: list[Callable[[], object]] = []
         self.awaiters: set[object] = set()  # Coroutines, which need the background thread now.
         self._numbers = itertools.count(1)

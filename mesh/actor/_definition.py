@@ -52,11 +52,16 @@ def endpoints_of(cls: type) -> dict[str, Any]:
     }
 
 
+class _Default:
+    def __repr__(self) -> str:
+        return "..."
+
+
 def bare_signature(method: Callable[..., Any]) -> inspect.Signature:
     """Without annotations and the values of defaults, so that it can always be pickled."""
     return inspect.Signature(
         [
-            p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
+            p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else _Default())
             for p in inspect.signature(method, follow_wrapped=False).parameters.values()
         ]
     )

@@ -28,6 +28,9 @@ class Future(abc.ABC, Generic[Result]):
     @abc.abstractmethod
     def __await__(self) -> Generator[Any, None, Result]: ...
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a Future stays in its process; pass its result, from get() or await")
+
 
 class Promise(Future[None]):
     """A future that a thread of this process completes."""

@@ -80,6 +80,7 @@ class Reply(Future[Result]):
             if not ended:
                 raise MeshTimeoutError(
                     f"timed out after {seconds:g} s in {wait.describe()}. The call goes on"
+                    + wait.findings
                 )
             if wait.error and not self._is_ready():
                 raise wait.error

@@ -18,9 +18,7 @@ from contextlib import suppress
 from types import CoroutineType
 from typing import Any, NamedTuple
 
-import cloudpickle
-
-from mesh import _sockets
+from mesh import _by_value, _sockets
 from mesh._errors import MeshError
 from mesh._native import C
 from mesh.actor._connection import ALERT_SECONDS, Address, Connection, Switchboard, greet
@@ -313,5 +311,5 @@ def _write_failure(error: BaseException) -> tuple[str, Body]:
     trace = "".join(traceback.format_exception(type(error), error, frames))
     pickled = b""
     with suppress(Exception):
-        pickled = cloudpickle.dumps(error)
+        pickled = _by_value.dumps(error)
     return summary, write_body((time.monotonic(), summary, trace, pickled), plain=True)

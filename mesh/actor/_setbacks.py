@@ -69,13 +69,16 @@ class Setbacks:
             self._apply() if key in self._excuses else self._apply_stamp()
 
     def end(self, key: Key, address: Address, envelope: Envelope, failure: str | None) -> None:
-        if failure is None and key not in self._excuses and not _world.active_session():
+        session = _world.active_session()
+        if failure is None and key not in self._excuses and not session:
             del self._running[key]
             return
         with self._lock:
             began = self._running.pop(key)
             C.set_call_of_thread(0)
-            if failure is None and key not in self._excuses:
+            # The endpoint may have caught the error, and returned, before the notice has come.
+            was_set_back = session is not None and session.engine.take_setback(_stamp_of(key))
+            if failure is None and key not in self._excuses and not was_set_back:
                 return self._apply_stamp()
             assert envelope.participants is not None
             what = f"raised {failure}" if failure else "has returned"

@@ -119,7 +119,6 @@ class Supervisor:
                 else:
                     close_private(listener)
             call = Call("__init__", addresses)
-            call.seen = name == AGENT
             client().send(call, CONSTRUCT, envelope, body, alone=True)
             return addresses, call
 
@@ -221,7 +220,6 @@ class Supervisor:
             actor.restarts_left -= 1
             self._order(member, actor.address, actor.listener)
             call = Call("__init__", [actor.address])
-            call.seen = actor.address.number == 0
             client().send(call, CONSTRUCT, actor.envelope, actor.body, alone=True)
 
     def _tell_end(self, rank: int, noticed: float) -> str:
@@ -264,6 +262,7 @@ class Supervisor:
 
 
 def _stop_all() -> None:
+    Call.deaths_are_expected = has_crashed()
     patience = 0 if has_crashed() else None
     stops = [s.stop(range(s._shape.size()), patience) for s in list(_supervisors)]
     with suppress(KeyboardInterrupt):  # Then the leashes do it.

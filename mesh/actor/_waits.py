@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import sys
+import math
 import threading
 import time
 from collections.abc import Callable
 
 from mesh._errors import user_place
 from mesh.actor._call import Call
-from mesh.actor._letters import shelf
+
+MOST_NAMED = 8
 
 waits: set[Wait] = set()
 
@@ -24,7 +25,10 @@ class Wait:
         self.since = time.monotonic()
         self.place = user_place()
         self.error: BaseException | None = None  # Set to end the wait.
-        self._warned = False
+        self.looked_into = -math.inf
+        self.findings = ""  # A line for each actor awaited.
+        self.idle_ranks: list[int] = []
+        self.warned = False
 
     def __enter__(self) -> Wait:
         waits.add(self)
@@ -34,17 +38,5 @@ class Wait:
         waits.discard(self)
 
     def describe(self) -> str:
-        awaited = ", ".join(map(str, self.call.awaited()[:8]))
+        awaited = ", ".join(map(str, self.call.awaited()[:MOST_NAMED]))
         return f"{self.call.method} at {self.place}, for {awaited}"
-
-
-def warn_of_stragglers() -> None:
-    limit = shelf().settings.warn_after
-    for wait in list(waits):
-        if not wait._warned and time.monotonic() - wait.since >= limit:
-            wait._warned = True
-            print(
-                f"mesh: has waited for {limit:g} s in {wait.describe()}, and goes on waiting. "
-                "`mesh status` shows what each actor is doing",
-                file=sys.stderr,
-            )

@@ -128,6 +128,7 @@ def test_no_process_outlives_the_script(script, end):
     eventually(lambda: all(map(is_gone, pids)))
     assert errors.count("INFO:mine:a log line") == 2
     assert errors.count("Traceback") == (end == "SIGINT")
+    assert end != "SIGINT" or "nobody awaited" not in errors
 
 
 def test_a_process_that_cannot_start_is_reported(own_procs):

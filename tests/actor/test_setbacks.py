@@ -1,7 +1,10 @@
 """Errors in endpoints, and what the other ranks of the call make of them."""
 
+import dataclasses
 import gc
 import json
+import os
+import re
 import sys
 import threading
 import time
@@ -169,6 +172,20 @@ def test_after_one_rank_raises_the_next_call_finds_the_group_in_step(world, body
         assert values(following) == [((rank - 1) % 4, 10, 10) for rank in range(4)]
 
 
+def test_a_rank_that_catches_the_error_before_it_hears_the_cause_gets_back_in_step(world):
+    def hear_late(self, seconds):
+        setbacks = mon.actor._agent.Agent.setbacks
+        if current_rank().rank == 1:
+            setbacks.loop.call_soon_threadsafe(time.sleep, seconds)
+
+    world.run.call(total).get(30)
+    world.run.call(hear_late, 1).get(30)
+    failing, following = world.run.call(swallowed, 3), world.run.call(total)
+    with pytest.raises(ActorError, match="no good on 3"):
+        failing.get(30)
+    assert values(following) == [10] * 4
+
+
 def test_a_collective_that_was_left_running_does_not_pair_with_the_next_calls(world):
     with pytest.raises(ActorError, match="no good"):
         world.run.call(returned_before_the_failure, 2).get(30)
@@ -270,10 +287,48 @@ def test_status_shows_what_each_actor_does(procs, tmp_path):
     assert (found["rank"], found["calls"][0]["endpoint"]) == (3, "run")
 
 
-def test_a_long_wait_warns_once(actors, capsys, monkeypatch):
-    import dataclasses
+def test_a_long_wait_warns_once_and_says_where_the_actor_is(actors, capsys, monkeypatch, tmp_path):
+    def dawdle(self):
+        while current_rank().rank == 3 and not os.access(tmp_path / "go", os.F_OK):
+            time.sleep(0.2)
 
     shelf = mon.actor._letters.shelf()
     monkeypatch.setattr(shelf, "settings", dataclasses.replace(shelf.settings, warn_after=0.1))
-    actors.run.call(lambda self: time.sleep(current_rank().rank // 3)).get()
-    assert capsys.readouterr().err.count("for 'runner' on rank 3, and goes on waiting") == 1
+    call, printed = actors.run.call(dawdle), []
+    waiter = threading.Thread(target=call.get)
+    waiter.start()
+    eventually(lambda: printed.append(capsys.readouterr().err) or "waiting" in "".join(printed))
+    time.sleep(0.6)
+    (tmp_path / "go").touch()
+    waiter.join()
+    text = "".join(printed) + capsys.readouterr().err
+    assert text.count("'runner' on rank 3, and goes on waiting") == 1
+    assert "'runner' on rank 3 is in run, at " in text
+
+
+def test_a_collective_that_one_actor_enters_alone_is_explained(world, capsys):
+    def add(self):
+        return total(self)
+
+    alone, printed = world.slice(hosts=0, gpus=0).run.call_one(add), []
+    waiter = threading.Thread(target=alone.get)
+    waiter.start()
+    eventually(lambda: printed.append(capsys.readouterr().err) or "deadlock" in "".join(printed))
+    with pytest.raises(mon.MeshTimeoutError) as caught:
+        alone.get(3)
+    for text in ("".join(printed), str(caught.value)):
+        assert re.search(r"rank 0 is in run, and waits in all_reduce.*test_setbacks.py:\d+", text)
+        assert all(f"rank {rank} is idle" in text for rank in (1, 2, 3))
+    others = [world.slice(hosts=r // 2, gpus=r % 2).run.call_one(add) for r in (1, 2, 3)]
+    waiter.join()
+    assert [call.get(20) for call in (alone, *others)] == [10] * 4
+
+
+def test_a_remote_traceback_has_the_file_and_the_source_line(actors):
+    def fail(self):
+        raise KeyError(len("a line that only the source has"))
+
+    with pytest.raises(ActorError, match=r"test_setbacks.py.*\n.*a line that only the source has"):
+        actors.run.call(fail).get(20)
+    with pytest.raises(TypeError, match="a Future stays in its process"):
+        actors.echo.call(actors.echo.call(1))
