@@ -21,8 +21,7 @@ struct Copy {
     // Relaxed: a claim only divides the work.
     for (size_t at; (at = claimed.fetch_add(kChunk, std::memory_order_relaxed)) < to.size();) {
       const Block chunk = clip(to, at, kChunk);
-      // These bytes are read next, which makes them worth keeping in cache up to twice the size.
-      copy_piece(chunk.data(), from.data() + at, chunk.size(), to.size() / 2);
+      copy_piece(chunk.data(), from.data() + at, chunk.size(), to.size());
       copied.fetch_add(chunk.size(), std::memory_order_release);
     }
   }
