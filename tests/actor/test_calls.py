@@ -236,6 +236,19 @@ def test_a_large_tensor_of_an_odd_size_arrives_whole(actors):
         assert torch.equal(result, sent)
 
 
+@pytest.mark.parametrize("cores", [1, None])
+def test_a_large_argument_leaves_the_callers_cores_as_they_were(actors, cores):
+    one, sent = actors.slice(hosts=0, gpus=0), torch.arange(1 << 20, dtype=torch.int32)
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, allowed := set(sorted(before)[:cores]))
+    try:
+        for _ in range(50):
+            assert torch.equal(one.echo.call_one(sent.add_(1)).get(20), sent)
+        assert os.sched_getaffinity(0) == allowed
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 def test_each_receiver_owns_what_it_gets(actors):
     def change(self, tensor, array):
         self.kept = tensor.add_(current_rank().rank).resize_(2 << 20)[:3]
