@@ -14,6 +14,7 @@ import torch.distributed as dist
 from support.system import run
 
 import mesh as mon
+from mesh._status import read_rank
 
 MIB = 1 << 20
 # A deadlock is found after two periods of 1.5 s. Tests run their worlds side by side to save time.
@@ -138,6 +139,24 @@ def test_status_shows_each_rank_from_outside(ranks):
     assert shown[0]["waits"][0]["for"] == [2] and shown[0]["waits"][0]["seconds"] > 0.2
     table = run(sys.executable, "-m", "mesh", "status").stdout
     assert "recv(2 x float32, src=2, tag=0) at " in table and "1 KiB  last: all_reduce" in table
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_sees_no_status(ranks):
+    def look(rank):
+        pid = os.getpid()
+        assert read_rank(pid)["rank"] == rank
+        if (child := os.fork()) == 0:
+            try:
+                os.setuid(12345)
+                with pytest.raises(PermissionError):
+                    os.readlink(f"/proc/{pid}/fd/0")
+                os._exit(read_rank(pid) is not None)
+            finally:
+                os._exit(2)
+        return os.waitpid(child, 0)[1]
+
+    assert ranks(2).run(look) == [0, 0]
 
 
 def test_calls_show_in_the_profiler(ranks):

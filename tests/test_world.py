@@ -3,6 +3,7 @@ import socket
 import sys
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -216,6 +217,17 @@ def test_ranks_with_different_tuning_refuse_each_other(ranks):
     def body(rank):
         os.environ["MESH_TUNING"] = f"stage_bytes={rank + 1}K"
         with pytest.raises(mon.MeshError, match="MESH_TUNING differs"):
+            mon.init()
+
+    ranks(2, init=False).run(body)
+
+
+def test_ranks_of_different_versions_refuse_each_other(ranks):
+    def body(rank):
+        with (
+            mock.patch("mesh._rendezvous.source_hash", return_value=f"version {rank}"),
+            pytest.raises(mon.MeshError, match="the version of mesh differs"),
+        ):
             mon.init()
 
     ranks(2, init=False).run(body)

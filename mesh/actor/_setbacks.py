@@ -64,7 +64,9 @@ class Setbacks:
     def begin(self, key: Key) -> None:
         # Before the look at the excuses. report() writes and reads the other way round.
         self._running[key] = time.monotonic()
-        if key in self._excuses or _world.active_session():
+        if session := _world.active_session():
+            session.engine.take_setback(_stamp_of(key))  # Stamps repeat: this is an older call's.
+        if key in self._excuses or session:
             C.set_call_of_thread(_stamp_of(key))
             self._apply() if key in self._excuses else self._apply_stamp()
 

@@ -1,7 +1,10 @@
 """Processes that die, are restarted and are stopped, and the places where scripts run."""
 
+import asyncio
+import logging
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -134,6 +137,34 @@ def test_no_process_outlives_the_script(script, end):
 def test_a_process_that_cannot_start_is_reported(own_procs):
     with pytest.raises(mon.PeerDiedError):
         own_procs(2, {"PYTHONHOME": "/nowhere"}).initialized.get(30)
+
+
+def test_async_with_stops_the_processes_and_env_comes_before_torch():
+    def look(self):
+        return os.getpid(), logging.getLogger("torch.distributed").level  # Set at import.
+
+    async def main():
+        async with proc_mesh(gpus=2, env={"TORCH_LOGS": "-distributed"}) as procs:
+            return (await procs.spawn("runner", Runner).run.call(look)).values()
+
+    pids, levels = zip(*asyncio.run(main()), strict=True)
+    assert levels == (logging.ERROR,) * 2 and all(map(is_gone, pids))
+
+
+def test_a_repl_defines_actors_and_shows_their_output():
+    typed = """
+from mesh.actor import Actor, current_rank, endpoint, proc_mesh
+class Greeter(Actor):
+    @endpoint
+    def greet(self):
+        print("hello from", current_rank().rank)
+        return current_rank().rank + 1
+
+proc_mesh(gpus=2).spawn("greeter", Greeter).greet.call().get().values()
+"""
+    with started(sys.executable, "-i", stdin=subprocess.PIPE) as repl:
+        printed, errors = repl.communicate(typed, timeout=60)
+    assert sorted(printed.splitlines()) == ["[1, 2]", "hello from 0", "hello from 1"], errors
 
 
 def test_a_notebook_defines_actors_and_shows_their_output():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import json
 import os
 import re
@@ -192,6 +193,24 @@ def test_a_collective_that_was_left_running_does_not_pair_with_the_next_calls(wo
     with suppress(ActorError):  # If it came before the others had heard.
         assert values(world.run.call(total)) == [10] * 4
     assert values(world.run.call(total)) == [10] * 4
+
+
+def test_a_failure_does_not_come_back_when_its_calls_stamp_does(world):
+    def post(self):
+        mon.send_object(mon.get_rank(), (mon.get_rank() + 1) % 4)
+
+    calls = mon.actor._client.client()
+    world.run.call(total).get(30)
+    failed = next(calls._numbers) + 1
+    with pytest.raises(ActorError, match="no good"):
+        world.run.call(returned_before_the_failure, 2).get(30)
+    with suppress(ActorError):  # If it came before the others had heard.
+        world.run.call(total).get(30)
+    world.run.call(total).get(30)
+    calls._numbers = itertools.count(failed + 0xFFFF)
+    world.run.call(post).get(30)
+    assert values(world.run.call(total)) == [10] * 4
+    assert values(world.run.call(lambda self: mon.recv_object(timeout=5))) == [3, 0, 1, 2]
 
 
 @pytest.mark.parametrize("connected", [False, True])
