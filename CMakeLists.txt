@@ -64,7 +64,7 @@ if(MESH_TORCH_DIR)
   # Linked by name, since find_package(Torch) would want a CUDA toolkit for a CUDA build of torch.
   # They are loaded already when the extension is imported.
   target_link_directories(_C PRIVATE ${MESH_TORCH_DIR}/lib)
-  target_link_libraries(_C PRIVATE engine c10 torch_cpu torch_python)
+  target_link_libraries(_C PRIVATE engine c10 shm torch_cpu torch_python)
 endif()
 
 # A file that the driver loads, so the extension does not depend on nvcc or on CUDA's runtime.

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from mesh._errors import DeadlockError, MeshError, MeshTimeoutError
@@ -82,8 +84,40 @@ def recv_object(
     if host is not None:
         if gpu is None and gpu_bytes(host):
             gpu = _receive_gpu_tensors(host, sender, group, tag, timeout)
-        obj = unpack(host, gpu)
+        obj = _unpack_or_keep(host, gpu, sender, group, tag)
     return (obj, sender) if return_src else obj
+
+
+def _unpack_or_keep(host: C.Bytes, gpu: Any, sender: int, group: Group, tag: int) -> Any:
+    """After Ctrl-C or a lack of memory, the object is still there for the next receive."""
+    try:
+        return unpack(host, gpu)
+    except BaseException as error:
+        lacks_memory = _is_out_of_memory(error)
+        if isinstance(error, Exception) and not lacks_memory:
+            raise  # It would fail again, and hold up the messages behind it.
+        traceback.clear_frames(error.__traceback__)  # They have views of `host`, and its copies.
+        size = memoryview(host).nbytes + gpu_bytes(host)
+        members = C.communicator(group, "recv_object")
+        assert members is not None
+        if gpu is None:
+            C.put_back_object(members, host, sender, tag)
+        else:
+            kept = (members.context, tag, (host, sender, gpu))
+            current_session("recv_object").half_received.insert(0, kept)
+        if not lacks_memory:
+            raise
+        raise MeshError(
+            f"could not allocate {size} bytes to unpack the object from rank {sender}; check free "
+            "memory and ulimit -v. It is still there for the next receive"
+        ) from error
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    # For host memory, torch raises a plain RuntimeError that names its allocator.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+    )
 
 
 def _pack(obj: object) -> Packed:

@@ -10,7 +10,8 @@ import functools
 import io
 import pickle
 import struct
-from collections import ChainMap
+import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -159,15 +160,47 @@ def _pickle(value: object, kind: Any) -> Pieces:
 @functools.cache
 def _with_tensors(kind: Any) -> Any:
     others = copyreg.dispatch_table if kind is pickle.Pickler else kind.dispatch_table
-    return type(
-        "Pickler", (kind,), {"dispatch_table": ChainMap({torch.Tensor: _reduce_tensor}, others)}
-    )
+    return type("Pickler", (kind,), {"dispatch_table": _Reducers(others)})
+
+
+class _Reducers:
+    """A pickler's dispatch table, which also sees every subclass of Tensor."""
+
+    def __init__(self, others: Mapping[type, Any]) -> None:
+        self._others = others
+
+    def __getitem__(self, kind: type) -> Any:
+        if kind is torch.Tensor:
+            return _reduce_tensor
+        if issubclass(kind, torch.Tensor) and kind not in self._others:
+            return _reduce_subclass
+        return self._others[kind]
+
+
+def _reduce_subclass(tensor: torch.Tensor) -> Any:
+    dtensors = sys.modules.get("torch.distributed.tensor")  # It is slow to import.
+    if dtensors is not None and isinstance(tensor, dtensors.DTensor):
+        raise TypeError(
+            "a DTensor cannot be sent to another process, where its shard would be taken for that "
+            "process's own. Send its full_tensor() or its to_local()"
+        )
+    return tensor.__reduce_ex__(5)
+
+
+def _require_memory(tensor: torch.Tensor) -> None:
+    """torch's own copy would read past the end of a storage that was freed, as FSDP does."""
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    if tensor.numel() and needed > tensor.untyped_storage().nbytes():
+        raise ValueError("a tensor has a storage that was freed or is too small for its shape")
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
     if not plain or not (tensor.is_cpu or _gpu.is_gpu(tensor.device)) or tensor.__dict__:
         return tensor.__reduce_ex__(5)
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        _require_memory(tensor)
     dense = tensor.detach().resolve_conj().resolve_neg()
     if not dense.is_contiguous():
         dense = dense.clone()  # Only the viewed elements travel. Channels-last stays as it is.

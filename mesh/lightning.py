@@ -22,6 +22,8 @@ except ImportError as error:
 
 __all__ = ["MeshStrategy"]
 
+_NEED_DDP = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
+
 
 class MeshStrategy(DDPStrategy):
     """Data-parallel training with mesh.distribute in place of DDP. The module is not wrapped."""
@@ -30,6 +32,13 @@ class MeshStrategy(DDPStrategy):
 
     def __init__(self, *, timeout: Timeout = None, **plugins: Any) -> None:
         """`plugins` are Lightning's own: accelerator, cluster_environment and so on."""
+        if refused := [name for name in _NEED_DDP if plugins.get(name) is not None]:
+            raise TypeError(
+                f"MeshStrategy cannot honour {', '.join(refused)}, because it does not use DDP. "
+                'To keep DDP and run it on mesh, use DDPStrategy(process_group_backend="mesh")'
+            )
+        if (backend := plugins.pop("process_group_backend", None)) not in (None, _world.BACKEND):
+            raise TypeError(f"MeshStrategy runs on mesh: remove process_group_backend={backend!r}")
         super().__init__(process_group_backend=_world.BACKEND, **plugins)
         if self._ddp_kwargs:
             raise TypeError(

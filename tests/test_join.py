@@ -70,3 +70,35 @@ def test_a_collective_that_a_finished_rank_cannot_answer_names_join(trainers):
                 mon.all_reduce(torch.ones(1))
 
     trainers(2).run(body)
+
+
+@pytest.mark.parametrize("counts", [(3, 3), (2, 5), (4, 0, 2)])
+def test_join_with_a_sharded_optimizer(ranks, counts):
+    def train(shares):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        torch.manual_seed(0)
+        model, alone = Plain(), len(shares) > 1
+        if alone:
+            optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        else:
+            mon.distribute(model)
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+        def closure():
+            optimizer.zero_grad()
+            losses = [model.losses(batch(r, step), r, step) for r in shares if step < counts[r]]
+            (sum(losses) / len(losses)).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01 * (1 + step))
+
+        for _ in range(2):
+            with nullcontext() if alone else mon.join(model, optimizer, scheduler):
+                for step in range(max(counts[rank] for rank in shares)):
+                    optimizer.step(closure) if step % 2 else (closure(), optimizer.step())
+                    scheduler.step()
+        return model.state_dict(), optimizer.param_groups[0]["lr"]
+
+    results = ranks(len(counts)).run(lambda rank: train([rank]))
+    torch.testing.assert_close(results, [results[0]] * len(counts), rtol=0, atol=0)
+    torch.testing.assert_close(results[0], train(range(len(counts))))

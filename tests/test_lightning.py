@@ -4,6 +4,8 @@ import pytest
 import torch
 from support.system import run
 
+import mesh as mon
+
 pytest.importorskip("lightning_utilities", reason="Lightning is not installed")
 
 
@@ -52,3 +54,20 @@ def test_lightning_starts_the_ranks_and_matches_one_process(script, tmp_path):
         weights, backend = torch.load(tmp_path / f"{rank}.pt")
         torch.testing.assert_close(weights, layer.state_dict())
         assert backend == "mesh"
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"ddp_comm_hook": print},
+        {"ddp_comm_state": 1},
+        {"ddp_comm_wrapper": print},
+        {"model_averaging_period": 4},
+        {"process_group_backend": "gloo"},
+        {"find_unused_parameters": True},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_an_option_that_would_be_ignored_is_refused(option):
+    with pytest.raises(TypeError, match=next(iter(option))):
+        mon.lightning.MeshStrategy(**option)

@@ -2,7 +2,9 @@
 
 import os
 import resource
+from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import pytest
 import torch
 from support.system import eventually
@@ -45,12 +47,60 @@ def test_running_out_of_memory_keeps_the_message(ranks):
         if rank == 0:
             return mon.send_object(bytes(200 << 20), 1)
         eventually(lambda: mon.probe() == 0)
-        with open("/proc/self/statm") as sizes:
-            used = int(sizes.read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20), -1))
-        with pytest.raises(mon.MeshError, match=r"could not allocate.*ulimit -v"):
+        with (
+            address_space_limited(100 << 20),
+            pytest.raises(mon.MeshError, match=r"could not allocate.*ulimit -v"),
+        ):
             mon.recv_object()
-        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
         return len(mon.recv_object())
 
     assert ranks(2).run(body)[1] == 200 << 20
+
+
+@contextmanager
+def address_space_limited(spare):
+    with open("/proc/self/statm") as sizes:
+        used = int(sizes.read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + spare, -1))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+
+
+@pytest.mark.parametrize(
+    "make", [torch.ones, lambda n: np.ones(n, "f4"), lambda n: b"four" * n], ids=["t", "a", "b"]
+)
+def test_an_object_that_there_is_no_memory_to_unpack_stays_first_in_line(ranks, make):
+    def body(rank):
+        if rank == 0:
+            return mon.send_object(make(20 << 20), 1), mon.send_object("second", 1)
+        eventually(lambda: mon.probe() == 0)
+        with (
+            address_space_limited(120 << 20),
+            pytest.raises(mon.MeshError, match=r"allocate 8388\d+ bytes to unpack"),
+        ):
+            mon.recv_object()
+        return mon.probe(), len(mon.recv_object()), mon.recv_object()
+
+    assert ranks(2).run(body)[1] == (0, len(make(20 << 20)), "second")
+
+
+@pytest.mark.parametrize("limited", ["receiver", "sender"])
+def test_a_shared_tensor_that_cannot_be_mapped_is_not_lost(ranks, limited):
+    def body(rank):
+        is_limited = (rank == 0) == (limited == "sender")
+        data = torch.empty(1 << 22) if is_limited else mon.empty(100 << 20)[: 1 << 22]
+        data.fill_(1 - rank)
+        mon.barrier()
+        with address_space_limited(100 << 20) if is_limited else nullcontext():
+            if rank == 0:
+                mon.send(data, 1)
+            elif is_limited:
+                with pytest.raises(mon.MeshError, match=r"could not map \d+ bytes"):
+                    mon.recv(data, 0)
+        if rank == 1:
+            mon.recv(data, 0)
+        return data.unique().item()
+
+    assert ranks(2).run(body) == [1, 1]

@@ -1,8 +1,10 @@
 import itertools
 import json
 import os
+import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -168,3 +170,23 @@ def test_the_epoch_may_be_set_after_the_iterator_is_taken():
     batches = iter(resumed)  # Lightning resumes in this order.
     resumed.sampler.set_epoch(1)
     assert epoch(batches) == epoch(finished)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_workers_of_ranks_with_one_seed_draw_different_numbers(ranks, persistent):
+    class Noise:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.tensor([torch.rand(()).item(), random.random(), np.random.rand()])
+
+    def body(rank):
+        torch.manual_seed(7)
+        loader = mon.data_loader(Noise(), 2, num_workers=2, persistent_workers=persistent)
+        return torch.cat([*loader, *loader]), torch.rand(())
+
+    world = ranks(2)
+    (first, next_of_first), (second, next_of_second) = world.run(body)
+    assert len(torch.cat([first, second]).unique()) == 48 and next_of_first == next_of_second
+    assert torch.equal(world.run(body)[1][0], second)

@@ -50,8 +50,12 @@ void Inbox::receive(Request& request) {
 
 // Otherwise a receive could fail to match a message that its sender had long taken back.
 bool Inbox::is_withdrawn(const Arrival& arrival) const {
-  return arrival.stage < Arrival::Stage::complete && arrival.offer.id != kEagerId &&
-         peers_[arrival.source]->in.holds(FrameKind::withdraw, arrival.offer.id);
+  if (arrival.stage >= Arrival::Stage::complete || arrival.offer.id == kEagerId) return false;
+  const RingReader& ring = peers_[arrival.source]->in;
+  if (!arrival.direct()) return ring.holds(FrameKind::withdraw, arrival.offer.id);
+  // The ticket tells at once, while the frame may still wait in the sender's backlog.
+  const Ticket& ticket = ring.shared().tickets[arrival.offer.ticket];
+  return ticket.state.load(std::memory_order_acquire) == Ticket::withdrawn;
 }
 
 void Inbox::put_back(Request& receive) {
@@ -226,6 +230,7 @@ void Inbox::on_data(int source, uint64_t id, const Frame& frame) {
 
 void Inbox::bind(const ArrivalPtr& arrival, Request& request) {
   try {
+    map_source(*arrival);
     if (arrival->gpu_storage) {
       // It ends its way there, and is then copied.
     } else if (request.side && arrival->stage == Arrival::Stage::held &&
@@ -267,6 +272,12 @@ void Inbox::buffer(Arrival& arrival) {
   charge(arrival);
 }
 
+// A copy that has begun cannot be taken back, so a lack of address space must show before that.
+void Inbox::map_source(const Arrival& arrival) {
+  if (arrival.stage == Arrival::Stage::held && arrival.direct())
+    peers_[arrival.source]->direct->map(arrival.offer.source, arrival.bytes);
+}
+
 void Inbox::start(const ArrivalPtr& arrival) {
   arrival->stage = Arrival::Stage::moving;
   --held_count_;
@@ -294,6 +305,7 @@ bool Inbox::take_in() {
       const bool within_limit = buffered_bytes_ + arrival->bytes <= settings_.buffer_limit;
       if (!within_limit && source.buffered_messages != 0) break;
       if (arrival->offer.ticket == Offer::kOnGpu) try_buffering_on_gpu(*arrival);
+      map_source(*arrival);
       buffer(*arrival);
       arrival->taken_in = true;
       ++taking_in_;

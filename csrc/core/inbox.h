@@ -111,6 +111,7 @@ class Inbox {
   void bind(const ArrivalPtr& arrival, Request& request);
   void buffer(Arrival& arrival);
   void keep_whole(const ArrivalPtr& arrival, const Request& holder);
+  void map_source(const Arrival& arrival);
   void start(const ArrivalPtr& arrival);
   bool pull(const ArrivalPtr& arrival);
   void complete(const ArrivalPtr& arrival);

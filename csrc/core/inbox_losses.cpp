@@ -109,7 +109,8 @@ void Inbox::drop_unreceived(uint64_t context) {
 std::map<int, size_t> Inbox::unreceived() const {
   std::map<int, size_t> counts;
   for (const auto& [key, arrival] : unexpected_) {
-    if (!is_step(arrival->header.tag) && arrival->stage != Arrival::Stage::dropped)
+    if (!is_step(arrival->header.tag) && arrival->stage != Arrival::Stage::dropped &&
+        !is_withdrawn(*arrival))
       ++counts[arrival->source];
   }
   return counts;

@@ -42,6 +42,12 @@ void Messenger::run(Caller& caller, Request& request, Request* second) {
     cancel(request, reason);
     if (second) cancel(*second, reason);
   };
+  const auto abandon = [&] {
+    cancel_both(std::current_exception());
+    // A caller that gets an error will never learn that its receive went through.
+    Request& last = second ? *second : request;
+    if (!last.is_send() && last.done() && !last.error()) put_back(last);
+  };
   request.has_timeout = caller.has_timeout();
   if (second) second->has_timeout = caller.has_timeout();
   try {
@@ -57,19 +63,34 @@ void Messenger::run(Caller& caller, Request& request, Request* second) {
     request.rethrow();
     if (second) second->rethrow();
   } catch (const Error& error) {
-    cancel_both(std::current_exception());
+    abandon();
     if (request.peer != kAnySource && (!second || second->peer != kAnySource)) pass_on(error);
-    throw;
+    if (!second || !request.done() || request.error()) throw;
+    Error half_done = error;
+    static_cast<std::runtime_error&>(half_done) = std::runtime_error(concat(
+        error.what(), ". The send to rank ", request.peer, " went through; do not repeat it"));
+    throw half_done;
   } catch (...) {
-    cancel_both(std::current_exception());
-    // The interrupted caller will never learn that its receive went through.
-    Request& last = second ? *second : request;
-    if (!last.is_send() && last.done() && !last.error()) {
-      const Lock lock(*this);
-      inbox_.put_back(last);
-    }
+    abandon();
     throw;
   }
+}
+
+void Messenger::put_back(Request& receive) try {
+  const Lock lock(*this);
+  inbox_.put_back(receive);
+} catch (const Error& error) {
+  fail(error.failure, error.what(), "; the message of ", receive.describe(), " is lost");
+}
+
+void Messenger::count_undelivered(Request& send) {
+  send.counts_as_undelivered = true;
+  ++undelivered_[send.peer];
+}
+
+void Messenger::note_reported(Request& send) {
+  const Lock lock(*this);
+  if (std::exchange(send.counts_as_undelivered, false)) --undelivered_[send.peer];
 }
 
 bool Messenger::wait(Caller& caller, const Request& request, const Request* second) {
@@ -150,7 +171,7 @@ void Messenger::post(Request& request) {
     // Whether the peer's orderly exit has been noticed yet is chance, so it must not decide whether
     // a send raises. One that would not have waited is dropped, with a warning at shutdown.
     if (roster_.fate(request.peer) == Fate::shut_down && outbox.try_discard(request)) return;
-    if (request.self) ++undelivered_[request.peer];
+    if (request.self) count_undelivered(request);
     return completions_.fail(request,
                              *roster_.absence(*request.group, request.peer, request.describe()));
   }
@@ -164,7 +185,7 @@ bool Messenger::cancel_locked(Request& request, std::exception_ptr reason) {
   const std::shared_ptr<Request> asynchronous = request.self;
   if (peer == rank_) return completions_.finish(request, std::move(reason)), true;
   outboxes_[peer]->cancel(request, std::move(reason));
-  if (asynchronous && asynchronous->error()) ++undelivered_[peer];
+  if (asynchronous && asynchronous->error()) count_undelivered(*asynchronous);
   return true;
 }
 
@@ -269,6 +290,10 @@ std::vector<std::string> Messenger::close(Fate own_fate) {
   {
     const Lock lock(*this);
     if (std::exchange(closed_, true)) return {};
+    // A message that has come for a pending receive is still delivered.
+    for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+      if (peers_[rank] && roster_.fate(rank) == Fate::alive) drain(rank, Drain::all);
+    }
   }
   cancel_all([](const Request&) { return true; }, "mesh has been shut down");
   stopping_.store(true);

@@ -26,13 +26,18 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
             std::map<int, RankStatus*> statuses, const Settings& settings,
             std::shared_ptr<GpuAccess> gpu);
 
-  // Carries out one request, or a send and a receive together. On any error both have ended.
+  // Carries out one request, or a send and a receive together. On any error both have ended, and
+  // the message that the receive would have got is still there for the next one.
   void run(Caller& caller, Request& request, Request* second = nullptr);
   // The request ends by itself, also if the handle is dropped. The caller's timeout applies to it.
   void start(Caller& caller, const std::shared_ptr<Request>& request,
              std::shared_ptr<const Group> group);
   // Returns once the request has ended and no peer can touch its buffer.
   void cancel(Request& request, std::exception_ptr reason);
+  // Makes the message that a finished receive got the first in line again.
+  void put_back(Request& receive);
+  // The user has been given the error of this send, so shutdown need not warn about its message.
+  void note_reported(Request& send);
   // The rank whose message a receive would get, or -1.
   int probe(Caller& caller, const Group& group, int source, int tag);
 
@@ -115,6 +120,7 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   [[noreturn]] static void fail_inherited();
 
   void post(Request& request);
+  void count_undelivered(Request& send);
   bool cancel_locked(Request& request, std::exception_ptr reason);
   void repeat_until_cancelled(FunctionRef<bool> cancel_step);
   void cancel_all(const std::function<bool(const Request&)>& chosen, const std::string& why);
@@ -164,7 +170,7 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   std::vector<std::unique_ptr<Outbox>> outboxes_;
   Inbox inbox_;
   Roster roster_;
-  std::vector<size_t> undelivered_;  // Asynchronous sends that failed, by rank.
+  std::vector<size_t> undelivered_;  // By rank: sends that failed, unknown to the user.
   struct Blame {
     int rank, culprit;
     Instant heard;

@@ -145,7 +145,12 @@ void Outbox::on_reply(const Frame& frame) {
     (offered.request->side ? gpu_streams_ : streams_).push_back(id);
   } else if (frame.header.kind == FrameKind::help && direct && frame.bytes == sizeof(Location)) {
     std::memcpy(&offered.target, frame.payload, sizeof(Location));
-    helping_.push_back(id);
+    try {
+      if (offered.request) peer_.direct->map(offered.target, offered.request->data.size());
+      helping_.push_back(id);
+    } catch (const Error&) {
+      // There is no room to map the receiver's buffer, so the receiver copies all chunks itself.
+    }
   } else if (frame.header.kind == FrameKind::done) {
     const bool taken = direct && peer_.out.shared().tickets[offered.ticket].state.load(
                                      std::memory_order_acquire) == Ticket::taken;

@@ -25,6 +25,8 @@ class DirectAccess {
   virtual Location locate(Block own) const = 0;
   // Whether a buffer at this location, ours or the peer's, can be copied by the other side.
   virtual bool reaches(const Location& location) const = 0;
+  // Maps a buffer of the peer's, if it lies in shared memory. Throws if that is impossible.
+  virtual void map(const Location& /*location*/, size_t /*bytes*/) {}
   // These return 0 or an errno, which is ESRCH if the peer is gone.
   virtual int read(const Location& from, size_t offset, Block to) = 0;
   virtual int write(const Location& to, size_t offset, Block from) = 0;

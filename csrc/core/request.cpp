@@ -15,7 +15,10 @@ void Request::wait(Caller& caller) try {
   settle(&caller);
   rethrow();
 } catch (const Error& error) {
-  if (const auto owner = peer == kAnySource ? nullptr : messenger.lock()) owner->pass_on(error);
+  if (const auto owner = messenger.lock(); owner && !owner->inherited()) {
+    if (is_send() && done()) owner->note_reported(*this);
+    if (peer != kAnySource) owner->pass_on(error);
+  }
   throw;
 }
 
@@ -25,7 +28,10 @@ bool Request::poll(Caller& caller) {
 }
 
 void Request::cancel(std::exception_ptr reason) {
-  if (const auto owner = messenger.lock()) owner->cancel(*this, std::move(reason));
+  const auto owner = messenger.lock();
+  if (!owner) return;
+  owner->cancel(*this, std::move(reason));
+  if (is_send()) owner->note_reported(*this);
 }
 
 std::string Request::describe() const {

@@ -59,6 +59,7 @@ class Request final : public Work {
   // The rest belongs to the messenger.
   uint64_t order = 0;  // Of a receive among the others; for a send, the id of its offer.
   uint16_t call = 0;
+  bool counts_as_undelivered = false;
   // These keep an asynchronous request whole when its handle is dropped.
   std::shared_ptr<Request> self;
   std::shared_ptr<const Group> held_group;

@@ -97,6 +97,10 @@ std::optional<Error> Roster::abandonment(const Group& group, const std::string& 
   const auto [rank, departure] = *found->second.first_to_give_up;
   const std::string stuck =
       concat("rank ", group.ranks[group.me], " cannot finish ", call, ": rank ", rank);
+  if (departure.cause == Departure::lost_peer && departure.culprit == group.ranks[group.me]) {
+    return Error(Failure::peer_died, stuck + " gave up because it lost its connection to this rank",
+                 rank);
+  }
   if (departure.cause == Departure::lost_peer) {
     return Error(Failure::peer_died,
                  concat(stuck, " gave up because rank ", departure.culprit, " is gone"),

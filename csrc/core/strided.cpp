@@ -82,8 +82,10 @@ void Strided::add_outer(int64_t size, int64_t stride) {
   }
 }
 
-bool Strided::repeats() const {
-  return std::ranges::any_of(dimensions_, [](const Dimension& d) { return d.stride == 0; });
+Block Strided::extent() const {
+  int64_t low = 0, high = static_cast<int64_t>(run_);
+  for (const Dimension& d : dimensions_) (d.stride < 0 ? low : high) += (d.size - 1) * d.stride;
+  return {base_ + low, static_cast<size_t>(high - low)};
 }
 
 void Strided::pack(std::byte* packed) const {

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/memory.h"
+
 namespace mesh {
 
 // Elements scattered in memory, and their copy to and from row-major order.
@@ -14,15 +16,18 @@ class Strided {
   // Adds the next dimension, innermost first. The stride is in bytes and may be negative.
   void add_outer(int64_t size, int64_t stride);
 
-  // True if a dimension repeats its elements, as after expand().
-  bool repeats() const;
-
   void pack(std::byte* packed) const;
   void unpack(const std::byte* packed) const;
 
   struct Dimension {
     int64_t size, stride, packed_stride;
   };
+
+  std::byte* base() const { return base_; }
+  size_t run() const { return run_; }
+  const std::vector<Dimension>& dimensions() const { return dimensions_; }
+  // From the lowest byte of any element to the highest.
+  Block extent() const;
 
  private:
   std::byte* base_;

@@ -15,6 +15,22 @@ void Work::then(std::function<void()> callback) {
   callback();
 }
 
+std::exception_ptr Work::outcome() {
+  if (!done() || error_) return error();
+  std::unique_lock lock(mutex_);
+  const auto check = check_result;
+  lock.unlock();  // The check may need the GIL.
+  std::exception_ptr failure;
+  try {
+    if (check) check();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  lock.lock();
+  if (std::exchange(check_result, nullptr)) failed_check_ = failure;
+  return failed_check_;
+}
+
 void Work::settle(Caller* caller) {
   std::unique_lock settling(settling_, std::try_to_lock);
   if (!settling) {

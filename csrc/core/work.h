@@ -40,6 +40,10 @@ class Work {
     if (error_) std::rethrow_exception(error_);
   }
 
+  // For the user's handle, once the work has ended: its error, or else what `check_result` throws.
+  // The check runs only once, so that the user may do anything with the tensors afterwards.
+  std::exception_ptr outcome();
+
   void finish(std::exception_ptr error = nullptr) {
     error_ = std::move(error);
     done_.store(true, std::memory_order_release);
@@ -54,6 +58,7 @@ class Work {
   void settle(Caller* caller = nullptr);
 
   std::unique_ptr<Attachment> attachment;
+  std::function<void()> check_result;
 
   // Over all work. A callback may send something, and so end what looks like a deadlock.
   static inline std::atomic<int> pending_callbacks{0};
@@ -61,6 +66,7 @@ class Work {
  private:
   std::atomic<bool> done_{false};
   std::exception_ptr error_;
+  std::exception_ptr failed_check_;
   std::mutex mutex_;
   std::recursive_mutex settling_;
   std::vector<std::function<void()>> callbacks_;

@@ -39,6 +39,9 @@ class LocalPeer final : public Peer, public DirectAccess {
   bool reaches(const Location& location) const override {
     return location.shared() || copies_directly;
   }
+  void map(const Location& location, size_t bytes) override {
+    if (location.shared()) heap_.at(location.heap_offset, bytes);
+  }
   int read(const Location& from, size_t offset, Block to) override;
   int write(const Location& to, size_t offset, Block from) override;
 

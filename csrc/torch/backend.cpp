@@ -5,6 +5,7 @@
 
 #include <deque>
 
+#include "core/overlap.h"
 #include "torch/backend_work.h"
 #include "torch/bindings.h"
 #include "torch/message_call.h"
@@ -15,7 +16,7 @@ namespace {
 using c10d::OpType;
 
 // Several collectives that torch asked for in one call.
-class Batch final : public Procedure {
+class Batch final : public TensorProcedure {
  public:
   Signature signature() const override { return calls.front().signature(); }
   void perform(Steps& steps) override {
@@ -23,6 +24,31 @@ class Batch final : public Procedure {
   }
 
   int gpu() const override { return calls.front().gpu(); }
+  void for_each_operand(const std::function<void(Operand&)>& visit) override {
+    for (CollectiveCall& call : calls) call.for_each_operand(visit);
+  }
+
+  // The calls run one after another, so one would see or overwrite the result of another.
+  void require_independent_calls() {
+    std::vector<Strided> footprints;
+    std::vector<std::pair<size_t, bool>> uses;  // The call, and whether it writes.
+    for (size_t call = 0; call < calls.size(); ++call) {
+      calls[call].for_each_operand([&](const Operand& operand) {
+        footprints.push_back(operand.footprint());
+        uses.emplace_back(call, operand.is_output());
+      });
+    }
+    find_overlaps(
+        footprints,
+        [&](size_t a, size_t b) {
+          return uses[a].first != uses[b].first && (uses[a].second || uses[b].second);
+        },
+        [&](size_t a, size_t b) {
+          fail(Failure::bad_value, "entries ", uses[a].first, " and ", uses[b].first,
+               " of this coalesced collective share memory that it writes to; pass each tensor "
+               "once");
+        });
+  }
 
   std::deque<CollectiveCall> calls;
 };
@@ -97,8 +123,8 @@ Backend::WorkPtr Backend::message(OpType type, const char* title, Tensors& tenso
   const auto direction =
       type == OpType::SEND ? Request::Direction::send : Request::Direction::receive;
   PythonCaller caller;
-  const auto request =
-      make_request(caller, direction, group, only(tensors), peer, checked_tag(tag));
+  const auto request = make_request(caller, direction, group,
+                                    make_operand(direction, only(tensors)), peer, checked_tag(tag));
   request->has_timeout = communicator_->timeout() != kForever;
   auto work = c10::make_intrusive<BackendWork>(rank_, type, title, tensors, tensors, ++sequence_);
   work->attach(start_request(*communicator_, caller, request), communicator_->timeout());
@@ -119,7 +145,7 @@ Backend::WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 
 template <class CallOptions>
 Backend::WorkPtr Backend::submit(CallInfo info, const CallOptions& options,
-                                 std::unique_ptr<Procedure> procedure) {
+                                 std::unique_ptr<TensorProcedure> procedure) {
   PythonCaller caller(options.timeout == c10d::kUnsetTimeout ? communicator_->timeout()
                                                              : to_duration(options.timeout));
   auto work = c10::make_intrusive<BackendWork>(rank_, info.type, info.title, info.inputs,
@@ -128,6 +154,7 @@ Backend::WorkPtr Backend::submit(CallInfo info, const CallOptions& options,
     work->attach(start_procedure(*communicator_, caller, std::move(procedure)));
   } else {
     communicator_->run(caller, *procedure);
+    procedure->for_each_operand(&Operand::require_unmoved);
     work->attach(nullptr);
   }
   return work;
@@ -154,6 +181,7 @@ Backend::WorkPtr Backend::coalesced(CallInfo info, const CallOptions& options,
       fail(Failure::bad_value, "the tensors of a coalesced collective must be on one device");
     call.mark_followers(count - 1 - i);
   }
+  batch->require_independent_calls();
   return submit(std::move(info), options, std::move(batch));
 }
 

@@ -6,6 +6,8 @@
 
 namespace mesh {
 
+class TensorProcedure;
+
 // The torch.distributed backend "mesh": a thin caller of one communicator.
 class Backend final : public c10d::Backend {
  public:
@@ -73,7 +75,8 @@ class Backend final : public c10d::Backend {
   };
 
   template <class CallOptions>
-  WorkPtr submit(CallInfo info, const CallOptions& options, std::unique_ptr<Procedure> procedure);
+  WorkPtr submit(CallInfo info, const CallOptions& options,
+                 std::unique_ptr<TensorProcedure> procedure);
   template <class CallOptions, class Describe>
   WorkPtr collective(CallInfo info, const CallOptions& options, Describe describe_call);
   // One collective for each input, run together.

@@ -48,15 +48,18 @@ class BackendWork final : public c10d::Work {
       give_up();
       throw;
     }
+    if (const auto error = work_->outcome()) std::rethrow_exception(error);
     return true;
   }
 
   bool isCompleted() override {
     PythonCaller caller;
-    return !work_ || work_->poll(caller);
+    if (work_ && !work_->poll(caller)) return false;
+    if (work_) work_->outcome();  // From now on the user may move the outputs.
+    return true;
   }
   bool isSuccess() const override { return !exception(); }
-  std::exception_ptr exception() const override { return work_ ? work_->error() : nullptr; }
+  std::exception_ptr exception() const override { return work_ ? work_->outcome() : nullptr; }
   uint64_t getSequencenumber() const override { return sequence_; }
   std::vector<at::Tensor> result() override { return outputs_; }
   void abort() override {
@@ -83,7 +86,7 @@ class BackendWork final : public c10d::Work {
     lock.unlock();
     // The callback belongs to the work, so a plain pointer to that is enough.
     auto complete = [future, outputs = outputs_, work = work_.get()] {
-      if (work && work->error()) return future->setError(work->error());
+      if (work && work->outcome()) return future->setError(work->outcome());
       after_results(work, [&] { future->markCompleted(c10::IValue(outputs)); });
     };
     work_ ? work_->then(std::move(complete)) : complete();

@@ -39,11 +39,14 @@ struct WorkHandle {
   void wait(py::handle timeout) {
     PythonCaller caller(to_timeout(timeout.ptr(), kForever));
     work->wait(caller);
+    if (const auto error = work->outcome()) std::rethrow_exception(error);
   }
 
   bool is_completed() {
     PythonCaller caller;
-    return work->poll(caller);
+    if (!work->poll(caller)) return false;
+    work->outcome();  // From now on the user may move the outputs.
+    return true;
   }
 
   py::list result() const {
@@ -64,8 +67,8 @@ struct WorkHandle {
       try {
         const py::handle target(future.get());
         after_results(work, [&] {
-          work->error() ? target.attr("set_exception")(to_python(work->error()))
-                        : target.attr("set_result")(py::handle(value.get()));
+          work->outcome() ? target.attr("set_exception")(to_python(work->outcome()))
+                          : target.attr("set_result")(py::handle(value.get()));
         });
       } catch (py::error_already_set& error) {
         error.discard_as_unraisable("completing a future of mesh");

@@ -1,3 +1,4 @@
+#include "core/overlap.h"
 #include "torch/arguments.h"
 #include "torch/bindings.h"
 #include "torch/message_call.h"
@@ -75,6 +76,7 @@ py::object recv(const Invocation& invocation) {
     route.communicator->run(caller, request);
     operand.scatter_outputs();
   }
+  operand.require_unmoved();
   return py::int_(request.source);
 }
 
@@ -90,6 +92,15 @@ py::object recv_pickle(const Invocation& invocation) {
   return py::make_tuple(std::move(request.object), request.source);
 }
 
+// Makes an object that could not be unpacked the next message again. `pickle` is empty afterwards.
+void put_back_pickle(Communicator& communicator, Bytes& pickle, int source, int tag) {
+  Request request(Direction::receive, communicator.group(), source, tag, DType::object, {});
+  request.source = source;
+  request.object = std::move(pickle);
+  const py::gil_scoped_release release;
+  communicator.engine().messenger().put_back(request);
+}
+
 template <Direction kDirection, bool kObject = false>
 py::object start(const Invocation& invocation) {
   const auto [tensor, rank, group, tag, group_rank, timeout] = invocation.bind<6>();
@@ -98,9 +109,10 @@ py::object start(const Invocation& invocation) {
   std::shared_ptr<Work> work;
   {
     PythonCaller caller(route.timeout);
-    work = start_request(*route.communicator, caller,
-                         make_request(caller, kDirection, route.communicator->group(), tensor,
-                                      route.peer, route.tag, kObject));
+    work = start_request(
+        *route.communicator, caller,
+        make_request(caller, kDirection, route.communicator->group(),
+                     make_operand(kDirection, tensor), route.peer, route.tag, kObject));
   }
   return wrap_work(std::move(work), tensor, kDirection == Direction::receive);
 }
@@ -111,10 +123,11 @@ py::object start_attached(Communicator& communicator, bool sends, py::handle ten
   std::shared_ptr<Work> work;
   {
     PythonCaller caller;
+    const Direction direction = sends ? Direction::send : Direction::receive;
     work = start_request(
         communicator, caller,
-        make_request(caller, sends ? Direction::send : Direction::receive, communicator.group(),
-                     tensor.ptr(), peer, kBlockTag - 1 - number));
+        make_request(caller, direction, communicator.group(), make_operand(direction, tensor.ptr()),
+                     peer, kBlockTag - 1 - number));
   }
   return wrap_work(std::move(work), Py_None);
 }
@@ -126,41 +139,53 @@ py::object sendrecv(const Invocation& invocation) {
   const Route from(invocation, Direction::receive, group, src, Py_None, tag, timeout);
   Operand outgoing(send_tensor, Use::read, "send_tensor");
   Operand incoming(recv_tensor, Use::write, "recv_tensor");
-  const Spare snapshot = overlap(outgoing.block(), incoming.block())
-                             ? Spare(outgoing.gpu(), outgoing.block().size())
-                             : Spare();
-  const bool in_place = snapshot.block().empty();
-  Request send = to.request(outgoing.dtype(), in_place ? outgoing.block() : snapshot.block());
+  if (overlap(outgoing.block(), incoming.block())) outgoing.use_snapshot();
+  Request send = to.request(outgoing.dtype(), outgoing.block());
   Request receive = from.request(incoming.dtype(), incoming.block());
   to.place(send, outgoing);
   from.place(receive, incoming);
   {
     PythonCaller caller(to.timeout);
     gather(caller, outgoing);
-    if (!in_place) copy_on(outgoing.gpu(), snapshot.block(), outgoing.block());
-    // A message that was received is not lost because the send failed.
-    const auto keep_received = [&] {
-      outgoing.scatter_outputs();
-      if (receive.done() && !receive.error()) incoming.scatter_outputs();
-    };
     try {
       to.communicator->run(caller, send, &receive);
     } catch (const Error&) {
-      keep_received();
+      outgoing.scatter_outputs();
       throw;
     }
-    keep_received();
+    outgoing.scatter_outputs();
+    incoming.scatter_outputs();
   }
+  incoming.require_unmoved();
   return py::int_(receive.source);
 }
 
+struct BatchEntry {
+  Route route;
+  PyObject* tensor;
+  std::unique_ptr<Operand> operand;
+  std::shared_ptr<Request> request{};
+};
+
+// A send that shares memory with a receive goes through a copy, as in sendrecv.
+void separate_operands(std::span<BatchEntry> entries) {
+  std::vector<Strided> footprints;
+  for (const BatchEntry& entry : entries) footprints.push_back(entry.operand->footprint());
+  const auto writes = [&](size_t index) { return entries[index].operand->is_output(); };
+  find_overlaps(
+      footprints, [&](size_t a, size_t b) { return writes(a) || writes(b); },
+      [&](size_t a, size_t b) {
+        if (writes(a) && writes(b)) {
+          fail(Failure::bad_value,
+               "two receives of this batch share memory, so one message would "
+               "overwrite the other");
+        }
+        entries[writes(a) ? b : a].operand->use_snapshot();
+      });
+}
+
 py::object start_batch(const Invocation& invocation) {
-  struct Entry {
-    Route route;
-    PyObject* tensor;
-    std::shared_ptr<Request> request;
-  };
-  std::vector<Entry> entries;
+  std::vector<BatchEntry> entries;
   const py::list operations = py::reinterpret_borrow<py::list>(invocation.bind<1>()[0]);
   // All are checked before any starts.
   for (const py::handle operation : operations) {
@@ -168,14 +193,17 @@ py::object start_batch(const Invocation& invocation) {
         operation.cast<std::tuple<bool, py::handle, py::handle, py::handle, py::handle>>();
     const Route route(invocation, sends ? Direction::send : Direction::receive, group.ptr(),
                       peer.ptr(), Py_None, tag.ptr(), Py_None);
-    if (!route.communicator) continue;
+    if (route.communicator)
+      entries.push_back({route, tensor.ptr(), make_operand(route.direction, tensor.ptr())});
+  }
+  separate_operands(entries);
+  for (auto& [route, tensor, operand, request] : entries) {
     PythonCaller caller;
-    entries.push_back({route, tensor.ptr(),
-                       make_request(caller, route.direction, route.communicator->group(),
-                                    tensor.ptr(), route.peer, route.tag)});
+    request = make_request(caller, route.direction, route.communicator->group(), std::move(operand),
+                           route.peer, route.tag);
   }
   py::list works;
-  for (const Entry& entry : entries) {
+  for (const BatchEntry& entry : entries) {
     PythonCaller caller(entry.route.timeout);
     auto work = start_request(*entry.route.communicator, caller, entry.request);
     caller.resume();
@@ -225,6 +253,7 @@ void bind_messages(py::module_& module) {
   define<probe>(module,
                 "probe(src=None, group=None, tag=0, group_src=None)\n--\n\n"
                 "The rank whose message recv would get now, or None. Never waits.");
+  module.def("put_back_object", &put_back_pickle);
   module.def("start_attached", &start_attached);
   define<start_batch>(module, "batch_isend_irecv(operations)\n--\n\n");
   define<send<true>>(module, "send_object(pickle, dst, group, tag, group_dst, timeout)\n--\n\n");

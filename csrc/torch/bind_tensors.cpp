@@ -35,7 +35,12 @@ void bind_reducer(py::module_& module) {
   py::class_<Reducer>(module, "Reducer")
       .def(py::init<std::shared_ptr<Communicator>, std::shared_ptr<Communicator>, uint64_t>())
       .def("set_parameters", &Reducer::set_parameters)
-      .def("abandon_pass", &Reducer::abandon_pass)
+      .def("abandon_pass",
+           [](Reducer& self) {
+             PythonCaller caller;
+             self.abandon_pass(caller);
+           })
+      .def("note_gradient", &Reducer::note_gradient)
       .def("stop_predicting", &Reducer::stop_predicting)
       .def("on_gradient",
            [](Reducer& self, size_t index, const at::Tensor& parameter) {

@@ -1,5 +1,7 @@
 #include "torch/collective_call.h"
 
+#include "core/overlap.h"
+
 namespace mesh {
 
 void CollectiveCall::barrier() { collective_ = {{Kind::barrier}}; }
@@ -92,6 +94,18 @@ void CollectiveCall::add_list(Blocks& blocks, const Arrays& arrays, Use use, con
          " rank(s), but has ", arrays.size());
   }
   for (const Array& array : arrays) blocks.push_back(add(array, use, name).block());
+  if (use != Use::read) require_distinct_outputs(operands_.size() - arrays.size());
+}
+
+void CollectiveCall::require_distinct_outputs(size_t first) const {
+  c10::SmallVector<Strided, 8> outputs;
+  for (size_t i = first; i < operands_.size(); ++i) outputs.push_back(operands_[i].footprint());
+  find_overlaps(
+      {outputs.data(), outputs.size()}, [](size_t, size_t) { return true; },
+      [&](size_t a, size_t b) {
+        fail(Failure::bad_value, "entries ", a, " and ", b, " of '", operands_[first].name(),
+             "' share memory, as in [tensor] * n, but each gets a result of its own");
+      });
 }
 
 void CollectiveCall::add_root_list(Blocks& blocks, const Arrays& arrays, Use use, const char* name,

@@ -11,7 +11,7 @@ using Arrays = c10::SmallVector<Array, 8>;
 
 // Checks a collective's arguments and turns them into blocks. Call one of the named methods, once.
 // Roots are indices into the group.
-class CollectiveCall final : public Procedure {
+class CollectiveCall final : public TensorProcedure {
  public:
   explicit CollectiveCall(const Group& group) : members_(group.size()), me_(group.me) {}
   CollectiveCall(const CollectiveCall&) = delete;
@@ -43,6 +43,13 @@ class CollectiveCall final : public Procedure {
   Signature signature() const override { return collective_.signature; }
   void perform(Steps& steps) override;
   int gpu() const override { return operands_.empty() ? kOnHost : operands_[0].gpu(); }
+  void for_each_operand(const std::function<void(Operand&)>& visit) override {
+    for (Operand& operand : operands_) visit(operand);
+  }
+  // A blocking call ends with this.
+  void require_unmoved() const {
+    for (const Operand& operand : operands_) operand.require_unmoved();
+  }
 
  private:
   using Blocks = c10::SmallVector<Block, 8>;
@@ -55,6 +62,7 @@ class CollectiveCall final : public Procedure {
                  const char* part_name);
   void add_splits(Blocks& blocks, const Operand& whole, c10::IntArrayRef splits, const char* name);
   void require_size(Block block, const char* name, Block like, const char* like_name) const;
+  void require_distinct_outputs(size_t first) const;
   void seal(Kind kind, int root = -1, Reduction reduction = Reduction::none);
 
   const int members_;
@@ -79,11 +87,12 @@ std::shared_ptr<Work> perform(Communicator& communicator, Caller& caller, bool a
   CollectiveCall call(communicator.group());
   describe_call(call);
   communicator.run(caller, call);
+  call.require_unmoved();
   return nullptr;
 }
 
 // all_reduce of a sparse COO tensor, in place.
-std::unique_ptr<Procedure> make_sparse_all_reduce(const at::TensorBase& tensor,
-                                                  Reduction reduction);
+std::unique_ptr<TensorProcedure> make_sparse_all_reduce(const at::TensorBase& tensor,
+                                                        Reduction reduction);
 
 }  // namespace mesh

@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 
 #include "cuda/device.h"
+#include "torch/foreign_array.h"
 #include "torch/operand.h"
 #include "torch/python_caller.h"
 
@@ -66,8 +67,7 @@ at::TensorBase GpuArray::adopt(PyObject* array, bool writes, const char* name) {
     }
   }
   const py::object data = interface_field(array, "data");
-  if (writes && !data.is_none() && data[py::int_(1)].cast<bool>())
-    fail(Failure::bad_value, "'", name, "' is read-only, but this call writes to it");
+  if (writes && !data.is_none() && data[py::int_(1)].cast<bool>()) fail_read_only(name);
   // The tensor's storage keeps the array alive.
   const py::object tensor = py::module_::import("torch").attr("from_dlpack")(py::handle(array));
   return *Array(tensor.ptr()).tensor;

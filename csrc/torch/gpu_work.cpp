@@ -54,7 +54,9 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
 
   bool poll(Caller& caller) override {
     if (host_part->poll(caller)) host_part->settle();
-    return done() && ended_.over();
+    const bool over = done() && ended_.over();
+    if (over) allow_resizing();
+    return over;
   }
 
   void cancel(std::exception_ptr reason) override {
@@ -69,9 +71,18 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
     if (tensors_ && !ordered && !ended_.over()) return false;
     const auto released = std::move(tensors_);
     lock.unlock();
+    allow_resizing();
     return true;
   }
 
+  // Once the user has heard of the end, freeing a storage follows torch's own rules for streams.
+  void allow_resizing() {
+    std::unique_lock lock(tensors_mutex_);
+    const auto released = std::exchange(resize_locks, {});
+    lock.unlock();
+  }
+
+  std::vector<std::shared_ptr<void>> resize_locks;
   const c10::Stream side;
   std::shared_ptr<Work> host_part;
   std::weak_ptr<Communicator> communicator;  // For a collective.
@@ -80,7 +91,7 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
   void join() {
     const c10::Stream current = current_stream(side.device_index());
     ended_.hold_up(handle_of(current));
-    try_release(current == origin_);
+    if (!try_release(current == origin_)) allow_resizing();
   }
 
   const c10::Stream origin_;
@@ -146,18 +157,33 @@ class MessageEnd final : public Attachment {
   Operand& operand_;
 };
 
+std::shared_ptr<Work> start_on_host(Communicator& communicator, Caller& caller,
+                                    std::unique_ptr<TensorProcedure> procedure) {
+  std::vector<OutputPlace> outputs;
+  procedure->for_each_operand([&](const Operand& operand) {
+    if (auto place = operand.output_place()) outputs.push_back(std::move(*place));
+  });
+  const auto work = communicator.start(caller, std::move(procedure));
+  work->check_result = [outputs = std::move(outputs)] {
+    for (const OutputPlace& output : outputs) output.require_unmoved();
+  };
+  return work;
+}
+
 }  // namespace
 
 std::shared_ptr<Work> start_procedure(Communicator& communicator, Caller& caller,
-                                      std::unique_ptr<Procedure> procedure) {
-  Procedure& inner = *procedure;
-  if (inner.gpu() == kOnHost) return communicator.start(caller, std::move(procedure));
+                                      std::unique_ptr<TensorProcedure> procedure) {
+  TensorProcedure& inner = *procedure;
+  if (inner.gpu() == kOnHost) return start_on_host(communicator, caller, std::move(procedure));
   release_finished_work();
   constexpr uint64_t kMessageLanes = 2, kCollectiveLanes = 5;
   const auto work = std::make_shared<GpuWork>(
       communicator, inner.gpu(), kMessageLanes + communicator.group().context % kCollectiveLanes,
       std::move(procedure));
   work->communicator = communicator.weak_from_this();
+  inner.for_each_operand(
+      [&](Operand& operand) { work->resize_locks.push_back(operand.take_resize_lock()); });
   work->host_part = communicator.start(caller, std::make_unique<OnSideStream>(work, inner));
   return work;
 }
@@ -165,10 +191,16 @@ std::shared_ptr<Work> start_procedure(Communicator& communicator, Caller& caller
 std::shared_ptr<Work> start_request(Communicator& communicator, Caller& caller,
                                     const std::shared_ptr<Request>& request) {
   auto& operand = static_cast<Operand&>(*request->attachment);
-  if (operand.gpu() == kOnHost) return communicator.start(caller, request), request;
+  if (operand.gpu() == kOnHost) {
+    if (auto place = operand.output_place())
+      request->check_result = [place = std::move(*place)] { place.require_unmoved(); };
+    communicator.start(caller, request);
+    return request;
+  }
   release_finished_work();
   const auto work = std::make_shared<GpuWork>(communicator, operand.gpu(), request->is_send(),
                                               std::move(request->attachment));
+  work->resize_locks.push_back(operand.take_resize_lock());
   work->begin();
   if (!request->data.empty()) request->side = handle_of(work->side);
   work->host_part = request;
@@ -192,8 +224,9 @@ std::optional<c10::Device> gpu_of(const Work* work) {
   return on_gpu ? std::optional(on_gpu->side.device()) : std::nullopt;
 }
 
-void after_results(const Work* work, FunctionRef<void> step) {
-  const auto* on_gpu = dynamic_cast<const GpuWork*>(work);
+void after_results(Work* work, FunctionRef<void> step) {
+  auto* on_gpu = dynamic_cast<GpuWork*>(work);
+  if (on_gpu) on_gpu->allow_resizing();
   const c10::OptionalStreamGuard on_side(on_gpu ? std::optional(on_gpu->side) : std::nullopt);
   step();
 }

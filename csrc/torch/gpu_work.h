@@ -8,8 +8,14 @@
 
 namespace mesh {
 
+// A procedure on the user's tensors.
+class TensorProcedure : public Procedure {
+ public:
+  virtual void for_each_operand(const std::function<void(Operand&)>&) {}
+};
+
 std::shared_ptr<Work> start_procedure(Communicator& communicator, Caller& caller,
-                                      std::unique_ptr<Procedure> procedure);
+                                      std::unique_ptr<TensorProcedure> procedure);
 // The request's attachment is its operand.
 std::shared_ptr<Work> start_request(Communicator& communicator, Caller& caller,
                                     const std::shared_ptr<Request>& request);
@@ -18,7 +24,7 @@ std::shared_ptr<Work> start_request(Communicator& communicator, Caller& caller,
 const Request* request_of(const Work* work);
 std::optional<c10::Device> gpu_of(const Work* work);
 // Runs `step` with the stream current on which the work's results are ready.
-void after_results(const Work* work, FunctionRef<void> step);
+void after_results(Work* work, FunctionRef<void> step);
 // Lets go of the tensors of calls that nobody waited for, as far as the GPU has finished with them.
 void release_finished_work();
 

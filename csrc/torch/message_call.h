@@ -10,12 +10,15 @@ inline int checked_tag(int64_t tag) {
   return static_cast<int>(tag);
 }
 
-// An asynchronous send or receive, checked and ready for start_request.
-inline std::shared_ptr<Request> make_request(Caller& caller, Request::Direction direction,
-                                             const Group& group, Array array, int peer, int tag,
-                                             bool is_object = false) {
-  auto operand = std::make_unique<Operand>(
+inline std::unique_ptr<Operand> make_operand(Request::Direction direction, Array array) {
+  return std::make_unique<Operand>(
       array, direction == Request::Direction::send ? Use::read : Use::write, "tensor");
+}
+
+// An asynchronous send or receive, ready for start_request.
+inline std::shared_ptr<Request> make_request(Caller& caller, Request::Direction direction,
+                                             const Group& group, std::unique_ptr<Operand> operand,
+                                             int peer, int tag, bool is_object = false) {
   if (operand->is_packed()) caller.before_copy(operand->block().size());
   operand->gather_inputs();
   auto request = std::make_shared<Request>(

@@ -7,9 +7,10 @@
 #include <array>
 #include <bit>
 #include <optional>
-#include <string_view>
 
 #include "core/error.h"
+#include "core/overlap.h"
+#include "torch/foreign_array.h"
 #include "torch/python_caller.h"
 
 namespace mesh {
@@ -32,38 +33,6 @@ DTypeTable match_dtypes() {
 
 const DTypeTable kFromTorch = match_dtypes();
 
-// From a format of Python's struct module.
-std::optional<DType> dtype_of_format(std::string_view format, size_t bytes) {
-  constexpr char kNativeOrder = std::endian::native == std::endian::little ? '<' : '>';
-  if (format.starts_with('@') || format.starts_with('=') || format.starts_with(kNativeOrder))
-    format.remove_prefix(1);
-  if (format == "Zf") return DType::complex64;
-  if (format == "Zd") return DType::complex128;
-  if (format.size() != 1) return std::nullopt;
-  const auto sized = [&](DType smallest) {
-    return static_cast<DType>(static_cast<int>(smallest) + std::countr_zero(bytes));
-  };
-  switch (format[0]) {
-    case 'f': return DType::float32;
-    case 'd': return DType::float64;
-    case 'e': return DType::float16;
-    case '?': return DType::boolean;
-    case 'b':
-    case 'h':
-    case 'i':
-    case 'l':
-    case 'q':
-    case 'n': return sized(DType::int8);
-    case 'B':
-    case 'H':
-    case 'I':
-    case 'L':
-    case 'Q':
-    case 'N': return sized(DType::uint8);
-    default: return std::nullopt;
-  }
-}
-
 bool is_complex(DType dtype) { return dtype >= DType::complex32 && dtype <= DType::complex128; }
 
 bool is_aligned(const void* data, DType dtype) {
@@ -71,11 +40,22 @@ bool is_aligned(const void* data, DType dtype) {
   return (reinterpret_cast<uintptr_t>(data) & (alignment - 1)) == 0;
 }
 
+// The tensors that torch.func and functionalization pass around only wrap the real ones.
+constexpr c10::DispatchKeySet kTransformed({c10::DispatchKey::FuncTorchBatched,
+                                            c10::DispatchKey::FuncTorchGradWrapper,
+                                            c10::DispatchKey::Batched,
+                                            c10::DispatchKey::Functionalize});
+
 [[noreturn]] void refuse(const at::TensorBase& tensor, const char* name) {
   if (tensor.key_set().has(c10::DispatchKey::Python)) {
     fail(Failure::bad_type, "'", name,
          "' is a tensor subclass without memory of its own, such as a DTensor; pass its local "
          "tensor");
+  }
+  if (tensor.key_set().has_any(kTransformed)) {
+    fail(Failure::bad_type, "'", name,
+         "' belongs to a transform such as vmap, grad or functionalize, and has no memory of its "
+         "own; communicate outside the transformed function");
   }
   if (!tensor.is_cpu() && !is_gpu(tensor.device()))
     fail(Failure::bad_value, "'", name, "' is on the device ", tensor.device(),
@@ -99,27 +79,36 @@ c10::ScalarType torch_type_of(DType dtype) {
 
 bool Array::is_sparse() const { return tensor && tensor->is_sparse(); }
 
-Operand::Operand(Array array, Use use, const char* name) : use_(use) {
-  array.tensor ? from_tensor(*array.tensor, name) : from_buffer(array.object, name);
+Strided layout_of(const at::TensorBase& tensor, const void* first) {
+  const auto element = static_cast<int64_t>(tensor.itemsize());
+  Strided layout(static_cast<std::byte*>(const_cast<void*>(first)), tensor.numel() ? element : 0);
+  for (int64_t dim = tensor.dim(); dim-- > 0 && tensor.numel() != 0;)
+    layout.add_outer(tensor.size(dim), tensor.stride(dim) * element);
+  return layout;
 }
 
-void Operand::from_tensor(const at::TensorBase& tensor, const char* name) {
-  constexpr c10::DispatchKeySet kNotPlain(
+Operand::Operand(Array array, Use use, const char* name) : name_(name), use_(use) {
+  array.tensor ? from_tensor(*array.tensor) : from_buffer(array.object);
+}
+
+void Operand::from_tensor(const at::TensorBase& tensor) {
+  constexpr c10::DispatchKeySet kNotDense(
       {c10::DispatchKey::Python, c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr,
        c10::DispatchKey::NestedTensor, c10::DispatchKey::MkldnnCPU, c10::DispatchKey::ZeroTensor});
-  if (tensor.key_set().has_any(kNotPlain) || !tensor.has_storage()) refuse(tensor, name);
+  if (tensor.key_set().has_any(kNotDense | kTransformed) || !tensor.has_storage())
+    refuse(tensor, name_);
   if (!tensor.is_cpu()) [[unlikely]] {
-    if (!is_gpu(tensor.device())) refuse(tensor, name);
+    if (!is_gpu(tensor.device())) refuse(tensor, name_);
     on_gpu_ = std::make_unique<GpuArray>(tensor.device().index());
   }
   dtype_ = dtype_of(tensor.scalar_type());
-  storage_ = tensor.storage();
   const size_t element = size_of(dtype_);
   const size_t bytes = tensor.numel() * element;
   if (tensor.dim() != 0) rows_ = tensor.sizes()[0];
   if (bytes == 0) return;
   // Asking for mutable data ends copy-on-write sharing, so only an output does.
-  const void* start = use_ == Use::read ? storage_.data() : storage_.mutable_data();
+  const c10::Storage& storage = tensor.storage();
+  const void* start = storage_data_ = use_ == Use::read ? storage.data() : storage.mutable_data();
   const size_t offset = tensor.storage_offset() * element;
   size_t extent = bytes;
   const bool contiguous = tensor.is_contiguous();
@@ -128,42 +117,47 @@ void Operand::from_tensor(const at::TensorBase& tensor, const char* name) {
     for (int64_t dim = 0; dim < tensor.dim(); ++dim)
       extent += (tensor.size(dim) - 1) * tensor.stride(dim) * element;
   }
-  if (offset + extent > storage_.nbytes()) {
-    fail(Failure::bad_value, "'", name,
+  if (!start || offset + extent > storage.nbytes()) {
+    fail(Failure::bad_value, "'", name_,
          "' has a storage that was freed or is too small for its shape");
   }
+  pin_ = StoragePin(storage);
   block_ = {static_cast<std::byte*>(const_cast<void*>(start)) + offset, bytes};
   if (contiguous && !tensor.is_conj() && !tensor.is_neg() && is_aligned(block_.data(), dtype_))
     return;
 
   if (tensor.is_neg() && !(dtype_ >= DType::float16 && dtype_ <= DType::complex128)) {
-    fail(Failure::bad_type, "'", name, "' is a lazily negated view; call resolve_neg() on it");
+    fail(Failure::bad_type, "'", name_, "' is a lazily negated view; call resolve_neg() on it");
   }
-  Strided layout(block_.data(), element);
-  for (int64_t dim = tensor.dim(); dim-- > 0;)
-    layout.add_outer(tensor.size(dim), tensor.stride(dim) * static_cast<int64_t>(element));
-  use_packing(std::move(layout), name);
+  use_packing(layout_of(tensor, block_.data()));
   if (on_gpu_) {
     block_ = on_gpu_->use_packing(tensor);
     return;
   }
-  packing_->conjugated = tensor.is_conj();
-  packing_->negated = tensor.is_neg();
+  copy_->conjugated = tensor.is_conj();
+  copy_->negated = tensor.is_neg();
 }
 
-void Operand::from_dlpack(PyObject* object, const char* name) {
-  from_tensor(GpuArray::adopt(object, use_ != Use::read, name), name);
+void Operand::from_dlpack(PyObject* object) {
+  namespace py = pybind11;
+  if (PyObject* capsule = checked_host_capsule(object, is_output(), name_)) {
+    const py::object tensor = py::module_::import("torch").attr("from_dlpack")(
+        py::reinterpret_steal<py::object>(capsule));
+    return from_tensor(*Array(tensor.ptr()).tensor);
+  }
+  from_tensor(GpuArray::adopt(object, is_output(), name_));
   if (on_gpu_) on_gpu_->note_owner(object);
 }
 
-void Operand::from_buffer(PyObject* object, const char* name) {
+void Operand::from_buffer(PyObject* object) {
   if (!PyObject_CheckBuffer(object) && PyObject_HasAttrString(object, "__dlpack__"))
-    return from_dlpack(object, name);
+    return from_dlpack(object);
   if (!PyObject_CheckBuffer(object)) {
-    fail(Failure::bad_type, "'", name, "' must be a tensor or a NumPy or CuPy array, not ",
+    fail(Failure::bad_type, "'", name_, "' must be a tensor or a NumPy or CuPy array, not ",
          Py_TYPE(object)->tp_name,
          ". Other values travel with send_object and the *_object collectives");
   }
+  require_plain_array(object, name_);
   struct Owned : Py_buffer {
     Owned() : Py_buffer{} {}
     ~Owned() {
@@ -176,19 +170,17 @@ void Operand::from_buffer(PyObject* object, const char* name) {
   Py_buffer& view = *buffer_;
   std::optional<DType> dtype;
   if (PyObject_GetBuffer(object, &view, PyBUF_RECORDS_RO) == 0) {
-    dtype = dtype_of_format(view.format ? view.format : "B", view.itemsize);
+    dtype = dtype_of_buffer(view);
   } else {
     PyErr_Clear();
     // CuPy has the buffer protocol only for memory that the host can reach.
-    if (PyObject_HasAttrString(object, "__cuda_array_interface__"))
-      return from_dlpack(object, name);
+    if (PyObject_HasAttrString(object, "__cuda_array_interface__")) return from_dlpack(object);
   }
   if (!dtype)
-    fail(Failure::bad_type, "'", name,
+    fail(Failure::bad_type, "'", name_,
          "' has a dtype or byte order that torch does not have; convert it, or send it as an "
          "object");
-  if (view.readonly && use_ != Use::read)
-    fail(Failure::bad_value, "'", name, "' is read-only, but this call writes to it");
+  if (view.readonly && is_output()) fail_read_only(name_);
   dtype_ = *dtype;
   block_ = {static_cast<std::byte*>(view.buf), static_cast<size_t>(view.len)};
   if (view.ndim != 0) rows_ = view.shape[0];
@@ -198,40 +190,56 @@ void Operand::from_buffer(PyObject* object, const char* name) {
   if (!view.strides) layout.add_outer(view.len / view.itemsize, view.itemsize);
   for (int dim = view.strides ? view.ndim : 0; dim-- > 0;)
     layout.add_outer(view.shape[dim], view.strides[dim]);
-  use_packing(std::move(layout), name);
+  use_packing(std::move(layout));
 }
 
-void Operand::use_packing(Strided layout, const char* name) {
-  if (use_ != Use::read && layout.repeats()) {
-    fail(Failure::bad_value, "'", name,
-         "' has elements that share memory, as after expand(), but this call writes to it; clone "
-         "it first");
+void Operand::use_packing(Strided layout) {
+  if (is_output() && overlaps_itself(layout)) {
+    fail(Failure::bad_value, "'", name_,
+         "' has elements that share memory, as after expand() or unfold(), but this call writes to "
+         "it; clone it first");
   }
+  copy_ = std::make_unique<Copy>(Copy{std::move(layout)});
   if (on_gpu_) return;
-  packing_ = std::make_unique<Packing>(Packing{std::move(layout), Bytes(block_.size())});
-  block_ = packing_->packed.block();
+  copy_->memory = Spare(kOnHost, block_.size());
+  block_ = copy_->memory.block();
+}
+
+void Operand::use_snapshot() {
+  if (copy_) return;
+  copy_ = std::make_unique<Copy>(Copy{footprint(), Spare(gpu(), block_.size())});
+  block_ = copy_->memory.block();
+}
+
+std::optional<OutputPlace> Operand::output_place() const {
+  if (!is_movable_output()) return std::nullopt;
+  return OutputPlace(pin_.storage(), storage_data_, name_);
 }
 
 void Operand::flip_signs() {
-  if (!packing_->conjugated && !packing_->negated) return;
+  if (!copy_->conjugated && !copy_->negated) return;
   const size_t parts = is_complex(dtype_) ? 2 : 1;
   const size_t part_bytes = size_of(dtype_) / parts;
   const size_t sign_byte = std::endian::native == std::endian::little ? part_bytes - 1 : 0;
   for (size_t part = 0; part < count() * parts; ++part) {
     const bool imaginary = part % parts == 1;
-    if (packing_->negated != (imaginary && packing_->conjugated))
+    if (copy_->negated != (imaginary && copy_->conjugated))
       block_[part * part_bytes + sign_byte] ^= std::byte{0x80};
   }
 }
 
 void Operand::pack() {
-  packing_->layout.pack(block_.data());
+  if (on_gpu_) {
+    if (!copy_->memory.block().empty()) copy_on(gpu(), block_, copy_->layout.extent());
+    return;
+  }
+  copy_->layout.pack(block_.data());
   flip_signs();
 }
 
 void Operand::unpack() {
   flip_signs();
-  packing_->layout.unpack(block_.data());
+  copy_->layout.unpack(block_.data());
 }
 
 }  // namespace mesh

@@ -1,13 +1,12 @@
 #pragma once
 
-#include "comm/communicator.h"
-#include "torch/operand.h"
+#include "torch/gpu_work.h"
 
 namespace mesh {
 
 // One all_reduce or broadcast for several tensors, which are laid end to end: in `room`, or on
 // their GPU. A single tensor is used where it lies.
-class PackedCall final : public Procedure {
+class PackedCall final : public TensorProcedure {
  public:
   PackedCall(Signature signature, std::vector<Operand> operands,
              std::shared_ptr<Arena::Allocation> room, int divisor = 0)

@@ -9,8 +9,8 @@
 
 #include <algorithm>
 #include <map>
-#include <unordered_set>
 
+#include "core/overlap.h"
 #include "torch/collective_call.h"
 #include "torch/packed_call.h"
 
@@ -26,7 +26,7 @@ struct Trailer {
     bool differs() const { return (value & complement) != 0; }
   };
   uint64_t changed = 0;
-  Compared buffers, buckets_started, epoch;
+  Compared buffers, buckets_started, averaged_in_vain, epoch;
 };
 
 at::ScalarType gradient_type(const at::Tensor& parameter) {
@@ -51,15 +51,29 @@ size_t choose_bucket_bytes(const Communicator& group) {
   return group.spans_hosts() ? tuning.network_bytes : tuning.bucket_bytes;
 }
 
-// Autograd can leave two gradients as views of the same memory, though their means will differ.
-void separate_gradients(const Reducer::Tensors& parameters) {
-  std::unordered_set<const void*> seen;
+bool is_dense(const at::Tensor& gradient) {
+  return gradient.defined() && gradient.layout() == at::kStrided && gradient.has_storage();
+}
+
+// A gradient that the user has put in place, such as a view of a flat buffer, is averaged where it
+// lies. Only those that overlap each other are copied, since their means may differ.
+void separate_overlapping_gradients(const Reducer::Tensors& parameters) {
+  std::vector<const at::Tensor*> owners;
+  std::vector<Strided> footprints;
   for (const at::Tensor& parameter : parameters) {
     const at::Tensor& gradient = gradient_of(parameter);
-    if (!gradient.defined() || gradient.is_sparse() || gradient.storage().use_count() == 1)
+    if (!is_dense(gradient) || (gradient.storage().use_count() == 1 && gradient.use_count() == 1))
       continue;
-    if (!seen.insert(gradient.const_data_ptr()).second) parameter.mutable_grad() = gradient.clone();
+    owners.push_back(&parameter);
+    footprints.push_back(layout_of(gradient, gradient.const_data_ptr()));
   }
+  std::vector<bool> separated(owners.size());
+  find_overlaps(
+      footprints, [&](size_t a, size_t b) { return !separated[a] && !separated[b]; },
+      [&](size_t, size_t b) {
+        owners[b]->mutable_grad() = owners[b]->grad().clone();
+        separated[b] = true;
+      });
 }
 
 }  // namespace
@@ -86,7 +100,7 @@ Reducer::Reducer(std::shared_ptr<Communicator> group, std::shared_ptr<Communicat
 
 void Reducer::set_parameters(const Tensors& parameters,
                              std::vector<std::vector<int64_t>> dim_orders) {
-  abandon_pass();
+  forget_pass();
   predicted_.clear();
   slots_.clear();
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -114,7 +128,7 @@ void Reducer::follow_renewals(Caller& caller) {
   const uint64_t renewals = group_->renewals() + (background_ ? background_->renewals() : 0);
   if (std::exchange(renewals_, renewals) == renewals) return;
   predicted_.clear();
-  passes_ = buckets_started_ = 0;
+  passes_ = buckets_started_ = averaged_in_vain_ = 0;
 }
 
 std::vector<Reducer::Bucket> Reducer::plan(const std::vector<size_t>& indices) const {
@@ -138,9 +152,9 @@ std::vector<Reducer::Bucket> Reducer::plan(const std::vector<size_t>& indices) c
   return buckets;
 }
 
-std::unique_ptr<Procedure> Reducer::make_average(const Bucket& bucket, const Tensors& gradients,
-                                                 int divisor,
-                                                 std::shared_ptr<Arena::Allocation> room) const {
+std::unique_ptr<TensorProcedure> Reducer::make_average(
+    const Bucket& bucket, const Tensors& gradients, int divisor,
+    std::shared_ptr<Arena::Allocation> room) const {
   std::vector<Operand> operands;
   operands.reserve(bucket.size());
   for (size_t i = 0; i < bucket.size(); ++i) {
@@ -162,10 +176,30 @@ std::unique_ptr<Procedure> Reducer::make_average(const Bucket& bucket, const Ten
   return std::make_unique<PackedCall>(signature, std::move(operands), std::move(room), divisor);
 }
 
+void Reducer::note_gradient(size_t index, const at::Tensor& parameter) {
+  const at::Tensor& gradient = parameter.grad();
+  if (!gradient.defined()) return;  // Autograd also calls the hook for a gradient of None.
+  Slot& slot = slots_.at(index);
+  slot.reached = parameter;
+  // A tensor that the user has assigned to .grad has a Python object, and a new one has none yet.
+  slot.made_by_autograd |= !gradient.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+}
+
+// Autograd may leave a new gradient as a view of any other tensor: another gradient, of this model
+// or not, or one of the user's. Writing to it would change that tensor too.
+void Reducer::separate_new_gradients() {
+  const c10::NoGradGuard no_grad;
+  for (Slot& slot : slots_) {
+    const at::Tensor& gradient = gradient_of(slot.reached);
+    if (slot.made_by_autograd && is_dense(gradient) && gradient.storage().use_count() > 1)
+      slot.reached.mutable_grad() = gradient.clone();
+  }
+}
+
 void Reducer::on_gradient(Caller& caller, size_t index, const at::Tensor& parameter) {
-  // Autograd also calls the hook for a gradient of None.
-  if (parameter.grad().defined()) slots_.at(index).reached = parameter;
+  note_gradient(index, parameter);
   if (predicted_.empty()) return;
+  overlapping_ = true;
   if (is_gpu(parameter.device()))
     slots_[index].produced_on = current_side(parameter.device().index());
   if (started_.empty()) follow_renewals(caller);
@@ -186,12 +220,12 @@ bool Reducer::is_ready(const Bucket& bucket, size_t latest) const {
 void Reducer::start_bucket(Caller& caller, const Tensors* parameters) {
   const c10::NoGradGuard no_grad;
   const Bucket& bucket = predicted_[started_.size()];
-  ++buckets_started_;
   Tensors gradients;
   for (const size_t index : bucket) {
     Slot& slot = slots_[index];
     const at::Tensor& parameter = parameters ? (*parameters)[index] : slot.reached;
     slot.lent = slot.fits(parameter) && parameter.grad().defined();
+    slot.owner = parameter;
     // At its end, autograd has ordered its streams itself.
     if (slot.produced_on && !parameters && is_gpu(slot.device))
       Gpu::of(slot.device.index()).order(*current_side(slot.device.index()), *slot.produced_on);
@@ -201,8 +235,13 @@ void Reducer::start_bucket(Caller& caller, const Tensors* parameters) {
     if (slot.in_flight.is_sparse()) slot.in_flight = slot.in_flight.to_dense();
     gradients.push_back(slot.in_flight);
   }
-  started_.push_back(start_procedure(*background_, caller,
-                                     make_average(bucket, gradients, 0, packed_in_background_)));
+  auto call = std::make_unique<WithdrawableCall>(
+      make_average(bucket, gradients, 0, packed_in_background_), buckets_started_ - started_.size(),
+      background_->engine().messenger().settings());
+  auto state = call->state();
+  started_.push_back(
+      {bucket, start_procedure(*background_, caller, std::move(call)), std::move(state)});
+  ++buckets_started_;
 }
 
 Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, const Tensors& buffers,
@@ -222,15 +261,24 @@ Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, cons
            "apart. Step the optimizer after backward(), and not in a hook");
     }
   }
-  separate_gradients(parameters);
+  separate_new_gradients();
+  separate_overlapping_gradients(parameters);
   while (started_.size() < predicted_.size()) start_bucket(caller, &parameters);
   Trailer trailer;
   trailer.changed = changed;
   trailer.buffers.set(hash_sizes(buffers));
   trailer.buckets_started.set(buckets_started_);
+  trailer.averaged_in_vain.set(averaged_in_vain_);
   if (epoch) trailer.epoch.set(*epoch);
   const std::vector<uint8_t> flags = agree(caller, parameters, who.contributes, bytes_of(trailer));
-  if (trailer.buckets_started.differs()) stop_overlapping(caller);
+  averaged_in_vain_ = 0;
+  if (trailer.buckets_started.differs()) realign(caller);
+  if (trailer.averaged_in_vain.differs()) {
+    fail(Failure::other,
+         "this step's gradients are not valid, because some were averaged with those of a "
+         "backward() that failed on another rank. Every rank gets this error; call zero_grad() and "
+         "go on");
+  }
 
   std::vector<size_t> dense, left;
   for (size_t i = 0; i < slots_.size(); ++i) {
@@ -239,7 +287,7 @@ Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, cons
     // The mean of (a mean + more) is the mean of all, so a second round puts a late addition right.
     if (!slots_[i].in_flight.defined() || (flags[i] & kGrewAgain)) left.push_back(i);
   }
-  take_back(caller, parameters, flags);
+  take_back(caller, flags);
 
   if (trailer.changed || trailer.buffers.differs()) return Outcome::changed;
 
@@ -253,17 +301,25 @@ Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, cons
   return trailer.epoch.differs() ? Outcome::averaged_across_epochs : Outcome::averaged;
 }
 
-void Reducer::stop_overlapping(Caller& caller) {
-  caller.release();
-  Caller impatient(0ns);
-  background_->engine().close(*background_, impatient);
-  background_.reset();
-  predicted_.clear();
-  buckets_started_ = 0;
-  fail(Failure::other,
-       "this step's gradients are not valid, because an earlier backward() failed at different "
-       "points on "
-       "different ranks. Every rank gets this error; call zero_grad() and go on");
+// Earlier passes have failed at different points, so the members' buckets did not pair up, and
+// those of this pass were refused. The members that are behind make up for it with empty calls.
+void Reducer::realign(Caller& caller) {
+  auto most = static_cast<int64_t>(buckets_started_);
+  const Block block = bytes_of(most);
+  SingleCall compare(make_collective({.kind = Kind::all_reduce,
+                                      .dtype = DType::int64,
+                                      .reduction = Reduction::max,
+                                      .purpose = Purpose::gradient_sync},
+                                     {&block, 1}, {&block, 1}, group_->group().me));
+  group_->run(caller, compare);
+  while (buckets_started_ < static_cast<uint64_t>(most)) skip_bucket(caller);
+  withdraw_buckets(caller);
+}
+
+void Reducer::skip_bucket(Caller& caller) {
+  const Collective nothing{{.kind = Kind::barrier, .purpose = Purpose::gradient_sync}};
+  background_->start(caller, std::make_unique<SingleCall>(nothing));
+  ++buckets_started_;
 }
 
 std::vector<uint8_t> Reducer::agree(Caller& caller, const Tensors& parameters, bool contributes,
@@ -292,30 +348,73 @@ std::vector<uint8_t> Reducer::agree(Caller& caller, const Tensors& parameters, b
   return flags;
 }
 
-void Reducer::take_back(Caller& caller, const Tensors& parameters,
-                        const std::vector<uint8_t>& flags) {
-  for (const auto& work : started_) {
+void Reducer::take_back(Caller& caller, const std::vector<uint8_t>& flags) {
+  for (const StartedBucket& started : started_) {
     RelayCaller waiting(kForever, &caller);  // Each has the timeout already.
-    work->wait(waiting);
+    started.work->wait(waiting);
   }
   for (size_t i = 0; i < slots_.size(); ++i) {
-    const Slot& slot = slots_[i];
-    if (!slot.in_flight.defined() || !(flags[i] & kDense) || !slot.fits(parameters[i])) continue;
-    at::Tensor& gradient = parameters[i].mutable_grad();
-    if (gradient.defined()) slot.in_flight.add_(gradient);
-    // Fused optimizers expect a gradient to have its parameter's layout, which a stand-in may lack.
-    gradient = slot.lent || parameters[i].is_contiguous()
-                   ? slot.in_flight
-                   : at::zeros_like(parameters[i], slot.type).copy_(slot.in_flight);
+    if (flags[i] & kDense) hand_back(slots_[i]);
   }
-  abandon_pass();
+  forget_pass();
 }
 
-void Reducer::abandon_pass() {
-  // Buckets under way pair up with the other members' only if all stopped at the same point. If
-  // not, the next pass finds out from `buckets_started_`.
+void Reducer::hand_back(Slot& slot) {
+  const at::Tensor result = std::move(slot.in_flight);
+  if (!result.defined() || !slot.fits(slot.owner)) return;
+  at::Tensor& gradient = slot.owner.mutable_grad();
+  if (gradient.defined()) result.add_(gradient);
+  // Fused optimizers expect a gradient to have its parameter's layout, which a stand-in may lack.
+  gradient = slot.lent || slot.owner.is_contiguous()
+                 ? result
+                 : at::zeros_like(slot.owner, slot.type).copy_(result);
+}
+
+size_t Reducer::withdraw_buckets(Caller& caller) {
+  std::vector<StartedBucket> begun = std::exchange(started_, {});
+  std::erase_if(begun, [](const StartedBucket& started) { return started.state->try_withdraw(); });
+  size_t averaged = 0;
+  for (const StartedBucket& started : begun) {
+    try {
+      RelayCaller waiting(kForever, &caller);
+      started.work->wait(waiting);
+      for (const size_t index : started.bucket) hand_back(slots_[index]);
+      ++averaged;
+    } catch (const Error&) {
+      // Another member has withdrawn it, or the group has failed, which the next sync reports.
+    }
+  }
+  for (Slot& slot : slots_) {
+    if (slot.lent) hand_back(slot);
+    slot.in_flight.reset();
+  }
+  return averaged;
+}
+
+void Reducer::abandon_pass(Caller& caller) try {
+  const c10::NoGradGuard no_grad;
+  const bool left_no_mark = overlapping_ && started_.empty();
+  averaged_in_vain_ += withdraw_buckets(caller);
+  try {
+    // Otherwise our next pass would pair up with what slower members start in this one.
+    if (left_no_mark) skip_bucket(caller);
+  } catch (const Error&) {
+    // The group has failed, which the next sync reports.
+  }
+  separate_new_gradients();  // Later passes add to them in place.
+  forget_pass();
+} catch (...) {
+  forget_pass();
+  throw;
+}
+
+void Reducer::forget_pass() {
+  overlapping_ = false;
   started_.clear();
-  for (Slot& slot : slots_) slot.reached.reset(), slot.in_flight.reset(), slot.lent = false;
+  for (Slot& slot : slots_) {
+    slot.reached.reset(), slot.in_flight.reset(), slot.owner.reset();
+    slot.lent = slot.made_by_autograd = false;
+  }
 }
 
 void Reducer::average_dense(Caller& caller, const Tensors& parameters,

@@ -25,7 +25,7 @@ at::Tensor gather_rows(Steps& steps, const at::Tensor& own, const std::vector<in
   return all;
 }
 
-class SparseAllReduce final : public Procedure {
+class SparseAllReduce final : public TensorProcedure {
  public:
   SparseAllReduce(at::Tensor tensor, Reduction reduction)
       : tensor_(std::move(tensor)), reduction_(reduction) {}
@@ -70,8 +70,10 @@ class SparseAllReduce final : public Procedure {
 
 }  // namespace
 
-std::unique_ptr<Procedure> make_sparse_all_reduce(const at::TensorBase& tensor,
-                                                  Reduction reduction) {
+std::unique_ptr<TensorProcedure> make_sparse_all_reduce(const at::TensorBase& tensor,
+                                                        Reduction reduction) {
+  if (!tensor.is_sparse() || tensor.key_set().has(c10::DispatchKey::Python))
+    fail(Failure::bad_type, "a sparse all_reduce takes a plain tensor in the COO layout");
   if (!tensor.is_cpu() && !is_gpu(tensor.device()))
     fail(Failure::bad_value, "a sparse tensor must be on the CPU or a CUDA GPU, not on ",
          tensor.device());

@@ -5,10 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class Entry:
 
     def __str__(self) -> str:
         return f"the {self.kind} '{self.name}' of shape {list(self.shape)} and {self.dtype}"
+
+
+class Contents(NamedTuple):
+    parameters: list[torch.Tensor]  # A tied one may come several times.
+    buffers: list[torch.Tensor]
+    ignored: list[torch.Tensor]  # What is marked for DDP to ignore, and so in neither of those.
 
 
 class Inventory:
@@ -45,10 +53,11 @@ class Inventory:
     def remember_modules(self) -> None:
         self._modules = [(name, weakref.ref(module)) for name, module in self.modules()]
 
-    def tensors(self, skipped_buffers: set[str]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The parameters, perhaps with repeats, and the buffers to sync. Runs at every step."""
+    def contents(self, skipped_buffers: set[str]) -> Contents:
+        """This runs at every step."""
         parameters: list[Any] = []
         buffers: dict[int, torch.Tensor] = {}
+        ignored: dict[int, torch.Tensor] = {}
         for prefix, module in self.modules():
             parameters += module._parameters.values()
             for name, buffer in module._buffers.items():
@@ -58,16 +67,25 @@ class Inventory:
                     and _join(prefix, name) not in skipped_buffers
                 ):
                     buffers[id(buffer)] = buffer
-        return [p for p in parameters if p is not None], list(
-            map(without_repeats, buffers.values())
+            if _IGNORE_LIST in module.__dict__:
+                ignored.update((id(tensor), tensor) for tensor in _marked_in(module))
+        return Contents(
+            [p for p in parameters if p is not None and id(p) not in ignored],
+            [without_repeats(buffer) for key, buffer in buffers.items() if key not in ignored],
+            list(ignored.values()),
         )
+
+    def parameter_named(self, name: str) -> torch.Tensor | None:
+        model = self._modules[0][1]()
+        return None if model is None else _tensor_named(model, name)
 
     def entries(self, known: dict[int, Entry]) -> list[tuple[Entry, torch.Tensor]]:
         found: dict[int, tuple[Entry, torch.Tensor]] = {}
+        ignored = set(map(id, self.contents(set()).ignored))
         for prefix, module in self.modules():
             for kind, members in (("parameter", module._parameters), ("buffer", module._buffers)):
                 for name, tensor in members.items():
-                    if tensor is None or id(tensor) in found:
+                    if tensor is None or id(tensor) in found or id(tensor) in ignored:
                         continue
                     _require_usable(kind, _join(prefix, name), tensor)
                     entry = Entry(
@@ -81,6 +99,21 @@ class Inventory:
                     )
                     found[id(tensor)] = entry, tensor
         return list(found.values())
+
+
+def _marked_in(module: nn.Module) -> list[torch.Tensor]:
+    # DDP puts a dot before the names of a model's own parameters, so some lists have one.
+    found = (_tensor_named(module, name.lstrip(".")) for name in module.__dict__[_IGNORE_LIST])
+    return [tensor for tensor in found if tensor is not None]
+
+
+def _tensor_named(module: nn.Module, name: str) -> torch.Tensor | None:
+    *path, last = name.split(".")
+    for step in path:
+        if (part := module._modules.get(step)) is None:
+            return None
+        module = part
+    return module._parameters.get(last, module._buffers.get(last))
 
 
 def first_difference(entries_by_rank: dict[int, list[Entry]]) -> str | None:

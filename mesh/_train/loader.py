@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -136,6 +137,7 @@ class ShareLoader(DataLoader[Any]):
         self._shares = shares
         self._shuffle = shuffle
         self._position = _Position(seed)
+        self._workers_are_seeded = False
         self._streams = isinstance(dataset, IterableDataset)
         order = None if self._streams else _Order(dataset, shares, shuffle, self._position)
         super().__init__(
@@ -171,6 +173,7 @@ class ShareLoader(DataLoader[Any]):
         epoch, shares = position.epoch, self._shares
         shares.follow_world()
         in_step = self._shuffle and shares.ranks > 1 and (shares.even or shares.drop_last)
+        self._seed_workers()
         # Steps are counted here, and not where the workers prefetch.
         for batch in itertools.islice(self._inner, position.step if self._streams else 0, None):
             if position.epoch == epoch:
@@ -181,6 +184,20 @@ class ShareLoader(DataLoader[Any]):
         latest_shuffle.epoch = None
         if position.epoch == epoch:
             position.go_to(epoch + 1)
+
+    def _seed_workers(self) -> None:
+        """Gives each rank's workers other seeds, also where all ranks were seeded alike.
+
+        The first rank keeps torch's own. So do streams, which must be the same on every rank.
+        """
+        rank, kept = self._shares.rank, self.persistent_workers and self._workers_are_seeded
+        if rank == 0 or self._streams or self.num_workers == 0 or kept:
+            return
+        # The inner loader would make this same draw, so the ranks' generators stay in step.
+        drawn = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
+        seed = np.random.SeedSequence([drawn, rank]).generate_state(1)[0]
+        self._inner.generator = torch.Generator().manual_seed(int(seed))
+        self._workers_are_seeded = True
 
     def state_dict(self) -> dict[str, Any]:
         """Where this loader stands, in plain values. One rank's copy serves all."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,6 +24,9 @@ class Replicas:
     def parameters(self) -> list[torch.Tensor | None]:
         """Those that all members last agreed on; None for one that has been freed since."""
         return [reference() for reference, _ in self._parameters]
+
+    def names(self) -> list[str]:
+        return [entry.name for _, entry in self._parameters]
 
     def dim_orders(self) -> list[tuple[int, ...]]:
         return [entry.dim_order for _, entry in self._parameters]
@@ -56,14 +60,6 @@ class Replicas:
                 self._parameters.append((weakref.ref(tensor), entries[source]))
         self.inventory.remember_modules()
 
-    def copy_gradients(self, source: int) -> None:
-        # One at a time, so that this takes no second copy of them all.
-        for parameter in self.parameters():
-            box = [parameter.grad if parameter is not None else None]
-            collectives.broadcast_object_list(box, group=self._members, group_src=source)
-            if parameter is not None and self._members.me != source:
-                parameter.grad = None if box[0] is None else box[0].to(parameter.device)
-
     def _broadcast(self, tensor: torch.Tensor, source: int) -> None:
         if tensor.layout == torch.strided:
             collectives.broadcast(
@@ -74,3 +70,14 @@ class Replicas:
         collectives.broadcast_object_list(box, group=self._members, group_src=source)
         with torch.no_grad():
             tensor.copy_(box[0])
+
+
+def broadcast_gradients(
+    parameters: Iterable[torch.Tensor | None], members: C.Communicator, source: int
+) -> None:
+    # They go one at a time, so that this takes no second copy of them all.
+    for parameter in parameters:
+        box = [parameter.grad if parameter is not None else None]
+        collectives.broadcast_object_list(box, group=members, group_src=source)
+        if parameter is not None and members.me != source:
+            parameter.grad = None if box[0] is None else box[0].to(parameter.device)

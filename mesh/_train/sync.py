@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import threading
 import warnings
@@ -11,15 +10,15 @@ from collections.abc import Callable
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from mesh import _gpu
 from mesh._errors import MeshError, PeerDiedError
 from mesh._native import C
 from mesh._session import Session
 from mesh._train import loader, watch
-from mesh._train.backward import EndOfBackward, is_in_backward
-from mesh._train.replicas import Replicas
+from mesh._train.backward import BackwardPass, is_in_backward
+from mesh._train.hooks import GradientHooks
+from mesh._train.replicas import Replicas, broadcast_gradients
 
 # How many members are stepping, the first of them, and whether this one is.
 Participation = tuple[int, int, bool]
@@ -37,10 +36,11 @@ class Sync:
         self.announce: Callable[[Sync], Participation] | None = None  # Set inside a join block.
         self._serial = next(_serials)
         self._replicas = Replicas(model, members)
-        self._hooks: list[RemovableHandle] = []
+        self._hooks = GradientHooks(self._on_gradient, self._on_parameter_freed)
         self._thread: int | None = None  # The one whose gradients wait to be averaged.
-        self._pass: int | None = None  # The running backward pass, which will call us at its end.
-        self._synced_since_step = False
+        self._pass: BackwardPass | None = None  # It will call us at its end.
+        self._pass_syncs = False  # False if all its gradients have come inside no_sync.
+        self._last_pass_failed = False
         self._shares_parameters = False
         model_id = session.next_model(members)
         on_gpu = any(_gpu.is_gpu(parameter.device) for parameter in model.parameters())
@@ -51,48 +51,48 @@ class Sync:
         self._take_stock(source=0, copy_everything=True)
 
     def detach(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks.clear()
+        self._hooks.remove_all()
         watch.forget(self)
         _syncs.discard(self)
 
-    def watch(self, parameter: torch.Tensor, index: int | None = None) -> None:
-        """Without an index it is a newcomer, which the next sync will take in."""
-        if nn.parameter.is_lazy(parameter) or not (
-            parameter.is_floating_point() or parameter.is_complex()
-        ):
-            return
-        # A frozen parameter gets its hook now, in case it is unfrozen later.
-        trainable = parameter.requires_grad
-        if not trainable and parameter.is_inference():
-            return
-        parameter.requires_grad_(True)
-        self._hooks.append(
-            parameter.register_post_accumulate_grad_hook(
-                functools.partial(self._on_gradient, index)
-            )
-        )
-        parameter.requires_grad_(trainable)
+    def watch(self, parameter: torch.Tensor) -> None:
+        """Hooks a new parameter, which the next sync will take in."""
+        self._hooks.add(parameter)
 
-    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        synced, self._synced_since_step = self._synced_since_step, False
-        if (synced and not is_in_backward()) or self.paused:
+    def synced_parameters(self) -> list[torch.Tensor]:
+        return self._replicas.inventory.contents(set()).parameters
+
+    def local_parameters(self) -> list[torch.Tensor]:
+        """Those that are marked for DDP to ignore."""
+        return self._replicas.inventory.contents(set()).ignored
+
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+        """Raises if the step would use a gradient that should have been averaged, and was not."""
+        if self.paused:
             return
-        stepped = {
-            id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None
-        }
-        stepped.intersection_update(map(id, self._replicas.inventory.tensors(set())[0]))
-        if stepped and is_in_backward():
+        stepped = [p for group in optimizer.param_groups for p in group["params"]]
+        if is_in_backward() and self._own_gradients(stepped):
             raise MeshError(
                 "an optimizer stepped during backward(), before the gradients were averaged, so "
                 "the replicas would drift apart. Step it after backward(), and not in a hook"
             )
-        if stepped.difference(map(id, self._replicas.parameters())):
+        if self._own_gradients(self._hooks.missing_from(stepped)):
             raise MeshError(
-                "a parameter was put into a distributed model in a way that mesh could not see, "
-                "and its gradient was not averaged. Call distribute(model) again after the change"
+                "a parameter was put into a distributed model, or lost its hooks, in a way that "
+                "mesh could not see, and its gradient may not have been averaged. Call "
+                "distribute(model) again after the change"
             )
+        # A closure is about to replace these gradients, and zeros are the same on all ranks.
+        failed = (self._last_pass_failed or self._pass_syncs) and not has_closure
+        if failed and any(gradient.any() for gradient in self._own_gradients(stepped)):
+            raise MeshError(
+                "the last backward() failed, so its gradients were not averaged and the replicas "
+                "would drift apart. Call zero_grad(), or run another backward(), before the step"
+            )
+
+    def _own_gradients(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        own = set(map(id, self.synced_parameters())) if parameters else ()
+        return [p.grad for p in parameters if id(p) in own and p.grad is not None]
 
     def stop_predicting(self) -> None:
         self._reducer.stop_predicting()
@@ -106,7 +106,7 @@ class Sync:
                 self._take_stock(participation[1] if participation else 0, copy_everything=False)
                 if not self._finish(participation):
                     raise MeshError("the model changed while its gradients were being averaged")
-            self._synced_since_step = True
+            self._pass_syncs = self._last_pass_failed = False
         except PeerDiedError as error:
             if self.announce is not None or "shut down or exited" not in str(error):
                 raise
@@ -121,15 +121,26 @@ class Sync:
     def copy_from(self, source: int) -> None:
         """Makes every member's parameters, buffers and gradients those of the member `source`."""
         self._take_stock(source, copy_everything=True)
-        self._replicas.copy_gradients(source)
+        broadcast_gradients(self._replicas.parameters(), self.members, source)
         self._thread = None
+        self._last_pass_failed = False
+
+    def _on_parameter_freed(self, name: str) -> None:
+        # Module.to() and its like may replace parameters without registering the new ones.
+        if isinstance(successor := self._replicas.inventory.parameter_named(name), nn.Parameter):
+            self._hooks.add(successor, name=name)
 
     def _on_gradient(self, index: int | None, parameter: torch.Tensor) -> None:
         if self._pass is None:
             self._thread = threading.get_ident()
-            if self.paused:
-                return
-            EndOfBackward(self._join_pass, self._end_pass, self._forget_backward)
+            self._pass = BackwardPass(self._end_pass)
+        elif self._pass.is_between_tasks:
+            self._pass.join_current_task()
+        if self.paused:
+            if index is not None:
+                self._reducer.note_gradient(index, parameter)
+            return
+        self._pass_syncs = True
         if index is not None:
             # No suppress(), which would cost a microsecond for each parameter.
             try:  # noqa: SIM105
@@ -137,21 +148,33 @@ class Sync:
             except PeerDiedError:
                 pass  # synchronize() meets it again, and explains it.
 
-    def _join_pass(self, number: int) -> None:
-        self._pass = number
-
-    def _end_pass(self) -> None:
-        if self._pass is not None:
-            _end_backward(self._pass)
+    def _end_pass(self, ended: BackwardPass, succeeded: bool) -> None:
+        if ended is not self._pass:
+            return  # The end of another model's pass has synced this one too.
+        if not self._pass_syncs:
+            self._pass = None
+            self._last_pass_failed = False  # A step on local gradients is now the user's own wish.
+            self._reducer.abandon_pass()
+        elif succeeded:
+            _end_backward(ended.task)
+        else:
+            self._forget_backward()
 
     def _forget_backward(self) -> None:
+        self._last_pass_failed |= self._pass_syncs
         self._thread = self._pass = None
+        self._pass_syncs = False
         self._reducer.abandon_pass()
 
     def _finish(self, participation: Participation | None) -> bool:
         known = self._replicas.parameters()
-        present, buffers = self._replicas.inventory.tensors(self._replicas.skipped_buffers)
-        changed = not set(map(id, known)).issuperset(map(id, present))
+        present, buffers, ignored = self._replicas.inventory.contents(
+            self._replicas.skipped_buffers
+        )
+        known_ids = set(map(id, known))
+        changed = not (
+            known_ids.issuperset(map(id, present)) and known_ids.isdisjoint(map(id, ignored))
+        )
         epoch = None if participation else loader.latest_shuffle.epoch
         outcome = self._reducer.finish(known, buffers, changed, epoch, participation)
         if self._shares_parameters:
@@ -170,8 +193,8 @@ class Sync:
         parameters = [p for p in self._replicas.parameters() if p is not None]
         self.detach()
         self._reducer.set_parameters(parameters, self._replicas.dim_orders())
-        for index, parameter in enumerate(parameters):
-            self.watch(parameter, index)
+        for index, name in enumerate(self._replicas.names()):
+            self._hooks.add(parameters[index], index, name)
         watch.follow(self, [module for _, module in self._replicas.inventory.modules()])
         own = set(map(id, parameters))
         for other in list(_syncs):
@@ -195,9 +218,9 @@ def _open_background(
     return session.open(members.ranks, ("gradients", members.context), members.timeout)
 
 
-def _end_backward(number: int) -> None:
-    # By pass, and not by thread: each GPU's hooks run on a thread that all passes share.
-    waiting = [sync for sync in _syncs if sync._pass == number]
+def _end_backward(task: int) -> None:
+    # By task, and not by thread: each GPU's hooks run on a thread that all tasks share.
+    waiting = [s for s in _syncs if s._pass and s._pass.task == task and s._pass_syncs]
     threads = {sync._thread for sync in waiting}
     # This takes in what no_sync left behind in models that the last backward did not reach.
     waiting += [s for s in _syncs if s._pass is None and s._thread in threads and not s.paused]

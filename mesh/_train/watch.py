@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -18,7 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 class Watcher(Protocol):
     def watch(self, parameter: torch.Tensor) -> None: ...
-    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def before_optimizer_step(
+        self, optimizer: torch.optim.Optimizer, has_closure: bool
+    ) -> None: ...
 
 
 _by_module: weakref.WeakKeyDictionary[nn.Module, set[Watcher]] = weakref.WeakKeyDictionary()
@@ -67,9 +69,15 @@ def _on_module(owner: nn.Module, name: str, part: nn.Module | None) -> None:
             watcher.watch(parameter)
 
 
-def _on_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def closure_of(args: Any, kwargs: Any) -> Any:
+    """From what a hook is told of a call of step(). The optimizer itself comes first in `args`."""
+    return args[1] if len(args) > 1 else kwargs.get("closure")
+
+
+def _on_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling():
         return
+    has_closure = closure_of(args, kwargs) is not None
     for reference in _watchers:
         if (watcher := reference()) is not None:
-            watcher.before_optimizer_step(optimizer)
+            watcher.before_optimizer_step(optimizer, has_closure)
