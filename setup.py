@@ -35,7 +35,7 @@ class BuildPackage(build_py):
             shutil.copy(source, copy)
         if COMPILES:
             try:
-                built = builder.ensure_built()
+                built = builder.ensure_built(to_load=False)
             except builder.MissingTool as error:
                 # pip installs cmake and ninja only after this build.
                 print(f"{error}. mesh will compile at first use instead.", file=sys.stderr)

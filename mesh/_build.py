@@ -11,10 +11,12 @@ import os
 import platform
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,6 +34,10 @@ _KERNEL_SOURCES = (
     "csrc/cuda/reduce_kernel.cu",
     "csrc/cuda/reduce_kernel.h",
 )
+# An extension ends in this mark and the CRC-32 of all before it. The loader ignores both.
+_CHECKSUM = struct.Struct("<8sI")
+_CHECKSUM_MARK = b"mesh-crc"
+_FATBIN_MAGIC = 0xBA55ED50
 
 
 class BuildError(RuntimeError):
@@ -77,20 +83,61 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mesh"
 
 
-def ensure_built() -> Path:
-    """The extension for the installed torch, compiled now if need be."""
+def ensure_built(to_load: bool = True) -> Path:
+    """The extension for the installed torch, compiled now if it is missing or damaged."""
     torch = torch_folder()
     if torch is None:
         raise BuildError("mesh needs torch, which is not installed")
     name = f"{_target(torch)}-{source_hash()}.so"
-    if (shipped := PACKAGE / "prebuilt" / name).exists():
+    if _is_intact(shipped := PACKAGE / "prebuilt" / name):
         return shipped
     built = cache_folder() / name
-    if not built.exists():
+    if to_load:
+        _require_executable_mount(built)
+    if not _is_intact(built):
         with _build_lock(built.parent):
-            if not built.exists():
+            if not _is_intact(built):
+                for damaged in filter(Path.exists, (shipped, built)):
+                    print(f"mesh: {damaged} is damaged, and is built again", file=sys.stderr)
                 _compile(torch, built)
     return built
+
+
+def _is_intact(extension: Path) -> bool:
+    """The loader does not check: a truncated library ends the process with SIGBUS."""
+    try:
+        data = extension.read_bytes()
+    except OSError:
+        return False
+    body, ending = memoryview(data)[: -_CHECKSUM.size], data[-_CHECKSUM.size :]
+    if ending.startswith(_CHECKSUM_MARK):
+        return ending == _CHECKSUM.pack(_CHECKSUM_MARK, zlib.crc32(body))
+    # A packager's `strip` drops the checksum. An ELF file ends in its table of sections.
+    if len(data) < 64 or not data.startswith(b"\x7fELF"):
+        return False
+    table, entry_bytes, entries = struct.unpack_from("=Q10xHH", data, 40)
+    end = table + entry_bytes * entries
+    return end <= len(data) and any(data[end - entry_bytes : end])
+
+
+def _is_whole_kernel(kernel: Path) -> bool:
+    try:
+        data = kernel.read_bytes()
+    except OSError:
+        return False
+    if len(data) < 16:
+        return False
+    magic, header_bytes, body_bytes = struct.unpack_from("<I2xHQ", data)
+    return bool(magic == _FATBIN_MAGIC and header_bytes + body_bytes <= len(data))
+
+
+def _require_executable_mount(built: Path) -> None:
+    existing = next(path for path in (built, *built.parents) if os.path.exists(path))
+    if os.statvfs(existing).f_flag & os.ST_NOEXEC:
+        raise BuildError(
+            f"mesh's build cache, {built.parent}, is on a file system that is mounted noexec, from "
+            "which no extension can be loaded; set MESH_CACHE_DIR to a folder on another"
+        )
 
 
 def find_nvcc() -> str | None:
@@ -110,14 +157,14 @@ def ensure_kernel() -> Path | None:
         digest.update((SOURCE / path).read_bytes())
     built = cache_folder() / f"kernel-{digest.hexdigest()[:16]}.fatbin"
     failed = built.with_suffix(".failed")
-    if not built.exists() and not failed.exists():
+    if not _is_whole_kernel(built) and not failed.exists():
         try:
             with _build_lock(built.parent):
-                if not built.exists() and not failed.exists():
+                if not _is_whole_kernel(built) and not failed.exists():
                     _compile_kernel(nvcc, built, failed)
         except BuildError as error:
             print(f"mesh: {error}. GPU reductions will use torch's operations", file=sys.stderr)
-    return built if built.exists() else None
+    return built if _is_whole_kernel(built) else None
 
 
 def _compile_kernel(nvcc: str, built: Path, failed: Path) -> None:
@@ -125,7 +172,7 @@ def _compile_kernel(nvcc: str, built: Path, failed: Path) -> None:
     try:
         with _build_folder(built.parent, "kernel") as folder:
             make(folder, "gpu_kernel", MESH_NVCC=nvcc)
-            _install(folder / "gpu_kernel.fatbin", built)
+            _install((folder / "gpu_kernel.fatbin").read_bytes(), built)
     except BuildError as error:
         failed.write_text(str(error))  # So that no later start waits for the same failure.
         raise BuildError(f"nvcc failed: see {failed}, and delete it to try again") from None
@@ -178,8 +225,11 @@ def _compile(torch: Path, destination: Path) -> None:
     _find_compiler(), _find_tool("cmake"), _find_tool("ninja")  # Before promising to compile.
     print(f"mesh: compiling for {_target(torch)}; this happens once", file=sys.stderr, flush=True)
     with _build_folder(destination.parent, _target(torch)) as folder:
+        if destination.exists():
+            (folder / "_C.so").unlink(missing_ok=True)  # It may be as damaged as its copy.
         make(folder, "_C", MESH_TORCH_DIR=torch, MESH_PYTHON_INCLUDE=headers)
-        _install(folder / "_C.so", destination)
+        library = (folder / "_C.so").read_bytes()
+        _install(library + _CHECKSUM.pack(_CHECKSUM_MARK, zlib.crc32(library)), destination)
 
 
 def make(folder: Path, target: str, **options: object) -> None:
@@ -193,10 +243,14 @@ def make(folder: Path, target: str, **options: object) -> None:
     _run([ninja, "-C", str(folder), f"-j{_parallel_jobs()}", target], environment)
 
 
-def _install(built: Path, destination: Path) -> None:
-    """Renamed into place, so that nobody loads half a file."""
+def _install(contents: bytes, destination: Path) -> None:
+    """Synced and then renamed into place, so that nobody loads half a file, even after a crash."""
     partial = destination.with_suffix(".partial")
-    shutil.copy(built, partial)
+    with partial.open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.chmod(partial.stat().st_mode | 0o111)
     partial.replace(destination)
 
 

@@ -3,15 +3,16 @@
 import shutil
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
-from support.system import ROOT, eventually, run, started
+from support.system import ROOT, eventually, may_unshare, run, started
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.22)
 project(quick NONE)
 add_custom_target(_C
-  COMMAND sh -c "echo built >> $ENV{LOG}; sleep $ENV{PAUSE}; touch _C.so" VERBATIM)
+  COMMAND sh -c "echo built >> $ENV{LOG}; sleep $ENV{PAUSE}; cp /bin/sh _C.so" VERBATIM)
 """
 
 
@@ -61,3 +62,28 @@ def test_a_missing_compiler_gets_a_plain_message(builder):
     assert run(*builder, env={"PATH": "/nowhere"}, status=1).stderr.endswith(
         "Install one (apt install g++), or set CXX\n"
     )
+
+
+def test_a_damaged_extension_is_built_again(builder, tmp_path):
+    extension = Path(run(*builder, env={"PAUSE": "0"}).stdout.strip())
+    whole = extension.read_bytes()
+    middle = len(whole) // 2
+    for damaged in (
+        b"",
+        whole[:middle],
+        whole[:middle] + bytes(len(whole) - middle),
+        whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :],
+    ):
+        extension.write_bytes(damaged)
+        assert "is damaged" in run(*builder, env={"PAUSE": "0"}).stderr
+        assert extension.read_bytes() == whole
+    shutil.copy("/bin/sh", extension)  # It is whole but has no checksum, as after `strip`.
+    assert run(*builder).stderr == "" and builds(tmp_path) == 5
+
+
+@pytest.mark.skipif(not may_unshare("--mount"), reason="needs a mount namespace")
+def test_a_cache_on_a_noexec_mount_is_named_before_compiling(builder, tmp_path):
+    (tmp_path / "cache").mkdir()
+    mount = 'mount -t tmpfs -o noexec tmpfs "$XDG_CACHE_HOME" && exec "$@"'
+    errors = run("unshare", "--mount", "sh", "-c", mount, "sh", *builder, status=1).stderr
+    assert "mounted noexec" in errors and "MESH_CACHE_DIR" in errors and builds(tmp_path) == 0
