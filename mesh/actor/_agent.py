@@ -7,7 +7,6 @@ import os
 import sys
 import time
 from contextlib import suppress
-from types import FrameType
 from typing import Any
 
 from mesh._errors import DeadlockError, MeshError, user_place
@@ -53,7 +52,7 @@ class Agent(Actor):
 
     @endpoint
     def status(self) -> list[dict[str, Any]]:
-        now, frames = time.monotonic(), sys._current_frames()
+        now = time.monotonic()
         return [
             {
                 "mesh": server.address.mesh[:8],
@@ -62,7 +61,7 @@ class Agent(Actor):
                 "rank": server.address.rank,
                 "pid": os.getpid(),
                 "last_call": server.last_method,
-                "place": _place_of(frames.get(server.thread)) if server.running else "",
+                "place": _place_of(server.thread) if server.running else "",
                 "calls": [
                     {"endpoint": method, "seconds": now - since}
                     for method, since in list(server.running.values())
@@ -103,8 +102,11 @@ class Agent(Actor):
                 wait.call.wake()
 
 
-def _place_of(frame: FrameType | None) -> str:
+def _place_of(thread: int) -> str:
     """Empty if the thread is only running its event loop."""
+    # The dictionary holds this very frame. In a variable it would form a cycle, which would keep
+    # the locals of every running endpoint alive until the next full garbage collection.
+    frame = sys._current_frames().get(thread)
     if frame is None or frame.f_globals.get("__name__") == "selectors":
         return ""
     return user_place(frame)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import pickle
 import sys
 import time
@@ -96,8 +97,9 @@ class Call:
         self.answer(index, Failure(when, build))
 
     def note_unreadable(self, index: int, error: Exception) -> None:
+        # Each raise gets a new error, since a stored one would keep the frames that it passed.
         built = self._unreadable(index, error.with_traceback(None))
-        self.answer(index, Failure(time.monotonic(), lambda: built))
+        self.answer(index, Failure(time.monotonic(), lambda: copy.copy(built)))
 
     def note_death(self, index: int) -> None:
         address, method, when = self.addresses[index], self.method, time.monotonic()

@@ -56,7 +56,7 @@ def await_room(call: Call, lines: list[Line]) -> None:
     with Wait(call, lambda: True) as wait:
         calls.wait(lambda: calls.has_room(lines) or wait.error is not None, math.inf, nap=0.001)
     if wait.error:
-        raise wait.error
+        raise wait.take_error()
 
 
 class Reply(Future[Result]):
@@ -83,7 +83,7 @@ class Reply(Future[Result]):
                     + wait.findings
                 )
             if wait.error and not self._is_ready():
-                raise wait.error
+                raise wait.take_error()
         return self._result()
 
     def done(self) -> bool:
@@ -126,7 +126,7 @@ class Reply(Future[Result]):
                     if self._is_ready():
                         return
                     if wait.error:
-                        raise wait.error
+                        raise wait.take_error()
                     await changed.wait()
             finally:
                 self._client.awaiters.discard(wait)

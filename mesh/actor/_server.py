@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import os
 import pickle
@@ -12,14 +13,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import CoroutineType
 from typing import Any, NamedTuple
 
 from mesh import _by_value, _sockets
-from mesh._errors import MeshError
+from mesh._errors import MeshError, RemoteTraceback
 from mesh._native import C
 from mesh.actor._connection import ALERT_SECONDS, Address, Connection, Switchboard, greet
 from mesh.actor._definition import endpoints_of, is_concurrent, point_of_call
@@ -78,7 +79,8 @@ class Server:
         self._board.events.register(listener, select.EPOLLIN)
         self._envelopes: dict[bytes, Envelope] = {}
         self._methods: dict[str, tuple[Any, bool, bool]] | None = None  # Is async, is concurrent.
-        self._broken: BaseException | None = None  # What the constructor raised.
+        # What the constructor raised, and where. The exception itself would keep its locals alive.
+        self._broken: tuple[str, str] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._woken = asyncio.Event()
         self._stopping = False
@@ -89,7 +91,7 @@ class Server:
         asyncio.set_event_loop(self.loop)
         self.loop.set_default_executor(ThreadPoolExecutor(_MOST_CONCURRENT))
         try:
-            self.loop.run_until_complete(self._serve())
+            self.loop.run_until_complete(self._serve_until_stopped())
         except BaseException as error:  # As sys.exit() in an endpoint. It ends the whole process.
             status = error.code if isinstance(error, SystemExit) else 1
             if not isinstance(error, SystemExit) or not isinstance(status, int | None):
@@ -109,9 +111,15 @@ class Server:
     def has_finished(self, token: int, number: int) -> bool:
         return self.latest.get(token, 0) >= number and (token, number) not in self.running
 
+    async def _serve_until_stopped(self) -> None:
+        self.loop.add_reader(self._board.events.fileno(), self._look_at_sockets)
+        while True:
+            # An endpoint runs in this task, so it can cancel it, as by cancelling all tasks.
+            with suppress(asyncio.CancelledError):
+                return await self._serve()
+
     async def _serve(self) -> None:
         board, turn, look_around_at = self._board, 0, 0.0
-        self.loop.add_reader(board.events.fileno(), self._look_at_sockets)
         while True:
             callers = board.connections
             for _ in callers:
@@ -132,8 +140,13 @@ class Server:
             if not self._tasks:
                 board.channels.await_letters(1, ALERT_SECONDS)
 
-    def _forget_task(self, task: asyncio.Task[None]) -> None:
+    def _forget_task(
+        self, request: Request, running: Coroutine[Any, Any, Any], task: asyncio.Task[None]
+    ) -> None:
         self._tasks.discard(task)
+        if task.cancelled() and request[2] in self.running:  # It was cancelled before it began.
+            running.close()
+            self._reply(request, None, asyncio.CancelledError())
         self._woken.set()
 
     async def _sleep(self) -> bool:
@@ -215,13 +228,15 @@ class Server:
                 self._construct(args[0], args[1:], kwargs)
                 self._reply(request, None)
                 return None
-            if self._broken is not None or self._methods is None:
-                raise MeshError(f"its constructor had raised {self._broken!r}") from self._broken
+            if self._broken is not None:
+                what, trace = self._broken
+                raise MeshError(f"its constructor had raised {what}") from RemoteTraceback(trace)
+            assert self._methods is not None
             method, is_async, concurrent = self._methods[envelope.method]
             if is_async:
                 result = method(*args, **kwargs)
             elif concurrent:
-                result = asyncio.to_thread(method, *args, **kwargs)
+                result = _call_in_thread(method, args, kwargs)
             else:
                 result = self._call_outside_loop(method, args, kwargs)
         except BaseException as error:
@@ -235,12 +250,14 @@ class Server:
             return self._finish(request, result)
         task = self.loop.create_task(self._finish(request, result))
         self._tasks.add(task)
-        task.add_done_callback(self._forget_task)
+        task.add_done_callback(functools.partial(self._forget_task, request, result))
         return None
 
     async def _finish(self, request: Request, running: Awaitable[Any]) -> None:
         try:
             result = await running
+        except _RaisedInThread as raised:
+            self._reply(request, None, raised.errors.pop())
         except BaseException as error:
             self._reply(request, None, error)
         else:
@@ -252,14 +269,14 @@ class Server:
         try:
             if result is not None and kind != CAST:
                 body = _write_result(result)
-        except Exception as unwritable:
-            error = unwritable
+        except BaseException as unwritable:
+            return self._reply(request, None, unwritable)
         if error is not None:
             if isinstance(error, SystemExit):
                 raise error
+            failure, trace, body = _write_failure(error)
             if kind == CONSTRUCT:
-                self._methods, self._broken = {}, error
-            failure, body = _write_failure(error)
+                self._methods, self._broken = {}, (_describe(error), trace)
         if not caller.hung_up:
             caller.post(
                 HEADER.pack(FAILURE if failure else RESULT, body[0], 0, key[1]) + body[1], body[2]
@@ -294,6 +311,39 @@ class Server:
         self._actor = actor
 
 
+class _RaisedInThread(Exception):
+    """Carries an endpoint's exception past asyncio.
+
+    A future refuses StopIteration, and replaces CancelledError and TimeoutError with its own.
+    """
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__()
+        # The error's frames lead back to this object, so the receiver takes it out of the list.
+        self.errors = [error]
+
+
+async def _call_in_thread(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call() -> Any:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            return _RaisedInThread(error)
+
+    outcome = await asyncio.to_thread(call)
+    if isinstance(outcome, _RaisedInThread):
+        raise _RaisedInThread(outcome.errors.pop())
+    # An async def behind a decorator has only made its coroutine so far.
+    return await outcome if isinstance(outcome, CoroutineType) else outcome
+
+
+def _describe(error: BaseException) -> str:
+    try:
+        return repr(error)
+    except Exception:
+        return type(error).__name__
+
+
 def _write_result(result: object) -> Body:
     try:
         return write_body(result, is_plain((result,)))
@@ -303,7 +353,7 @@ def _write_result(result: object) -> Body:
         raise TypeError(f"the result cannot be pickled: {error}") from error
 
 
-def _write_failure(error: BaseException) -> tuple[str, Body]:
+def _write_failure(error: BaseException) -> tuple[str, str, Body]:
     summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
@@ -312,4 +362,4 @@ def _write_failure(error: BaseException) -> tuple[str, Body]:
     pickled = b""
     with suppress(Exception):
         pickled = _by_value.dumps(error)
-    return summary, write_body((time.monotonic(), summary, trace, pickled), plain=True)
+    return summary, trace, write_body((time.monotonic(), summary, trace, pickled), plain=True)

@@ -37,6 +37,12 @@ class Wait:
     def __exit__(self, *_: object) -> None:
         waits.discard(self)
 
+    def take_error(self) -> BaseException:
+        """The raised error will refer to this wait, and a cycle would keep the caller's locals."""
+        error, self.error = self.error, None
+        assert error is not None
+        return error
+
     def describe(self) -> str:
         awaited = ", ".join(map(str, self.call.awaited()[:MOST_NAMED]))
         return f"{self.call.method} at {self.place}, for {awaited}"
