@@ -138,7 +138,8 @@ def test_status_shows_each_rank_from_outside(ranks):
     assert len({rank["job"] for rank in shown}) == 1 and shown[1]["bytes_moved"] == 1024
     assert shown[0]["waits"][0]["for"] == [2] and shown[0]["waits"][0]["seconds"] > 0.2
     table = run(sys.executable, "-m", "mesh", "status").stdout
-    assert "recv(2 x float32, src=2, tag=0) at " in table and "1 KiB  last: all_reduce" in table
+    rows = [next(r for r in table.splitlines() if r.split()[1] == str(pid)) for pid in pids]
+    assert "recv(2 x float32, src=2, tag=0) at " in rows[0] and "1 KiB  last: all_reduce" in rows[1]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")

@@ -298,11 +298,13 @@ def test_actors_that_wait_for_each_other_raise(procs):
 
 def test_status_shows_what_each_actor_does(procs, tmp_path):
     busy = procs.slice(hosts=1, gpus=1).spawn("busy", Runner)
+    pid = busy.run.call_one(lambda self: os.getpid()).get(60)
     call = busy.run.call_one(lambda self: eventually((tmp_path / "go").exists, 60))
     report = json.loads(run(sys.executable, "-m", "mesh", "status", "--json").stdout)
     (tmp_path / "go").touch()
     call.get()
-    (found,) = (actor for actor in report["actors"] if actor["name"] == "busy")
+    # The report also has the actors of this user's other jobs.
+    (found,) = (a for a in report["actors"] if (a["pid"], a["name"]) == (pid, "busy"))
     assert (found["rank"], found["calls"][0]["endpoint"]) == (3, "run")
 
 

@@ -10,7 +10,7 @@ from support.ranks import TINY
 from support.system import eventually
 
 import mesh as mon
-from mesh._status import find_ranks
+from mesh._status import find_ranks, read_rank
 
 pytestmark = gpu.available
 
@@ -95,7 +95,10 @@ def test_a_receive_that_times_out_half_way_keeps_its_message(on_gpus):
         expected = torch.arange(5000.0)
         if rank == 0:
             # Any sooner, and the barrier might buffer the whole message.
-            eventually(lambda: "recv(5000 x float32" in str(list(find_ranks())))
+            job = read_rank(os.getpid())["job"]
+            eventually(
+                lambda: "recv(5000 x float32" in str([r for r in find_ranks() if r["job"] == job])
+            )
             return mon.send(expected.to(mon.get_device()), 1)
         data = filled(0, 5000)
         gpu.sleep(0.5)  # The first pieces are enqueued behind this, and the rest have no slot.
