@@ -5,10 +5,14 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import signal
 import socket
 import struct
+import sys
 import zlib
 from dataclasses import dataclass
+
+from mesh._procfs import read_process, was_started_with
 
 JOB_VARIABLE = "MESH_JOB_ID"  # Set by mesh's own launcher.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # The batch script and salloc's shell, which are not ranks.
@@ -119,10 +123,30 @@ def _from_slurm() -> Placement | None:
 
 
 def _in_slurm_step() -> bool:
-    if not _is_set("SLURM_PROCID") or _is_set("SLURM_PTY_PORT"):
+    if not _is_set("SLURM_PROCID") or _in_interactive_shell():
         return False
     step = _number(_first_set("SLURM_STEP_ID", "SLURM_STEPID"), smallest=-10)
     return _number("SLURM_PROCID") != 0 if step is None else 0 <= step < _SLURM_SPECIAL_STEPS
+
+
+def _in_interactive_shell() -> bool:
+    """Whether this process was started by hand, from the shell of `srun --pty`.
+
+    The steps that such a shell starts inherit SLURM_PTY_PORT, so that variable cannot tell. But
+    only the shell's own step gives a task a terminal, and only its first task.
+    """
+    if not _is_set("SLURM_PTY_PORT") or _number("SLURM_PROCID") != 0:
+        return False
+    if _number(_first_set("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")) in (None, 1):
+        return True
+    pid = _number("SLURM_TASK_PID")
+    if pid and was_started_with(pid, "SLURM_TASK_PID", str(pid)) and (task := read_process(pid)):
+        # A shell with job control ignores SIGTTOU. The tasks of `srun --pty python train.py` do
+        # not, and are ranks.
+        return task.has_terminal and (task.ignores(signal.SIGTTOU) or hasattr(sys, "ps1"))
+    # A container hides the task, but passes its terminal on.
+    own = read_process(os.getpid())
+    return os.isatty(0) or (own is not None and own.has_terminal)
 
 
 def _is_one_host(local_size_name: str, size: int) -> bool:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 import secrets
 import select
 import socket
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +21,7 @@ from mesh._cores import usable_cores
 from mesh._deadline import StartupDeadline
 from mesh._errors import MeshError, PeerDiedError
 from mesh._settings import Settings
+from mesh._store_exchange import all_gather, exchange_peer_info
 
 
 @dataclass(frozen=True)
@@ -47,19 +46,12 @@ class Card:
 
 @dataclass(frozen=True)
 class Wiring:
+    store: dist.Store  # A part of the store that no earlier init() has used.
     job: int  # The same on all ranks, and no other job's.
     hosts: list[int]  # For each rank, the lowest rank of its host.
     sockets: dict[int, socket.socket]
     address: str  # Where ranks of other hosts reach this one.
     cores_per_rank: float  # On this machine.
-
-
-def next_generation(store: dist.Store, rank: int) -> dist.Store:
-    """A part of the store that no earlier init() has used, in this process or before a restart."""
-    # Each torchrun counts its own restarts, so the counts of several may differ.
-    one_agent = os.environ.get("GROUP_WORLD_SIZE") == "1"
-    prefix = f"mesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0') if one_agent else ''}"
-    return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/inits/{rank}', 1)}", store)
 
 
 @contextmanager
@@ -70,18 +62,12 @@ def connect_ranks(
     own = _own_card(store, world_size, settings)
     with ExitStack() as stack:
         listener = stack.enter_context(_sockets.listen(own.socket))
-        cards = [
-            Card(**fields)
-            for fields in _all_gather(
-                store,
-                "card",
-                rank,
-                world_size,
-                dataclasses.asdict(own),
-                deadline,
-                check=lambda other, fields: _require_same_terms(rank, own, other, fields["terms"]),
-            )
-        ]
+        store, by_rank = exchange_peer_info(
+            store, rank, world_size, dataclasses.asdict(own), deadline
+        )
+        for other, fields in by_rank.items():
+            _require_same_terms(rank, own, other, fields["terms"])
+        cards = [Card(**by_rank[other]) for other in range(world_size)]
         first_of_host = {card.host: other for other, card in reversed(list(enumerate(cards)))}
         address, links = "", {}
         if len(first_of_host) > 1:
@@ -97,9 +83,8 @@ def connect_ranks(
         rivals = [card for card in cards if card.machine == own.machine]
         cores = usable_cores({cpu for card in rivals for cpu in card.cpus})
         hosts = [first_of_host[card.host] for card in cards]
-        yield Wiring(
-            int(cards[0].socket[-8:], 16), hosts, links | neighbours, address, cores / len(rivals)
-        )
+        job = int(cards[0].socket[-8:], 16)
+        yield Wiring(store, job, hosts, links | neighbours, address, cores / len(rivals))
 
 
 def _own_card(store: dist.Store, world_size: int, settings: Settings) -> Card:
@@ -119,35 +104,6 @@ def _own_card(store: dist.Store, world_size: int, settings: Settings) -> Card:
             "MESH_TUNING": dataclasses.asdict(settings.tuning),
         },
     )
-
-
-def _all_gather(
-    store: dist.Store,
-    topic: str,
-    rank: int,
-    world_size: int,
-    own: object,
-    deadline: StartupDeadline,
-    check: Callable[[int, Any], None] = lambda other, value: None,
-) -> list[Any]:
-    values: dict[int, Any] = {}
-    missing = list(range(world_size))
-    try:
-        store.set(f"{topic}/{rank}", json.dumps(own))
-        while True:
-            for other in missing:
-                if store.check([f"{topic}/{other}"]):
-                    values[other] = json.loads(store.get(f"{topic}/{other}"))
-                    check(other, values[other])
-                elif len(missing) > 64 and deadline.remaining() > 1:
-                    break  # Spares the store of a large job from being asked about everybody.
-            missing = [other for other in missing if other not in values]
-            if not missing:
-                return [values[other] for other in range(world_size)]
-            deadline.check(missing)
-            time.sleep(deadline.nap())
-    except dist.DistError as error:
-        raise deadline.error(missing, " before the store, which rank 0 keeps, was lost") from error
 
 
 def _choose_address(own: Card, cards: list[Card]) -> str:
@@ -173,7 +129,7 @@ def _connect_hosts(
     """The higher rank of each pair calls the lower."""
     remote = [other for other, card in enumerate(cards) if card.host != cards[rank].host]
     with _network.listen(address) as listener:
-        addresses = _all_gather(
+        addresses = all_gather(
             store, "address", rank, len(cards), listener.getsockname()[:2], deadline
         )
         links = {

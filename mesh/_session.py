@@ -20,7 +20,7 @@ from mesh._deadline import StartupDeadline
 from mesh._errors import MeshError
 from mesh._native import C
 from mesh._placement import Placement
-from mesh._rendezvous import connect_ranks, next_generation
+from mesh._rendezvous import connect_ranks
 from mesh._settings import Settings
 
 
@@ -35,9 +35,8 @@ class Session:
     ) -> None:
         self.settings = settings
         self.timeout = timeout
-        self.store = next_generation(store, placement.rank)
         rank = placement.rank
-        with connect_ranks(self.store, rank, placement.world_size, settings, deadline) as wiring:
+        with connect_ranks(store, rank, placement.world_size, settings, deadline) as wiring:
             self.engine = C.Engine(
                 wiring.job,
                 rank,
@@ -49,6 +48,7 @@ class Session:
                 wiring.cores_per_rank < 1,
                 deadline.remaining() + 1,
             )
+        self.store = wiring.store
         self.hosts = wiring.hosts
         self.cores_per_rank = wiring.cores_per_rank
         self.unsent_gpu_tensors: dict[int, C.Work] = {}  # Of the latest object, by receiver.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import select
 import socket
 import struct
 
@@ -47,6 +48,13 @@ def exists(name: str) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
         probe.setblocking(False)
         return probe.connect_ex("\0" + name) in (0, errno.EAGAIN)
+
+
+def wait_readable(connection: socket.socket, seconds: float) -> bool:
+    """Uses poll(), because select() refuses descriptors from 1,024 up."""
+    events = select.poll()
+    events.register(connection, select.POLLIN)
+    return bool(events.poll(seconds * 1000))
 
 
 def _is_own_user(connection: socket.socket) -> bool:

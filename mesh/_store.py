@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import hashlib
 import os
-import select
 import socket
 import time
 from contextlib import ExitStack, suppress
@@ -65,7 +64,7 @@ def _hand_out_file(name: str, world_size: int, deadline: StartupDeadline) -> int
         cleanup.callback(os.close, file)
         while missing:
             deadline.check(missing)
-            select.select([listener], [], [], deadline.nap())
+            _sockets.wait_readable(listener, deadline.nap())
             while connection := _sockets.accept(listener):
                 with connection, suppress(OSError, ValueError):
                     connection.settimeout(min(60, deadline.remaining() + 1))
@@ -82,7 +81,7 @@ def _fetch_file(name: str, placement: Placement, deadline: StartupDeadline) -> i
         time.sleep(deadline.nap())
     with connection, suppress(ConnectionError):
         connection.send(str(placement.rank).encode())
-        while not select.select([connection], [], [], deadline.nap())[0]:
+        while not _sockets.wait_readable(connection, deadline.nap()):
             deadline.check([0])
         for file in socket.recv_fds(connection, 32, 1)[1]:
             os.set_inheritable(file, False)

@@ -1,4 +1,6 @@
 import os
+import pty
+import resource
 import socket
 import sys
 import time
@@ -8,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.system import EXAMPLES, TORCHRUN, held_resources, run
+from support.system import EXAMPLES, TORCHRUN, eventually, held_resources, run, started
 
 import mesh as mon
 from mesh._bench.harness import find_open_mpi
@@ -90,6 +92,29 @@ def test_a_bad_variable_is_named(environment, variables, text):
     with pytest.raises(ValueError, match=text):
         mon.init()
     assert not mon.is_initialized() and not dist.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("task", "has_terminal", "size"),
+    [("bash --norc -i", True, 1), ("cat", True, 2), ("cat", False, 2)],
+    ids=["the shell of srun --pty", "a program under srun --pty", "a step of that shell"],
+)
+def test_only_sruns_interactive_shell_is_no_rank(environment, task, has_terminal, size):
+    environment("SLURM_PTY_PORT=40123 SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2")
+    ours, theirs = pty.openpty()
+    session = ["setsid", *["--ctty"] * has_terminal]
+    command = [*session, "sh", "-c", f"HISTFILE= SLURM_TASK_PID=$$ exec {task}"]
+    with (
+        open(ours, "wb", buffering=0) as keyboard,
+        open(theirs) as terminal,
+        started(*command, stdin=terminal, stderr=terminal) as process,
+    ):
+        keyboard.write(b"echo ready\n")
+        assert "ready" in process.stdout.readline()
+        environment(f"SLURM_TASK_PID={process.pid}")
+        assert read_placement().world_size == size
+        environment("SLURM_PROCID=1")
+        assert read_placement().world_size == 2
 
 
 def test_the_master_address_comes_from_slurms_node_list(environment):
@@ -199,6 +224,62 @@ def test_50_rounds_with_a_lagging_rank_leak_nothing(ranks, store, hosts):
             early,
             late,
         )
+
+
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 2048, reason="ulimit -Hn")
+@pytest.mark.parametrize("hosts", [None, [0, 1, 1]])
+def test_init_works_with_more_than_1024_files_open(ranks, hosts):
+    def body(rank):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        while os.open(os.devnull, os.O_RDONLY) < 1100:
+            pass
+        mon.init()
+        return sum_of_ranks()
+
+    assert ranks(3, hosts=hosts, init=False).run(body) == [3] * 3
+
+
+@pytest.mark.parametrize("door", ["mesh", "torch"])
+def test_restarted_ranks_meet_in_the_store_that_torchrun_keeps(ranks, door):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    env = {
+        "MESH_JOB_ID": "",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GROUP_WORLD_SIZE": "2",
+    }
+
+    def body(rank):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)  # Each agent has its own count.
+        mon.init() if door == "mesh" else dist.init_process_group("mesh")
+        return sum_of_ranks()
+
+    def start_first(world, rank):
+        keys = store.num_keys()
+        world.start(body, on=[rank])
+        eventually(lambda: store.num_keys() > keys)
+
+    # The first attempt ends with only some of its ranks in init().
+    world = ranks(3, env, init=False)
+    start_first(world, 0)
+    start_first(world, 2)
+    world.close()
+    # A rank that comes before rank 0 finds first that attempt's keys, and then a finished one's.
+    for size, early in ((2, 1), (3, 2)):
+        world = ranks(size, env, init=False)
+        start_first(world, early)
+        world.start(body, on=range(early))
+        assert world.results() == [sum(range(size))] * size
+        world.close()
+
+
+def test_ranks_that_disagree_on_the_worlds_size_say_so(ranks, tmp_path):
+    def body(rank):
+        with pytest.raises(mon.MeshError, match="the world size differs"):
+            mon.init(rank=rank, world_size=3 - rank, store=dist.FileStore(str(tmp_path / "s"), -1))
+
+    ranks(2, init=False).run(body)
 
 
 def test_start_up_names_the_ranks_that_never_came(ranks):
