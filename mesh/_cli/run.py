@@ -13,11 +13,10 @@ from typing import Any
 from mesh import _portable
 from mesh._cli.options import positive_integer
 from mesh._launch.environment import JobEnvironment
-from mesh._launch.job import Failure, Job
-from mesh._launch.process import Process, describe_exit
+from mesh._launch.job import CLEANUP_SECONDS, Failure, Job
+from mesh._launch.process import Process, describe_exit, name_signal
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_CLEANUP_SECONDS = 30.0
 
 
 def add_parser(commands: Any) -> None:
@@ -78,7 +77,7 @@ def _forward_signals(job: Job) -> None:
     seen = set()
 
     def end(number: int, _: object) -> None:
-        job.stop(number, patience=0 if number in seen else _CLEANUP_SECONDS)
+        job.stop(number, patience=0 if number in seen else CLEANUP_SECONDS)
         seen.add(number)
 
     def suspend(*_: object) -> None:
@@ -106,6 +105,15 @@ def _follows_another(failure: Failure) -> bool:
 
 
 def _report(failure: Failure) -> None:
+    if failure.by_launcher:
+        name = name_signal(-failure.status)
+        how = (
+            "was told to stop, and has killed the ranks that were still running"
+            if -failure.status == signal.SIGKILL
+            else f"received {name} and forwarded it, which ended the job"
+        )
+        print(f"\nmesh run: {how}", file=sys.stderr)
+        return
     lines = _last_traceback(failure) or failure.stderr[-5:]
     ending = ". Its last output:" if lines else ""
     print(

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from mesh._launch.environment import JobEnvironment
 from mesh._launch.output import Output, Relay
 from mesh._launch.process import Child
+from mesh._procfs import read_process
 
 _POLL_SECONDS = 0.02
 # A rank can report another's failure before that one has finished printing it and exiting.
 _CAUSE_SECONDS = 5.0
 _STOP_SECONDS = 5.0
+CLEANUP_SECONDS = 30.0  # For ranks that were sent a signal from outside.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Failure:
     rank: int
     status: int  # The exit code, or minus the signal.
     stderr: list[str]  # Its last lines.
+    by_launcher: bool = False  # Whether a signal that the launcher sent has ended it.
 
 
 class Job:
@@ -33,6 +36,9 @@ class Job:
         self._processes: list[Child] = []
         self._stderr: list[Relay] = []
         self._kill_at = float("inf")
+        self._sent_signals: set[int] = set()
+        # By rank, the processes that still handle a signal which has ended their wrapper.
+        self._handlers: list[list[int]] = [[] for _ in range(environment.size)]
         with ExitStack() as stack:
             self._output = stack.enter_context(closing(Output()))
             for rank in range(environment.size):
@@ -48,8 +54,9 @@ class Job:
         self._cleanup.close()
 
     def signal(self, number: int) -> None:
-        for process in self._processes:
-            process.signal(number)
+        self._sent_signals.add(number)
+        for process, handlers in zip(self._processes, self._handlers, strict=True):
+            handlers += process.signal(number)
 
     def stop(self, number: int, patience: float = _STOP_SECONDS) -> None:
         """Sends the signal now, and SIGKILL to the ranks that are left after `patience`."""
@@ -63,26 +70,33 @@ class Job:
         """Relays output until all ranks have ended, and returns the failure that came first.
 
         That stops the others, unless `keep_going`. A failure that `follows_another` counts only if
-        no cause shows up.
+        no cause shows up. A rank that the launcher's signal has ended is never the cause.
         """
         running = dict(enumerate(self._processes))
         cause: Failure | None = None
         consequence: Failure | None = None
+        signalled: Failure | None = None
+        failed_before_signal = False
         stop_at = float("inf")
         stopped = False
         while running:
             if not self._output.relay(_POLL_SECONDS):
                 self._output.show_prompts()
             for rank, process in list(running.items()):
-                if (status := process.poll()) is None:
+                if (status := process.poll()) is None or self._is_handling_signal(rank):
                     continue
                 del running[rank]
                 self._environment.note_end(rank)
                 if status == 0 or stopped:
                     continue
                 self._output.drain()
-                failure = Failure(rank, status, list(self._stderr[rank].recent))
-                if follows_another(failure):
+                by_launcher = -status in self._sent_signals
+                failure = Failure(rank, status, list(self._stderr[rank].recent), by_launcher)
+                if by_launcher:
+                    signalled = signalled or failure
+                    stop_at = 0
+                elif follows_another(failure):
+                    failed_before_signal |= not self._sent_signals
                     consequence = consequence or failure
                     stop_at = min(stop_at, time.monotonic() + _CAUSE_SECONDS)
                 else:
@@ -98,4 +112,7 @@ class Job:
                 self.signal(signal.SIGKILL)
         self.signal(signal.SIGKILL)  # Whatever the ranks left behind.
         self._output.drain()
-        return cause or consequence
+        return cause or (consequence if failed_before_signal else signalled or consequence)
+
+    def _is_handling_signal(self, rank: int) -> bool:
+        return time.monotonic() < self._kill_at and any(map(read_process, self._handlers[rank]))

@@ -19,6 +19,7 @@ from contextlib import suppress
 
 from mesh._errors import MeshError
 from mesh._launch.process import Process, close_private, keep_from_forks, make_leash
+from mesh._launch.signals import signal_rank
 
 _REAP_SECONDS = 10.0
 
@@ -136,14 +137,14 @@ class Forked:
         self._nursery.take_news()
         return self.status
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int) -> list[int]:
         if self.pid is None and number == signal.SIGKILL:
             self.abandon(-number)
         elif self.pid is None:
             self._early_signals.append(number)
         elif self._nursery.is_open:  # So it is unreaped, and the pid still ours.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, number)
+            return signal_rank(self.pid, number)
+        return []
 
     def close(self) -> None:
         self.signal(signal.SIGKILL)

@@ -7,8 +7,9 @@ import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Protocol
+
+from mesh._launch.signals import signal_rank
 
 _private: set[int] = set()
 
@@ -69,7 +70,8 @@ class Child(Protocol):
     def poll(self) -> int | None:
         """Its exit code, or minus the signal, once it has ended."""
 
-    def signal(self, number: int) -> None: ...
+    def signal(self, number: int) -> list[int]:
+        """Returns the processes that handle the signal although it ends this one."""
 
     def close(self) -> None:
         """Kills what is left of the group."""
@@ -113,10 +115,8 @@ class Process:
     def poll(self) -> int | None:
         return peek_status(self.pid) if self._popen.returncode is None else self._popen.returncode
 
-    def signal(self, number: int) -> None:
-        if self._popen.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, number)
+    def signal(self, number: int) -> list[int]:
+        return signal_rank(self.pid, number) if self._popen.returncode is None else []
 
     def close(self) -> None:
         self.signal(signal.SIGKILL)
@@ -129,9 +129,12 @@ class Process:
 def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with code {status}"
-    try:
-        name = signal.Signals(-status).name
-    except ValueError:
-        name = f"signal {-status}"
     hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
-    return f"was killed by {name}{hint}"
+    return f"was killed by {name_signal(-status)}{hint}"
+
+
+def name_signal(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -4,8 +4,9 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
@@ -13,7 +14,7 @@ from mesh import _by_value, _portable
 from mesh._errors import MeshError, PeerDiedError, RemoteTraceback
 
 if TYPE_CHECKING:
-    from mesh._launch.job import Failure
+    from mesh._launch.job import Failure, Job
     from mesh._launch.process import Child
 
 Result = TypeVar("Result")
@@ -78,7 +79,8 @@ def spawn(
 
         job = stack.enter_context(Job(environment, start))
         try:
-            failure = job.wait(follows_another)
+            with _forwarding_signals(job):
+                failure = job.wait(follows_another)
         except KeyboardInterrupt:
             job.stop(signal.SIGINT, patience=2)
             job.wait(follows_another)
@@ -89,6 +91,42 @@ def spawn(
             )
         results = [_read_outcome(file) for file in outcomes]
     return [result and result.pickled and pickle.loads(result.pickled) for result in results]  # type: ignore[misc]
+
+
+@contextmanager
+def _forwarding_signals(job: Job) -> Iterator[None]:
+    """Passes on the preemption signals that would have ended this process, and its ranks with it.
+
+    SIGTERM still ends this process, once the ranks have had their time to save.
+    """
+    from mesh._launch.job import CLEANUP_SECONDS
+
+    terminated = False
+
+    def forward(number: int, _: object) -> None:
+        nonlocal terminated
+        if number == signal.SIGTERM:
+            job.stop(number, patience=0 if terminated else CLEANUP_SECONDS)
+            terminated = True
+        else:
+            job.signal(number)
+
+    # Only the main thread can set handlers.
+    numbers = [
+        number
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+        if signal.getsignal(number) == signal.SIG_DFL
+        and threading.current_thread() is threading.main_thread()
+    ]
+    try:
+        for number in numbers:
+            signal.signal(number, forward)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        if terminated:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _memory_file() -> BinaryIO:
