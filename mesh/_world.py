@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import errno
+import multiprocessing
 import operator
 import os
 import sys
@@ -248,6 +249,13 @@ def _start(
 ) -> Session:
     global _session
     settings = read_settings()
+    is_importing_script = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if is_importing_script and placement.world_size > 1 and placement.local_job is not None:
+        # It has its parent's variables, and would wait for peers that have long since started.
+        raise MeshError(
+            f"a child of rank {placement.rank} called init() while multiprocessing ran the script "
+            "again to start it. Put the script's work under `if __name__ == '__main__':`"
+        )
     _recovery.await_clearance()
     from mesh._session import Session  # This loads the extension, and may first compile it.
 

@@ -19,6 +19,7 @@ from contextlib import suppress
 import numpy.random  # By name, or each child would import it.
 import torch
 
+from mesh import _script
 from mesh._errors import MeshError
 from mesh._launch.process import peek_status, wear
 
@@ -35,6 +36,7 @@ def main() -> None:
         files = _serve(nursery)
     torch.default_generator.seed()
     numpy.random.seed()
+    _script.serve()
     run(*files)
 
 
