@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import sys
 from collections import ChainMap
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -38,7 +39,30 @@ def _rebuild_code(build: Callable[..., CodeType], arguments: Any, file: str) -> 
     return build(*arguments).replace(co_filename=file)
 
 
-_REDUCERS = ChainMap({CodeType: _reduce_code}, cloudpickle.Pickler.dispatch_table)
+def _reduce_cached(cached: Any) -> Any:
+    """A function behind functools.cache pickles by name, which fails for one of the script's."""
+    if cached.__module__ != "__main__" and "<locals>" not in cached.__qualname__:
+        return cached.__reduce__()
+    return _rebuild_cached, (cached.__wrapped__, cached.cache_parameters())
+
+
+def _rebuild_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+_REDUCERS = ChainMap(
+    {CodeType: _reduce_code, type(functools.cache(len)): _reduce_cached},
+    cloudpickle.Pickler.dispatch_table,
+)
+
+
+def refuse_dtensor(value: object) -> None:
+    dtensors = sys.modules.get("torch.distributed.tensor")  # It is slow to import.
+    if dtensors is not None and isinstance(value, dtensors.DTensor):
+        raise TypeError(
+            "a DTensor cannot be sent to another process, where its shard would be taken for that "
+            "process's own. Send its full_tensor() or its to_local()"
+        )
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -60,6 +84,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not name.isidentifier():
             return reduced
         return *reduced[:5], functools.partial(_announce, reduced[5], name)
+
+
+class ArgumentPickler(Pickler):
+    """For what goes to a process that has, or will have, a world of its own."""
+
+    def reducer_override(self, value: Any) -> Any:
+        refuse_dtensor(value)
+        return super().reducer_override(value)
 
 
 def dumps(value: object) -> bytes:

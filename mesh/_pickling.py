@@ -10,7 +10,6 @@ import functools
 import io
 import pickle
 import struct
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -178,12 +177,7 @@ class _Reducers:
 
 
 def _reduce_subclass(tensor: torch.Tensor) -> Any:
-    dtensors = sys.modules.get("torch.distributed.tensor")  # It is slow to import.
-    if dtensors is not None and isinstance(tensor, dtensors.DTensor):
-        raise TypeError(
-            "a DTensor cannot be sent to another process, where its shard would be taken for that "
-            "process's own. Send its full_tensor() or its to_local()"
-        )
+    _by_value.refuse_dtensor(tensor)
     return tensor.__reduce_ex__(5)
 
 
@@ -202,7 +196,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         _require_memory(tensor)
     dense = tensor.detach().resolve_conj().resolve_neg()
-    if not dense.is_contiguous():
+    if not dense.is_contiguous() or dense._is_zerotensor():
         dense = dense.clone()  # Only the viewed elements travel. Channels-last stays as it is.
     stand_in = _StandIn()
     stand_in.tensor = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

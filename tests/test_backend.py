@@ -230,7 +230,7 @@ def test_errors_keep_their_class_and_timeouts_lose_no_message(ranks):
         with pytest.raises(RuntimeError, match="different calls"):
             dist.all_reduce(torch.ones(rank + 1), async_op=True).get_future().wait()
         with pytest.raises(mon.MismatchError):
-            dist.all_reduce_coalesced([torch.ones(1)] * (rank + 1))
+            dist.all_reduce_coalesced([torch.ones(1) for _ in range(rank + 1)])
         with pytest.raises(mon.MismatchError, match="sparse all_reduce"):
             dist.all_reduce(torch.ones(2).to_sparse() if rank else torch.ones(2))
         brief = dist.new_group(timeout=timedelta(seconds=0.2))

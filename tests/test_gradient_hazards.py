@@ -1,6 +1,7 @@
 """What could make a synced gradient wrong in silence gives the true mean, or raises."""
 
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -160,10 +161,11 @@ def test_a_step_on_the_gradients_of_a_failed_backward_raises(trainers):
     def body(rank):
         model = mon.distribute(vectors(3))
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        with pytest.raises(ZeroDivisionError):
-            chain_backward(model, rank + 1, fail_at=0)
-        with pytest.raises(mon.MeshError, match=r"last backward\(\) failed"):
-            optimizer.step()
+        for context in (mon.no_sync(model), nullcontext()):
+            with pytest.raises(ZeroDivisionError), context:
+                chain_backward(model, rank + 1, fail_at=0)
+            with pytest.raises(mon.MeshError, match=r"last backward\(\) failed"):
+                optimizer.step()
         optimizer.zero_grad(set_to_none=False)
         optimizer.step()
         chain_backward(model, rank + 1)
@@ -202,6 +204,35 @@ def test_changes_after_which_no_hook_would_fire(ranks):
     assert ranks(2).run(body) == [0.5] * 2
 
 
+def test_a_withdrawn_bucket_outlasts_the_groups_timeout(ranks):
+    def body(rank):
+        model = mon.distribute(vectors(5), group=mon.new_group(timeout=1))
+        chain_backward(model, 1)
+        with pytest.raises(ZeroDivisionError):
+            chain_backward(model, 1, fail_at=3 * rank)
+        time.sleep(1.2)
+        mon.barrier()
+        model.zero_grad()
+        chain_backward(model, rank)
+        return torch.cat([p.grad for p in model]).unique().item()
+
+    assert ranks(2, TINY | {"MESH_OVERLAP": "1"}).run(body) == [0.5] * 2
+
+
+def test_compiled_autograd_is_refused(ranks):
+    def body(rank):
+        from torch._dynamo import compiled_autograd
+
+        loss = mon.distribute(nn.Linear(8, 1))(batch(rank, 0)).sum()
+        with (
+            pytest.raises(mon.MeshError, match="compiled autograd"),
+            compiled_autograd._enable(lambda graph: graph),
+        ):
+            loss.backward()
+
+    ranks(2).run(body)
+
+
 class Experts(nn.Module):
     def __init__(self, rank):
         super().__init__()
@@ -222,12 +253,12 @@ def test_what_is_marked_for_ddp_to_ignore_stays_each_ranks_own(trainers, nested)
     def body(rank):
         layer = Experts(rank)
         model = mon.distribute(nn.Sequential(layer) if nested else layer)
+        expert, layer.expert = layer.expert.weight, nn.Sequential(layer.expert)  # A new name.
         optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=1e-9)
         with mon.join(model, optimizer):
             model(torch.tensor([1.0 + 2 * rank])).backward()
             optimizer.step()
-        expert, momentum = layer.expert.weight, optimizer.state[layer.expert.weight]
-        own = (expert, expert.grad, momentum["momentum_buffer"], layer.load)
+        own = (expert, expert.grad, optimizer.state[expert]["momentum_buffer"], layer.load)
         return layer.gate.weight.grad.item(), [tensor.unique().item() for tensor in own]
 
     assert trainers(2).run(body) == [(2, [9, 1, 1, 0]), (2, [8, 3, 3, 1])]

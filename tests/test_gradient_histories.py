@@ -98,6 +98,7 @@ def play(layers, history, size, rank=None):
         for kind, index in changes:
             graphs.clear()  # They would keep replaced parameters alive, which hides the change.
             change(model, kind, index, step)
+            model.zero_grad()  # A conversion unties weights, and would leave them one gradient.
         shares = []
         for member in range(size) if rank is None else [rank]:
             model.zero_grad(set_to_none)

@@ -26,6 +26,21 @@ def test_sendrecv_keeps_the_message_that_it_received_if_its_send_fails(routed):
     assert routed(2).run(body)[0] == ([5] * 3, None)
 
 
+def test_a_failed_sendrecv_in_place_gives_the_tensor_back_as_it_was(routed):
+    def fail(rank):
+        if rank == 1:
+            return mon.send(torch.full((LARGE,), 2.0), 0)
+        data = torch.ones(LARGE)
+        eventually(lambda: mon.probe() == 1)
+        with pytest.raises(mon.MeshTimeoutError):
+            mon.sendrecv(data, 2, data, 1, timeout=0.5)
+        before = data.unique().item()
+        mon.recv(data, 1)
+        return before, data.unique().item()
+
+    assert routed(3).run(fail, on=[0, 1])[0] == (1, 2)
+
+
 def test_sendrecv_says_that_its_send_went_through_if_its_receive_fails(routed):
     def body(rank):
         if rank == 1:

@@ -1,8 +1,11 @@
 """The script's classes and functions, in the processes that its ranks and actors start."""
 
+import functools
 import sys
 
 from support.system import MESH_RUN, run
+
+import mesh as mon
 
 # Neither of the first two scripts has a __main__ guard. They are given with -c, so that they have
 # no file, like a notebook.
@@ -95,3 +98,11 @@ def test_a_child_that_runs_an_unguarded_script_again_is_told_so(script):
             sys.exit(child.exitcode)
     """)
     assert "under `if __name__ ==" in run(*MESH_RUN, "-n", 2, program, status=1).stderr
+
+
+def test_a_cached_function_travels_by_value():
+    @functools.lru_cache(maxsize=3)
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    assert mon.spawn(lambda rank: (fibonacci(10), fibonacci.cache_info().maxsize)) == [(55, 3)]

@@ -181,9 +181,10 @@ def test_actor_calls_keep_the_values_of_unusual_tensors_or_refuse_them(own_procs
         if isinstance(make(data(0)), torch.Tensor | np.ndarray):
             for result in values(actors.echo.call(make(data(1)))):
                 assert as_list(result) == data(1).tolist(), name
+    assert as_list(next(iter(values(actors.echo.call(REFUSED["zero"][0](0)))))) == [0] * 4
     pair = next(iter(values(actors.echo.call(TwoTensor(data(0), data(1))))))
     assert (pair.a.tolist(), pair.b.tolist()) == (data(0).tolist(), data(1).tolist())
-    for name in ("freed", "functional", "zero", "mkldnn"):
+    for name in ("freed", "functional", "mkldnn"):
         with pytest.raises((TypeError, ValueError, RuntimeError)):
             actors.echo.call(REFUSED[name][0](data(0))).get(60)
 

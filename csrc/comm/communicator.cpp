@@ -89,6 +89,11 @@ void Communicator::run(Caller& caller, Procedure& procedure) {
 
 const Group& Steps::group() const { return communicator_.group(); }
 
+void Steps::run_without_timeout(const Collective& call) {
+  RelayCaller patient(kForever, &caller_);
+  Steps(communicator_, patient).run(call);
+}
+
 void Steps::run(const Collective& call) {
   Board& board = communicator_.board_;
   try {

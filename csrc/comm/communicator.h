@@ -17,6 +17,7 @@ class Steps {
   Steps(Communicator& communicator, Caller& caller)
       : communicator_(communicator), caller_(caller) {}
   void run(const Collective& call);
+  void run_without_timeout(const Collective& call);
   const Group& group() const;
 
  private:

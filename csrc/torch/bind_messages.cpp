@@ -139,7 +139,9 @@ py::object sendrecv(const Invocation& invocation) {
   const Route from(invocation, Direction::receive, group, src, Py_None, tag, timeout);
   Operand outgoing(send_tensor, Use::read, "send_tensor");
   Operand incoming(recv_tensor, Use::write, "recv_tensor");
-  if (overlap(outgoing.block(), incoming.block())) outgoing.use_snapshot();
+  // A packed receive is written to its tensor only once the whole call has succeeded.
+  const bool in_place = overlap(outgoing.footprint().extent(), incoming.block());
+  if (in_place) outgoing.use_snapshot();
   Request send = to.request(outgoing.dtype(), outgoing.block());
   Request receive = from.request(incoming.dtype(), incoming.block());
   to.place(send, outgoing);
@@ -149,7 +151,8 @@ py::object sendrecv(const Invocation& invocation) {
     gather(caller, outgoing);
     try {
       to.communicator->run(caller, send, &receive);
-    } catch (const Error&) {
+    } catch (...) {
+      if (in_place) outgoing.restore_snapshot();  // Otherwise a retry would send what has come in.
       outgoing.scatter_outputs();
       throw;
     }

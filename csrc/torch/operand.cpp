@@ -211,6 +211,12 @@ void Operand::use_snapshot() {
   block_ = copy_->memory.block();
 }
 
+void Operand::restore_snapshot() {
+  if (!on_gpu_) return unpack();
+  copy_->memory.block().empty() ? on_gpu_->unpack()
+                                : copy_on(gpu(), copy_->layout.extent(), block_);
+}
+
 std::optional<OutputPlace> Operand::output_place() const {
   if (!is_movable_output()) return std::nullopt;
   return OutputPlace(pin_.storage(), storage_data_, name_);

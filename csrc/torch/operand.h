@@ -51,6 +51,8 @@ class Operand final : public Attachment {
   }
   // Makes an input go through a copy, because the same call overwrites it.
   void use_snapshot();
+  // Gives such an input its old contents back, after the call has failed.
+  void restore_snapshot();
 
   // A blocking call ends with this. It throws if another thread has moved an output's storage.
   void require_unmoved() const {

@@ -318,7 +318,8 @@ void Reducer::realign(Caller& caller) {
 
 void Reducer::skip_bucket(Caller& caller) {
   const Collective nothing{{.kind = Kind::barrier, .purpose = Purpose::gradient_sync}};
-  background_->start(caller, std::make_unique<SingleCall>(nothing));
+  RelayCaller patient(kForever, &caller);
+  background_->start(patient, std::make_unique<SingleCall>(nothing));
   ++buckets_started_;
 }
 
@@ -350,7 +351,7 @@ std::vector<uint8_t> Reducer::agree(Caller& caller, const Tensors& parameters, b
 
 void Reducer::take_back(Caller& caller, const std::vector<uint8_t>& flags) {
   for (const StartedBucket& started : started_) {
-    RelayCaller waiting(kForever, &caller);  // Each has the timeout already.
+    RelayCaller waiting(caller.timeout(), &caller);
     started.work->wait(waiting);
   }
   for (size_t i = 0; i < slots_.size(); ++i) {

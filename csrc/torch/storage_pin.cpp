@@ -104,7 +104,7 @@ void OutputPlace::require_unmoved() const {
 }
 
 void fail_moved(const char* name) {
-  fail(Failure::other, "the result is not in '", name,
+  fail(Failure::other, "the result may not be in '", name,
        "', because its storage was resized or moved while the call was under way, as by resize_(), "
        "share_memory_() or a multiprocessing queue. Wait for the call first");
 }

@@ -45,13 +45,13 @@ class WithdrawableCall final : public TensorProcedure {
 
   void perform(Steps& steps) override {
     const auto barrier = [&, own = signature()](uint64_t round) {
-      steps.run({{.kind = Kind::barrier,
-                  .purpose = own.purpose,
-                  .digest = c10::get_hash(own.digest, series_, round)}});
+      const uint64_t digest = c10::get_hash(own.digest, series_, round);
+      return Collective{{.kind = Kind::barrier, .purpose = own.purpose, .digest = digest}};
     };
-    barrier(0);
-    if (!state_->decide(State::Decision::taking_part)) return barrier(1);
-    if (!call_finds_mismatches_) barrier(2);
+    // Once the call is withdrawn, the others may take any time to come.
+    steps.run_without_timeout(barrier(0));
+    if (!state_->decide(State::Decision::taking_part)) return steps.run(barrier(1));
+    if (!call_finds_mismatches_) steps.run(barrier(2));
     call_->perform(steps);
   }
 

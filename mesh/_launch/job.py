@@ -36,6 +36,7 @@ class Job:
         self._processes: list[Child] = []
         self._stderr: list[Relay] = []
         self._kill_at = float("inf")
+        self._ended_at: dict[int, float] = {}
         self._sent_signals: set[int] = set()
         # By rank, the processes that still handle a signal which has ended their wrapper.
         self._handlers: list[list[int]] = [[] for _ in range(environment.size)]
@@ -115,4 +116,7 @@ class Job:
         return cause or (consequence if failed_before_signal else signalled or consequence)
 
     def _is_handling_signal(self, rank: int) -> bool:
-        return time.monotonic() < self._kill_at and any(map(read_process, self._handlers[rank]))
+        """Whether the program behind a wrapper that has ended still has time to clean up."""
+        now = time.monotonic()
+        deadline = min(self._kill_at, self._ended_at.setdefault(rank, now) + CLEANUP_SECONDS)
+        return now < deadline and any(map(read_process, self._handlers[rank]))

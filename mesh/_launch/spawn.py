@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from mesh import _by_value, _portable
 from mesh._errors import MeshError, PeerDiedError, RemoteTraceback
+from mesh._procfs import read_process
 
 if TYPE_CHECKING:
     from mesh._launch.job import Failure, Job
@@ -59,7 +60,7 @@ def spawn(
         task, *outcomes = (stack.enter_context(_memory_file()) for _ in range(nprocs + 1))
         pickle.dump((sys.path, sys.argv), task)
         try:
-            _by_value.Pickler(task).dump(call)
+            _by_value.ArgumentPickler(task).dump(call)
         except Exception as error:
             raise TypeError(f"'fn' and 'args' must be picklable, but: {error}") from error
         task.flush()
@@ -111,11 +112,14 @@ def _forwarding_signals(job: Job) -> Iterator[None]:
         else:
             job.signal(number)
 
+    # The kernel also knows of handlers that were set from C, as by faulthandler.
+    own = read_process(os.getpid())
     # Only the main thread can set handlers.
     numbers = [
         number
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
         if signal.getsignal(number) == signal.SIG_DFL
+        and not (own and own.catches(number))
         and threading.current_thread() is threading.main_thread()
     ]
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,11 @@ _current_node: Any = torch._C._current_autograd_node
 
 def is_in_backward() -> bool:
     return _current_node() is not None
+
+
+def is_in_compiled_backward() -> bool:
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")  # It is slow to import.
+    return compiled is not None and bool(compiled.in_compiled_autograd_region)
 
 
 def add_first_hook(

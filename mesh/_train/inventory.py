@@ -40,6 +40,10 @@ class Inventory:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules: list[tuple[str, weakref.ref[nn.Module]]] = [("", weakref.ref(model))]
+        # A tensor stays ignored when pruning or a wrapper gives it another name.
+        self._ignored: weakref.WeakValueDictionary[int, torch.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         """If the user has dropped a container and kept its parts, those stay in sync."""
@@ -57,7 +61,6 @@ class Inventory:
         """This runs at every step."""
         parameters: list[Any] = []
         buffers: dict[int, torch.Tensor] = {}
-        ignored: dict[int, torch.Tensor] = {}
         for prefix, module in self.modules():
             parameters += module._parameters.values()
             for name, buffer in module._buffers.items():
@@ -68,7 +71,8 @@ class Inventory:
                 ):
                     buffers[id(buffer)] = buffer
             if _IGNORE_LIST in module.__dict__:
-                ignored.update((id(tensor), tensor) for tensor in _marked_in(module))
+                self._ignored.update((id(tensor), tensor) for tensor in _marked_in(module))
+        ignored = dict(self._ignored) if self._ignored else {}
         return Contents(
             [p for p in parameters if p is not None and id(p) not in ignored],
             [without_repeats(buffer) for key, buffer in buffers.items() if key not in ignored],

@@ -16,7 +16,7 @@ from mesh._errors import MeshError, PeerDiedError
 from mesh._native import C
 from mesh._session import Session
 from mesh._train import loader, watch
-from mesh._train.backward import BackwardPass, is_in_backward
+from mesh._train.backward import BackwardPass, is_in_backward, is_in_compiled_backward
 from mesh._train.hooks import GradientHooks
 from mesh._train.replicas import Replicas, broadcast_gradients
 
@@ -132,6 +132,12 @@ class Sync:
 
     def _on_gradient(self, index: int | None, parameter: torch.Tensor) -> None:
         if self._pass is None:
+            if not self.paused and is_in_compiled_backward():
+                raise MeshError(
+                    "mesh.distribute cannot average gradients under compiled autograd, which does "
+                    "not tell when backward() has ended. Turn it off, or use DDP on the backend "
+                    "'mesh'. torch.compile of the model itself works"
+                )
             self._thread = threading.get_ident()
             self._pass = BackwardPass(self._end_pass)
         elif self._pass.is_between_tasks:
@@ -153,7 +159,8 @@ class Sync:
             return  # The end of another model's pass has synced this one too.
         if not self._pass_syncs:
             self._pass = None
-            self._last_pass_failed = False  # A step on local gradients is now the user's own wish.
+            # After one that succeeded, a step on local gradients is the user's own wish.
+            self._last_pass_failed = not succeeded
             self._reducer.abandon_pass()
         elif succeeded:
             _end_backward(ended.task)

@@ -55,13 +55,14 @@ def _watchers_of(owner: nn.Module) -> list[Watcher]:
 
 
 def _on_parameter(owner: nn.Module, name: str, parameter: torch.Tensor | None) -> None:
-    if parameter is not None and parameter.is_leaf:
+    if not torch.compiler.is_compiling() and parameter is not None and parameter.is_leaf:
         for watcher in _watchers_of(owner):
             watcher.watch(parameter)
 
 
 def _on_module(owner: nn.Module, name: str, part: nn.Module | None) -> None:
-    if part is None:
+    # Dynamo also traces this while it builds a module of its own, and must not look at that one.
+    if torch.compiler.is_compiling() or part is None:
         return
     for watcher in _watchers_of(owner):
         follow(watcher, part.modules())
