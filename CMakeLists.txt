@@ -30,7 +30,7 @@ include_directories(csrc)
 
 # The same kernels once per instruction set; reduce.cpp picks one at run time.
 function(add_kernels name)
-  add_library(kernels_${name} OBJECT csrc/core/reduce_kernels.cpp)
+  add_library(kernels_${name} OBJECT csrc/kernels/reduce_kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE MESH_FIND_KERNEL=find_kernel_${name})
   # No fused multiply-add, so that every instruction set gives the same bits.
   target_compile_options(kernels_${name} PRIVATE -ffp-contract=off ${ARGN})
@@ -38,8 +38,8 @@ function(add_kernels name)
 endfunction()
 
 # Everything that needs neither torch nor Python.
-file(GLOB engine_sources CONFIGURE_DEPENDS
-  csrc/core/*.cpp csrc/shm/*.cpp csrc/net/*.cpp csrc/cuda/*.cpp csrc/nccl/*.cpp csrc/comm/*.cpp)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(FILTER engine_sources EXCLUDE REGEX "/csrc/(torch|python)/[a-z_]+[.]cpp$")
 list(FILTER engine_sources EXCLUDE REGEX reduce_kernels)
 add_library(engine STATIC ${engine_sources})
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -52,7 +52,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(MESH_TORCH_DIR)
-  file(GLOB torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
+  file(GLOB torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp csrc/python/*.cpp)
   add_library(_C MODULE ${torch_sources})
   set_target_properties(_C PROPERTIES
     PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -74,7 +74,7 @@ if(MESH_NVCC)
     ${MESH_NVCC} --fatbin -std=c++20 --fmad=false --threads 0 $<$<BOOL:${MESH_WERROR}>:-Werror=all-warnings>
     -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
     -gencode=arch=compute_75,code=compute_75
-    -I${CMAKE_SOURCE_DIR}/csrc ${CMAKE_SOURCE_DIR}/csrc/cuda/reduce_kernel.cu -o gpu_kernel.fatbin
+    -I${CMAKE_SOURCE_DIR}/csrc ${CMAKE_SOURCE_DIR}/csrc/device/cuda/reduce_kernel.cu -o gpu_kernel.fatbin
     COMMAND_EXPAND_LISTS)
 endif()
 

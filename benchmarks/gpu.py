@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import mesh as mon
 from mesh._bench.report import format_size
-from mesh._world import current_session
+from mesh._runtime.world import current_session
 
 ROUNDS = 7
 SIZES = [4, 1 << 20, 16 << 20, 256 << 20]

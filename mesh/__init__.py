@@ -6,7 +6,7 @@ import typing as _typing
 import torch.distributed as _dist
 from torch.distributed import ReduceOp
 
-from mesh import _portable, _world
+from mesh import _portable
 from mesh._errors import (
     ActorError,
     DeadlockError,
@@ -15,11 +15,10 @@ from mesh._errors import (
     MismatchError,
     PeerDiedError,
 )
-from mesh._groups import destroy_group, device_mesh, new_group
 from mesh._launch.spawn import spawn
-from mesh._train.api import distribute, join, no_sync
-from mesh._train.loader import data_loader
-from mesh._world import (
+from mesh._runtime import world as _world
+from mesh._runtime.groups import destroy_group, device_mesh, new_group
+from mesh._runtime.world import (
     get_device,
     get_local_rank,
     get_rank,
@@ -28,11 +27,13 @@ from mesh._world import (
     is_initialized,
     shutdown,
 )
+from mesh._train.api import distribute, join, no_sync
+from mesh._train.loader import data_loader
 
 __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
-    from mesh._collectives import (
+    from mesh._runtime.collectives import (
         all_gather,
         all_gather_into_tensor,
         all_gather_object,
@@ -52,8 +53,8 @@ if _typing.TYPE_CHECKING:
         scatter,
         scatter_object_list,
     )
-    from mesh._memory import empty
-    from mesh._messages import (
+    from mesh._runtime.memory import empty
+    from mesh._runtime.messages import (
         P2POp,
         Work,
         batch_isend_irecv,
@@ -77,8 +78,8 @@ else:
             raise AttributeError(f"module 'mesh' has no attribute {name!r}")
         if not _portable.is_linux():
             return _portable.stand_in(name)
-        for part in ("_collectives", "_memory", "_messages"):
-            names = vars(_importlib.import_module(f"mesh.{part}"))
+        for part in ("collectives", "memory", "messages"):
+            names = vars(_importlib.import_module(f"mesh._runtime.{part}"))
             globals().update({public: names[public] for public in names.keys() & __all__})
         return globals()[name]
 

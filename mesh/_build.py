@@ -27,12 +27,12 @@ IN_CHECKOUT = not (PACKAGE / "csrc").is_dir()
 SOURCE = PACKAGE.parent if IN_CHECKOUT else PACKAGE
 _KERNEL_SOURCES = (
     "CMakeLists.txt",
-    "csrc/core/dtype.h",
-    "csrc/core/folds.h",
-    "csrc/core/number_formats.h",
-    "csrc/core/reduce.h",
-    "csrc/cuda/reduce_kernel.cu",
-    "csrc/cuda/reduce_kernel.h",
+    "csrc/base/dtype.h",
+    "csrc/kernels/operators.h",
+    "csrc/kernels/number_formats.h",
+    "csrc/kernels/reduce.h",
+    "csrc/device/cuda/reduce_kernel.cu",
+    "csrc/device/cuda/reduce_kernel.h",
 )
 # An extension ends in this mark and the CRC-32 of all before it. The loader ignores both.
 _CHECKSUM = struct.Struct("<8sI")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import mesh
-from mesh import _world
+from mesh._runtime import world as _world
 from mesh._settings import Timeout
 
 try:

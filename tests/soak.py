@@ -19,7 +19,7 @@ from support.ranks import NO_DIRECT_COPY, TINY, Ranks, start_server
 from support.system import is_gone
 
 import mesh as mon
-from mesh._world import end_session
+from mesh._runtime.world import end_session
 
 LARGEST = 1 << 17  # Elements.
 BURST = 4000

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import mesh as mon
-from mesh._world import end_session
+from mesh._runtime.world import end_session
 
 
 def culprit_of(call, *args, **options):

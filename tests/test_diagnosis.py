@@ -14,7 +14,7 @@ import torch.distributed as dist
 from support.system import run
 
 import mesh as mon
-from mesh._status import read_rank
+from mesh._runtime.status import read_rank
 
 MIB = 1 << 20
 # A deadlock is found after two periods of 1.5 s. Tests run their worlds side by side to save time.

@@ -14,9 +14,9 @@ import torch
 from support.system import TORCHRUN, may_unshare, run, started
 
 import mesh as mon
-from mesh import _network
-from mesh._deadline import StartupDeadline
-from mesh._placement import Placement
+from mesh._bootstrap import network as _network
+from mesh._bootstrap.deadline import StartupDeadline
+from mesh._bootstrap.placement import Placement
 
 needs_namespaces = pytest.mark.skipif(
     not (shutil.which("ip") and may_unshare("--net")),

@@ -9,7 +9,7 @@ import torch
 from support.system import MESH_RUN, eventually, is_gone, run, started
 
 import mesh as mon
-from mesh._cores import usable_cores
+from mesh._bootstrap.cores import usable_cores
 
 IDLE = """
     import os, signal, subprocess, sys, time

@@ -14,7 +14,7 @@ from support.system import EXAMPLES, TORCHRUN, eventually, held_resources, run, 
 
 import mesh as mon
 from mesh._bench.harness import find_open_mpi
-from mesh._placement import Placement, master_address, read_placement
+from mesh._bootstrap.placement import Placement, master_address, read_placement
 
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "MESH_JOB", "TORCHELASTIC")
 
@@ -306,7 +306,7 @@ def test_ranks_with_different_tuning_refuse_each_other(ranks):
 def test_ranks_of_different_versions_refuse_each_other(ranks):
     def body(rank):
         with (
-            mock.patch("mesh._rendezvous.source_hash", return_value=f"version {rank}"),
+            mock.patch("mesh._bootstrap.rendezvous.source_hash", return_value=f"version {rank}"),
             pytest.raises(mon.MeshError, match="the version of mesh differs"),
         ):
             mon.init()

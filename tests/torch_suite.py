@@ -22,7 +22,7 @@ if __name__ == "__main__":
 
 from torch.testing._internal.distributed import distributed_test
 
-import mesh._session  # noqa: F401
+import mesh._runtime.session  # noqa: F401
 
 distributed_test.BACKEND = os.environ["BACKEND"] = "mesh"
 

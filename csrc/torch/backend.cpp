@@ -5,9 +5,9 @@
 
 #include <deque>
 
-#include "core/overlap.h"
+#include "kernels/overlap.h"
+#include "python/bindings.h"
 #include "torch/backend_work.h"
-#include "torch/bindings.h"
 #include "torch/message_call.h"
 
 namespace mesh {

@@ -1,6 +1,6 @@
 #include "torch/collective_call.h"
 
-#include "core/overlap.h"
+#include "kernels/overlap.h"
 
 namespace mesh {
 
@@ -78,7 +78,7 @@ void CollectiveCall::all_to_all_single(Array output, Array input, c10::IntArrayR
 }
 
 const Operand& CollectiveCall::add(Array array, Use use, const char* name) {
-  const Operand& added = operands_.emplace_back(array, use, name);
+  const Operand& added = operands_.emplace_back(array, use, name, pinning_);
   if (added.dtype() != operands_[0].dtype()) {
     fail(Failure::bad_value, "'", name, "' has the dtype ", name_of(added.dtype()),
          ", but the call's other tensors have ", name_of(operands_[0].dtype()));
@@ -98,6 +98,15 @@ void CollectiveCall::add_list(Blocks& blocks, const Arrays& arrays, Use use, con
 }
 
 void CollectiveCall::require_distinct_outputs(size_t first) const {
+  // Comparing a few plain blocks pair by pair is far quicker than the general search.
+  constexpr size_t kFew = 16;
+  bool are_distinct = operands_.size() - first <= kFew;
+  for (size_t a = first; a < operands_.size() && are_distinct; ++a) {
+    are_distinct = !operands_[a].is_packed() && operands_[a].gpu() == kOnHost;
+    for (size_t b = first; b < a; ++b)
+      are_distinct &= !overlap(operands_[a].block(), operands_[b].block());
+  }
+  if (are_distinct) return;
   c10::SmallVector<Strided, 8> outputs;
   for (size_t i = first; i < operands_.size(); ++i) outputs.push_back(operands_[i].footprint());
   find_overlaps(

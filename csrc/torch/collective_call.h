@@ -4,6 +4,7 @@
 #include <c10/util/SmallVector.h>
 
 #include "torch/gpu_work.h"
+#include "torch/python_caller.h"
 
 namespace mesh {
 
@@ -13,7 +14,8 @@ using Arrays = c10::SmallVector<Array, 8>;
 // Roots are indices into the group.
 class CollectiveCall final : public TensorProcedure {
  public:
-  explicit CollectiveCall(const Group& group) : members_(group.size()), me_(group.me) {}
+  explicit CollectiveCall(const Group& group, Pinning pinning = Pinning::now)
+      : members_(group.size()), me_(group.me), pinning_(pinning) {}
   CollectiveCall(const CollectiveCall&) = delete;
 
   void barrier();
@@ -67,6 +69,7 @@ class CollectiveCall final : public TensorProcedure {
 
   const int members_;
   const int me_;
+  const Pinning pinning_;
   c10::SmallVector<Operand, 2> operands_;
   Blocks inputs_, outputs_;
   std::vector<Block> overlapped_inputs_;  // Copied into `snapshot_`, since outputs overlap them.
@@ -77,16 +80,19 @@ class CollectiveCall final : public TensorProcedure {
 
 // Runs the collective that `describe_call` sets up, or starts it and returns its work.
 template <class Describe>
-std::shared_ptr<Work> perform(Communicator& communicator, Caller& caller, bool asynchronous,
+std::shared_ptr<Work> perform(Communicator& communicator, PythonCaller& caller, bool asynchronous,
                               Describe describe_call) {
   if (asynchronous) {
     auto call = std::make_unique<CollectiveCall>(communicator.group());
     describe_call(*call);
     return start_procedure(communicator, caller, std::move(call));
   }
-  CollectiveCall call(communicator.group());
+  CollectiveCall call(communicator.group(), Pinning::by_caller);
   describe_call(call);
+  const auto pin = [&] { call.for_each_operand(&Operand::pin); };
+  caller.before_release = pin;
   communicator.run(caller, call);
+  caller.before_release.reset();
   call.require_unmoved();
   return nullptr;
 }

@@ -6,7 +6,7 @@
 
 #include <optional>
 
-#include "core/dtype.h"
+#include "base/dtype.h"
 
 namespace mesh {
 

@@ -5,7 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "torch/python_caller.h"
 
 namespace mesh {

@@ -2,7 +2,7 @@
 
 #include <Python.h>
 
-#include "net/bridge.h"
+#include "transport/tcp/bridge.h"
 
 namespace mesh {
 

@@ -4,7 +4,7 @@
 #include <c10/core/InferenceMode.h>
 #include <pybind11/pybind11.h>
 
-#include "cuda/device.h"
+#include "device/cuda/device.h"
 #include "torch/foreign_array.h"
 #include "torch/operand.h"
 #include "torch/python_caller.h"

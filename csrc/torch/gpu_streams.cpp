@@ -3,7 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "cuda/device.h"
+#include "device/cuda/device.h"
 
 namespace mesh {
 namespace {

@@ -6,7 +6,7 @@
 #include <c10/core/Storage.h>
 #include <c10/core/Stream.h>
 
-#include "core/gpu.h"
+#include "p2p/gpu.h"
 
 namespace mesh {
 

@@ -3,7 +3,7 @@
 // Asynchronous calls. Those on a GPU run on a side stream, after what the current stream has so
 // far. Their wait() returns once all is enqueued, and makes the stream of its caller wait.
 
-#include "comm/communicator.h"
+#include "collective/communicator.h"
 #include "torch/operand.h"
 
 namespace mesh {

@@ -8,8 +8,8 @@
 #include <bit>
 #include <optional>
 
-#include "core/error.h"
-#include "core/overlap.h"
+#include "base/error.h"
+#include "kernels/overlap.h"
 #include "torch/foreign_array.h"
 #include "torch/python_caller.h"
 
@@ -87,8 +87,9 @@ Strided layout_of(const at::TensorBase& tensor, const void* first) {
   return layout;
 }
 
-Operand::Operand(Array array, Use use, const char* name) : name_(name), use_(use) {
+Operand::Operand(Array array, Use use, const char* name, Pinning pinning) : name_(name), use_(use) {
   array.tensor ? from_tensor(*array.tensor) : from_buffer(array.object);
+  if (pinning == Pinning::now) pin();
 }
 
 void Operand::from_tensor(const at::TensorBase& tensor) {
@@ -121,7 +122,7 @@ void Operand::from_tensor(const at::TensorBase& tensor) {
     fail(Failure::bad_value, "'", name_,
          "' has a storage that was freed or is too small for its shape");
   }
-  pin_ = StoragePin(storage);
+  storage_ = storage;
   block_ = {static_cast<std::byte*>(const_cast<void*>(start)) + offset, bytes};
   if (contiguous && !tensor.is_conj() && !tensor.is_neg() && is_aligned(block_.data(), dtype_))
     return;
@@ -219,7 +220,7 @@ void Operand::restore_snapshot() {
 
 std::optional<OutputPlace> Operand::output_place() const {
   if (!is_movable_output()) return std::nullopt;
-  return OutputPlace(pin_.storage(), storage_data_, name_);
+  return OutputPlace(storage_, storage_data_, name_);
 }
 
 void Operand::flip_signs() {

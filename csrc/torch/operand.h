@@ -6,10 +6,10 @@
 
 #include <memory>
 
-#include "core/dtype.h"
-#include "core/memory.h"
-#include "core/strided.h"
-#include "core/work.h"
+#include "base/bytes.h"
+#include "base/dtype.h"
+#include "kernels/strided.h"
+#include "p2p/work.h"
 #include "torch/gpu_array.h"
 #include "torch/storage_pin.h"
 
@@ -28,11 +28,15 @@ struct Array {
 
 enum class Use : uint8_t { read, write, update };
 
+// While a call keeps the GIL, no other Python thread can move a storage. Most small blocking calls
+// never release it, and so save the pin, which would cost them a tenth of their time.
+enum class Pinning : bool { now, by_caller };
+
 // An array as one contiguous block: its own memory where the layout allows, else a packed copy.
 class Operand final : public Attachment {
  public:
   // `name` is the argument's, for errors.
-  Operand(Array array, Use use, const char* name);
+  Operand(Array array, Use use, const char* name, Pinning pinning = Pinning::now);
   Operand(Operand&&) = default;
   Operand& operator=(Operand&&) = default;
 
@@ -54,9 +58,12 @@ class Operand final : public Attachment {
   // Gives such an input its old contents back, after the call has failed.
   void restore_snapshot();
 
+  void pin() {
+    if (storage_) pin_.pin(storage_);
+  }
   // A blocking call ends with this. It throws if another thread has moved an output's storage.
   void require_unmoved() const {
-    if (is_movable_output() && pin_.storage().data() != storage_data_) fail_moved(name_);
+    if (is_movable_output() && storage_.data() != storage_data_) fail_moved(name_);
   }
   // For an asynchronous call, which makes the same check when its user first hears of its end.
   std::optional<OutputPlace> output_place() const;
@@ -98,6 +105,7 @@ class Operand final : public Attachment {
   DType dtype_;
   Block block_;
   int64_t rows_ = 1;
+  c10::Storage storage_;
   StoragePin pin_;
   const void* storage_data_ = nullptr;
   std::shared_ptr<Py_buffer> buffer_;

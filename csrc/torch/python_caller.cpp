@@ -22,6 +22,7 @@ bool is_main_thread() { return gettid() == getpid(); }
 }  // namespace
 
 void PythonCaller::release() {
+  if (const auto step = std::exchange(before_release, std::nullopt)) (*step)();
   if (!saved_ && PyGILState_Check()) saved_ = PyEval_SaveThread();
 }
 

@@ -3,8 +3,10 @@
 #include <Python.h>
 
 #include <memory>
+#include <optional>
 
-#include "core/caller.h"
+#include "base/caller.h"
+#include "base/function_ref.h"
 
 namespace mesh {
 
@@ -19,6 +21,9 @@ class PythonCaller final : public Caller {
   void resume() {
     if (saved_) reacquire();
   }
+
+  // It runs once, before the GIL is first released.
+  std::optional<FunctionRef<void>> before_release;
 
   void release() override;
   void check_interrupt() override;

@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <map>
 
-#include "core/overlap.h"
+#include "kernels/overlap.h"
 #include "torch/collective_call.h"
 #include "torch/packed_call.h"
 

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace mesh {
 namespace {
@@ -82,7 +82,8 @@ bool is_shared_memory(const c10::DataPtr& data) {
 
 }  // namespace
 
-StoragePin::StoragePin(const c10::Storage& storage) : storage_(storage) {
+void StoragePin::pin(const c10::Storage& storage) {
+  if (hold_) return;
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   c10::DataPtr& data = impl._mutable_data_ptr_no_checks();
   if (!data.device().is_cpu()) {

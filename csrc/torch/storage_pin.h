@@ -15,15 +15,12 @@ namespace mesh {
 // and GPU memory torch must find its own deleter, so those storages refuse to be resized instead.
 class StoragePin {
  public:
-  StoragePin() = default;
-  explicit StoragePin(const c10::Storage& storage);
-
-  const c10::Storage& storage() const { return storage_; }
+  // It does nothing if this pins a storage already.
+  void pin(const c10::Storage& storage);
   // For a GPU's storage: it refuses to be resized until the returned object is dropped.
   std::shared_ptr<void> take_resize_lock() { return std::move(hold_); }
 
  private:
-  c10::Storage storage_;
   std::shared_ptr<void> hold_;
 };
 

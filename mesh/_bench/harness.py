@@ -21,7 +21,7 @@ import torch
 
 import mesh
 from mesh._bench.plan import Plan
-from mesh._cores import usable_cores
+from mesh._bootstrap.cores import usable_cores
 from mesh._native import C
 
 FORMAT_VERSION = 1

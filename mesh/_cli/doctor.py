@@ -12,10 +12,10 @@ import torch
 import mesh
 from mesh import _gpu, _portable
 from mesh._bench.report import format_size
+from mesh._bootstrap.cores import usable_cores
 from mesh._build import ensure_built
-from mesh._cores import usable_cores
+from mesh._runtime.world import current_session
 from mesh._settings import read_settings
-from mesh._world import current_session
 
 
 def add_parser(commands: Any) -> None:
@@ -50,7 +50,7 @@ def _execute() -> int:
         _show(name, value)
     why_not = "the system forbids them" if settings.direct_copy else "MESH_DIRECT_COPY=0"
     _show("process_vm_readv, _writev", "in use" if direct else f"not in use: {why_not}")
-    carried = format_size(settings.tuning.ring_bytes // 4)  # As in csrc/core/carriers.h.
+    carried = format_size(settings.tuning.ring_bytes // 4)  # As in csrc/transport/bounce_buffers.h.
     staged = "staged in shared memory"
     print("\nroutes")
     _show(f"messages up to {carried}", f"{staged}, while there is room")

@@ -24,7 +24,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    from mesh._status import find_ranks
+    from mesh._runtime.status import find_ranks
 
     ranks = sorted(find_ranks(), key=lambda rank: (rank["job"], rank["rank"]))
     actors = _find_actors()
@@ -59,8 +59,8 @@ def _execute(arguments: argparse.Namespace) -> int:
 
 def _find_actors() -> list[dict[str, Any]]:
     """Asks each process's agent. Another user's refuses, and a stopped one is left out."""
-    from mesh.actor._agent import ask
-    from mesh.actor._connection import AGENT, SOCKET_PREFIX, Address
+    from mesh.actor._rpc.connection import AGENT, SOCKET_PREFIX, Address
+    from mesh.actor._supervision.agent import ask
 
     sockets = Path("/proc/net/unix").read_text(errors="replace")
     places = set(re.findall(rf"@{SOCKET_PREFIX}([0-9a-f]+)-(\d+)-0$", sockets, re.MULTILINE))

@@ -8,9 +8,9 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 
-from mesh import _sockets
-from mesh._cores import usable_cores
-from mesh._placement import JOB_VARIABLE, end_marker
+from mesh._bootstrap import sockets as _sockets
+from mesh._bootstrap.cores import usable_cores
+from mesh._bootstrap.placement import JOB_VARIABLE, end_marker
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 

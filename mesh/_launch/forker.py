@@ -19,15 +19,15 @@ from contextlib import suppress
 import numpy.random  # By name, or each child would import it.
 import torch
 
-from mesh import _script
 from mesh._errors import MeshError
+from mesh._launch import script as _script
 from mesh._launch.process import peek_status, wear
 
 
 def main() -> None:
     program = sys.argv.pop()
     with suppress(MeshError):  # A rank that needs the extension will meet the same error.
-        importlib.import_module("mesh._session")
+        importlib.import_module("mesh._runtime.session")
     run = importlib.import_module(program).main
     # Collections would have slowed the imports, and would make each child copy their pages.
     gc.freeze()

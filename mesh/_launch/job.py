@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from mesh._bootstrap.procfs import read_process
 from mesh._launch.environment import JobEnvironment
 from mesh._launch.output import Output, Relay
 from mesh._launch.process import Child
-from mesh._procfs import read_process
 
 _POLL_SECONDS = 0.02
 # A rank can report another's failure before that one has finished printing it and exiting.

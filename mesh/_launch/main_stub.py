@@ -1,7 +1,7 @@
 """The __main__ of the processes that multiprocessing starts from a rank of spawn() or an actor.
 
 multiprocessing runs this file by its path, in place of the user's script. It imports mesh, and so
-torch, only when a class or function of that script is needed. See mesh/_script.py.
+torch, only when a class or function of that script is needed. See mesh/_launch/script.py.
 """
 
 
@@ -10,6 +10,6 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
     import sys
 
-    from mesh import _script
+    from mesh._launch import script as _script
 
     return _script.look_up(name, sys._getframe().f_back)

@@ -13,7 +13,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import suppress
 
-from mesh._procfs import ProcessInfo, read_process_group
+from mesh._bootstrap.procfs import ProcessInfo, read_process_group
 
 _LOADER_WORKER = "pt_data_worker"  # The name that torch gives these processes.
 _JOB_CONTROL = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT)

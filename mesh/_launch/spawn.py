@@ -10,9 +10,10 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from mesh import _by_value, _portable
+from mesh import _portable
+from mesh._bootstrap.procfs import read_process
 from mesh._errors import MeshError, PeerDiedError, RemoteTraceback
-from mesh._procfs import read_process
+from mesh._runtime import by_value as _by_value
 
 if TYPE_CHECKING:
     from mesh._launch.job import Failure, Job

@@ -8,10 +8,10 @@ import pickle
 import sys
 import traceback
 
-from mesh import _by_value
 from mesh._errors import PeerDiedError
 from mesh._launch.spawn import Outcome
-from mesh._world import end_session
+from mesh._runtime import by_value as _by_value
+from mesh._runtime.world import end_session
 
 
 def main(task_file: int, outcome_file: int) -> None:

@@ -11,8 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from mesh._runtime.world import (
+    Device,
+    current_session,
+    get_world_size,
+    require_initialized,
+    resolve_device,
+)
 from mesh._train.inputs import move_inputs_of
-from mesh._world import Device, current_session, get_world_size, require_initialized, resolve_device
 
 if TYPE_CHECKING:
     from mesh._train.sync import Sync

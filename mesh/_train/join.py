@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Joinable
 from torch.optim import Optimizer
 
-from mesh import _collectives as collectives
 from mesh._native import C
+from mesh._runtime import collectives
 from mesh._train.replicas import broadcast_gradients
 from mesh._train.sync import Participation, Sync
 from mesh._train.watch import closure_of

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from mesh._runtime.world import place_in
 from mesh._train.shares import Shares
 from mesh._train.stream import StreamShare
-from mesh._world import place_in
 
 _STATE_VERSION = 1
 

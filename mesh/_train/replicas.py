@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from mesh import _collectives as collectives
 from mesh._errors import MismatchError
 from mesh._native import C
+from mesh._runtime import collectives
 from mesh._train.inventory import Entry, Inventory, first_difference, without_repeats
 
 

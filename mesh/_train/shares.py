@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from mesh._world import is_initialized, place_in
+from mesh._runtime.world import is_initialized, place_in
 
 Sample = TypeVar("Sample")
 

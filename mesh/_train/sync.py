@@ -14,7 +14,7 @@ from torch import nn
 from mesh import _gpu
 from mesh._errors import MeshError, PeerDiedError
 from mesh._native import C
-from mesh._session import Session
+from mesh._runtime.session import Session
 from mesh._train import loader, watch
 from mesh._train.backward import BackwardPass, is_in_backward, is_in_compiled_backward
 from mesh._train.hooks import GradientHooks

@@ -1,11 +1,12 @@
 """Actors: one script drives a mesh of processes. See docs/actors.md."""
 
 from mesh._errors import ActorError
-from mesh.actor import _client, _inquiry
 from mesh.actor._definition import Actor, concurrent_endpoint, current_rank, current_size, endpoint
+from mesh.actor._diagnostics import long_waits as _inquiry
 from mesh.actor._future import Future
-from mesh.actor._handle import ActorMesh, Endpoint
 from mesh.actor._procs import HostMesh, ProcMesh, proc_mesh, this_host
+from mesh.actor._rpc import client as _client
+from mesh.actor._rpc.handle import ActorMesh, Endpoint
 from mesh.actor._shape import Point, ValueMesh
 
 __all__ = [

@@ -6,14 +6,14 @@ import inspect
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from mesh.actor._call import Call
-from mesh.actor._client import client
 from mesh.actor._definition import Actor, bare_signature, endpoints_of
 from mesh.actor._future import Future
-from mesh.actor._handle import ActorMesh
-from mesh.actor._replies import Reply, check_arguments
+from mesh.actor._rpc.call import Call
+from mesh.actor._rpc.client import client
+from mesh.actor._rpc.handle import ActorMesh
+from mesh.actor._rpc.replies import Reply, check_arguments
 from mesh.actor._shape import Index, Shape, Shaped, make_shape
-from mesh.actor._supervisor import Supervisor
+from mesh.actor._supervision.supervisor import Supervisor
 
 _MOST_PROCESSES = 256
 

@@ -78,7 +78,7 @@ def test_each_process_has_its_variables_and_seeds_of_its_own(shared):
         names = ("FROM_ENV", "RANK", "WORLD_SIZE")
         return [os.environ[name] for name in names], torch.get_num_threads()
 
-    threads = max(1, mon._cores.usable_cores() // 4)
+    threads = max(1, mon._bootstrap.cores.usable_cores() // 4)
     assert values(shared.run.call(look)) == [(["yes", str(r), "4"], threads) for r in range(4)]
     for draw in (
         lambda _: torch.rand(1).item(),
@@ -265,7 +265,7 @@ def test_each_receiver_owns_what_it_gets(actors):
 
 def test_a_full_mailbox_holds_the_caller_back(actors, tmp_path, monkeypatch):
     one = actors.slice(hosts=0, gpus=0)
-    monkeypatch.setattr(mon.actor._client.client(), "limit", 4 << 20)
+    monkeypatch.setattr(mon.actor._rpc.client.client(), "limit", 4 << 20)
     for payload, most in ((torch.zeros(1 << 18), 6), (None, 514)):
         gate, sent = tmp_path / str(most), []
 

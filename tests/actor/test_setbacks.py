@@ -175,7 +175,7 @@ def test_after_one_rank_raises_the_next_call_finds_the_group_in_step(world, body
 
 def test_a_rank_that_catches_the_error_before_it_hears_the_cause_gets_back_in_step(world):
     def hear_late(self, seconds):
-        setbacks = mon.actor._agent.Agent.setbacks
+        setbacks = mon.actor._supervision.agent.Agent.setbacks
         if current_rank().rank == 1:
             setbacks.loop.call_soon_threadsafe(time.sleep, seconds)
 
@@ -199,7 +199,7 @@ def test_a_failure_does_not_come_back_when_its_calls_stamp_does(world):
     def post(self):
         mon.send_object(mon.get_rank(), (mon.get_rank() + 1) % 4)
 
-    calls = mon.actor._client.client()
+    calls = mon.actor._rpc.client.client()
     world.run.call(total).get(30)
     failed = next(calls._numbers) + 1
     with pytest.raises(ActorError, match="no good"):
@@ -313,7 +313,7 @@ def test_a_long_wait_warns_once_and_says_where_the_actor_is(actors, capsys, monk
         while current_rank().rank == 3 and not os.access(tmp_path / "go", os.F_OK):
             time.sleep(0.2)
 
-    shelf = mon.actor._letters.shelf()
+    shelf = mon.actor._rpc.messages.shelf()
     monkeypatch.setattr(shelf, "settings", dataclasses.replace(shelf.settings, warn_after=0.1))
     call, printed = actors.run.call(dawdle), []
     waiter = threading.Thread(target=call.get)

@@ -93,7 +93,7 @@ void run_ranks(const std::vector<int>& hosts, const Settings& settings,
       Caller caller;
       const auto engine = std::make_shared<Engine>(rank, std::move(wiring), settings, caller);
       body(*engine->open(0, ranks, kForever));
-      engine->shutdown(caller, Fate::shut_down);
+      engine->shutdown(caller, PeerState::shut_down);
     }));
   }
   for (const auto& [pair, fd] : sockets) close(fd);

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "comm/communicator.h"
+#include "collective/communicator.h"
 
 namespace mesh::test {
 

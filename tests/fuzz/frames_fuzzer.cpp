@@ -8,8 +8,8 @@
 
 #include <deque>
 
-#include "core/messenger.h"
-#include "net/link.h"
+#include "runtime/messenger.h"
+#include "transport/tcp/tcp_connection.h"
 
 namespace {
 
@@ -27,13 +27,13 @@ class Neighbour final : public Peer, public DirectAccess {
   Neighbour() : sender(inbound.get(), kCapacity), taker(outbound.get(), kCapacity) {
     in = RingReader(inbound.get(), kCapacity);
     out = RingWriter(outbound.get(), kCapacity);
-    carriers = Carriers(out, in);
+    bounce_buffers = BounceBuffers(out, in);
     direct = this;
   }
 
   void wake() override {}
-  Fate fate() override { return state; }
-  void hang_up(Fate) override {}
+  PeerState state() override { return state; }
+  void hang_up(PeerState) override {}
   Location locate(Block) const override { return {}; }
   bool reaches(const Location&) const override { return true; }
   int read(const Location& from, size_t, Block to) override {
@@ -48,7 +48,7 @@ class Neighbour final : public Peer, public DirectAccess {
   const std::unique_ptr<RingMemory> outbound = std::make_unique<RingMemory>();
   RingWriter sender;
   RingReader taker;
-  Fate state = Fate::alive;
+  PeerState state = PeerState::alive;
 };
 
 class NoGpu final : public GpuAccess {
@@ -96,7 +96,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends);
   const Descriptor wire(ends[1]);
   const auto doorbell = std::make_shared<Doorbell>();
-  const auto link = std::make_shared<Link>(Descriptor(ends[0]), kCapacity, doorbell);
+  const auto link = std::make_shared<TcpConnection>(Descriptor(ends[0]), kCapacity, doorbell);
   const auto neighbour = std::make_shared<Neighbour>();
   const auto status = std::make_unique<RankStatus>();
   const Settings settings{{kCapacity, 64, 32, 128, 512, 192, 1024, 128, 1024, 256, 64, 64, 64},
@@ -176,9 +176,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       // An absurd size is refused for lack of memory.
     }
   }
-  neighbour->state = Fate::died;  // Or a copy that it has claimed would be waited for.
+  neighbour->state = PeerState::died;  // Or a copy that it has claimed would be waited for.
   try {
-    messenger->close(Fate::shut_down);
+    messenger->close(PeerState::shut_down);
   } catch (const Error&) {
   }
   return 0;

@@ -26,7 +26,7 @@ constexpr bool same_abi(Ours (*)(OurParameters...), Theirs (*)(TheirParameters..
 #define TEXT(expanded) #expanded
 
 #ifdef CHECK_CUDA
-#include "cuda/driver.h"
+#include "device/cuda/driver.h"
 constexpr mesh::cu::Driver kOurs{};
 // The header turns each name into its current symbol, so the members are taken first.
 #define TAKE(name, symbol, ...) constexpr auto ours_##symbol = kOurs.name;
@@ -49,7 +49,7 @@ static_assert(offsetof(mesh::cu::PoolProperties, device) == offsetof(CUmemPoolPr
 #ifdef CHECK_NCCL
 #include <nccl.h>
 
-#include "nccl/library.h"
+#include "device/nccl/library.h"
 
 #define CHECK_FUNCTION(name, ...) static_assert(same_abi(mesh::nccl::Library{}.name, &name));
 MESH_NCCL_FUNCTIONS(CHECK_FUNCTION)

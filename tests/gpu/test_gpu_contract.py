@@ -79,7 +79,7 @@ def test_every_reduction_gives_the_bits_of_the_cpu_route(ranks, route):
 def test_the_route_follows_from_where_the_gpus_are(request, on_gpus):
     def body(rank):
         mon.all_reduce(own(torch.ones(3)))
-        return mon._world.current_session("test").world.gpu_route
+        return mon._runtime.world.current_session("test").world.gpu_route
 
     shared = request.node.callspec.params["on_gpus"] == "shared"
     assert on_gpus(2).run(body) == ["CUDA IPC" if shared else "NCCL"] * 2

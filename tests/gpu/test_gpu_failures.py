@@ -10,7 +10,7 @@ from support.ranks import TINY
 from support.system import eventually
 
 import mesh as mon
-from mesh._status import find_ranks, read_rank
+from mesh._runtime.status import find_ranks, read_rank
 
 pytestmark = gpu.available
 

@@ -15,7 +15,7 @@ thread_local Index gridDim, blockDim, blockIdx, threadIdx;
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(threads)
-#include "cuda/reduce_kernel.cu"
+#include "device/cuda/reduce_kernel.cu"
 
 void sim::run_kernel(const ReduceLaunch& launch, unsigned blocks, unsigned threads) {
   gridDim.x = blocks;

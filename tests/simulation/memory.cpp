@@ -1,7 +1,5 @@
 // The simulated driver's memory. A device pointer leads to pages that nobody may touch.
 
-#include "core/memory.h"
-
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,6 +8,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/bytes.h"
 #include "simulation.h"
 
 using namespace sim;

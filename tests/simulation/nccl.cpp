@@ -13,7 +13,7 @@
 #include <memory>
 #include <mutex>
 
-#include "nccl/library.h"
+#include "device/nccl/library.h"
 #include "simulation.h"
 
 using namespace sim;

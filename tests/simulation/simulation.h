@@ -14,8 +14,8 @@
 #include <string>
 #include <vector>
 
-#include "cuda/driver.h"
-#include "cuda/reduce_kernel.h"
+#include "device/cuda/driver.h"
+#include "device/cuda/reduce_kernel.h"
 
 // The table's types are in this namespace. With C linkage, the functions belong to none.
 namespace mesh::cu {

@@ -6,7 +6,7 @@ for name in (
     "hypothesis",
     "pytest",
     "torch._dynamo",
-    "mesh._session",
+    "mesh._runtime.session",
     "mesh._train.sync",
     "support.ranks",
 ):

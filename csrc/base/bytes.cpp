@@ -1,0 +1,47 @@
+#include "base/bytes.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include "base/error.h"
+
+namespace mesh {
+
+void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
+  size_t done = 0;
+#ifdef __SSE2__
+  done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
+  copy_bytes(to, from, done);
+  for (; done + kCacheLine <= bytes; done += kCacheLine) {
+#pragma GCC unroll 4
+    for (size_t part = 0; part < kCacheLine; part += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done + part),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done + part)));
+    }
+  }
+  _mm_sfence();  // A release store would not order these.
+#endif
+  copy_bytes(to + done, from + done, bytes - done);
+}
+
+Bytes::Bytes(size_t size) : size_(size) {
+  constexpr size_t kHugePage = 2 << 20;
+  if (size == 0) return;
+  // Page faults cost more than the copy that fills a fresh buffer, so large ones take huge pages.
+  const bool huge = size >= 2 * kHugePage;
+  void* data = huge ? std::aligned_alloc(kHugePage, round_up(size, kHugePage)) : std::malloc(size);
+  if (data == nullptr) {
+    errno = ENOMEM;
+    fail_system(concat("allocate ", size, " bytes"));
+  }
+  if (huge) madvise(data, size, MADV_HUGEPAGE);
+  data_.reset(static_cast<std::byte*>(data));
+}
+
+}  // namespace mesh

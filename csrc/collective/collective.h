@@ -1,0 +1,95 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "base/bytes.h"
+#include "base/group.h"
+#include "kernels/reduce.h"
+#include "p2p/gpu.h"
+
+namespace mesh {
+
+enum class Kind : uint8_t {
+  barrier,
+  broadcast,
+  all_reduce,
+  reduce,
+  all_gather,
+  gather,
+  scatter,
+  reduce_scatter,
+  all_to_all,
+};
+
+// The call that a collective is one step of. Members with different purposes disagree.
+enum class Purpose : uint8_t {
+  none,
+  broadcast_object_list,
+  all_gather_object,
+  gather_object,
+  scatter_object_list,
+  sparse_all_reduce,
+  distribute,
+  gradient_sync,
+  join,
+};
+
+const char* name_of(Kind kind);
+const char* name_of(Purpose purpose);
+
+// What the members of a collective must agree on.
+struct Signature {
+  Kind kind;
+  DType dtype = DType::uint8;
+  Reduction reduction = Reduction::none;
+  uint8_t flags = 0;  // How this member moves its data; free to differ.
+  Purpose purpose : 8 = Purpose::none;
+  bool on_gpu : 1 = false;
+  int32_t root : 23 = -1;  // An index into the group.
+  uint64_t count = 0;      // Elements in the largest block.
+  // A hash of the block sizes where those differ. For all_to_all, hashes of what this member sends
+  // less those of what it expects, so that the digests of all members sum to zero.
+  uint64_t digest = 0;
+
+  size_t bytes() const { return count * size_of(dtype); }
+};
+
+// One member's call. Blocks are contiguous; where there is one per member, they are in group order.
+//
+//                    inputs           outputs
+//   broadcast        1 at the root    1 elsewhere
+//   all_reduce       1                1
+//   reduce           1                1 at the root
+//   all_gather       1                n
+//   gather           1                n at the root
+//   scatter          n at the root    1
+//   reduce_scatter   n                1
+//   all_to_all       n                n
+struct Collective {
+  Signature signature;
+  std::span<const Block> inputs{};
+  std::span<const Block> outputs{};
+  ReduceKernel kernel = nullptr;
+  int divisor = 0;  // What avg divides by, if not by the number of members.
+
+  GpuStream stream = nullptr;  // For a call on the GPU.
+  bool in_one_buffer = false;  // The members' blocks are its equal parts.
+
+  int divisor_for(int members) const { return divisor != 0 ? divisor : members; }
+};
+
+// Fills in count, digest and kernel.
+Collective make_collective(Signature signature, std::span<const Block> inputs,
+                           std::span<const Block> outputs, int me);
+
+// Whether an output would overwrite input that other members may still need.
+bool clobbers_inputs(const Collective& call, int me);
+
+// "all_reduce(100 x float32, op=sum)"
+std::string describe(const Signature& signature, const Group& group);
+
+// Throws the same mismatch error on every member unless all signatures agree.
+void require_agreement(std::span<const Signature> signatures, const Group& group);
+
+}  // namespace mesh

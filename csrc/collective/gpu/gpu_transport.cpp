@@ -1,0 +1,49 @@
+#include "collective/gpu/gpu_transport.h"
+
+#include "device/cuda/ipc_pipe.h"
+#include "device/nccl/nccl_pipe.h"
+
+namespace mesh {
+
+Gpu& GpuTransport::use(int ordinal) {
+  if (!in_use()) {
+    const std::lock_guard lock(mutex_);
+    if (!gpu_) {
+      reducer_.emplace(Gpu::of(ordinal), kernel_file_, reduce_in_torch_);
+      gpu_ = &Gpu::of(ordinal);
+      in_use_.store(true, std::memory_order_release);
+    }
+  }
+  if (gpu_->ordinal() != ordinal) {
+    fail(Failure::bad_value, "this tensor is on GPU ", ordinal, ", but this rank uses GPU ",
+         gpu_->ordinal(), ". mesh runs one process per GPU: move the tensor to mesh.get_device()");
+  }
+  return *gpu_;
+}
+
+std::unique_ptr<GpuBuffer> GpuTransport::allocate(size_t bytes) {
+  return make_gpu_buffer(*gpu_, bytes);
+}
+
+std::unique_ptr<GpuDownload> GpuTransport::make_download() {
+  return make_gpu_download(*gpu_, settings_.tuning.chunk_bytes);
+}
+
+std::unique_ptr<GpuPipe> GpuTransport::make_pipe(int peer, Outbox& outbox) {
+  const size_t piece_bytes = settings_.tuning.gpu_piece_bytes;
+  const auto local = host_.peers().find(peer);
+  if (local != host_.peers().end() && settings_.cuda_ipc)
+    return std::make_unique<IpcPipe>(*gpu_, host_.arena(), local->second, peer, piece_bytes);
+  return std::make_unique<NcclPipe>(*gpu_, order_, outbox, piece_bytes);
+}
+
+void GpuTransport::free_retired() {
+  if (in_use()) gpu_->free_retired();
+}
+
+void GpuTransport::close() {
+  NcclComm::await_aborts(10s);
+  free_retired();
+}
+
+}  // namespace mesh

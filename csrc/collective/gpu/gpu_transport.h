@@ -1,0 +1,44 @@
+#pragma once
+
+#include "collective/gpu/gpu_reducer.h"
+#include "device/nccl/launch_order.h"
+#include "transport/shm/host.h"
+
+namespace mesh {
+
+// One rank's GPU, and the choice of route for its messages. Until use(), CUDA is left alone.
+class GpuTransport final : public GpuAccess {
+ public:
+  GpuTransport(int rank, const Host& host, const Settings& settings, std::string kernel_file,
+               GpuReduce reduce_in_torch)
+      : host_(host),
+        settings_(settings),
+        kernel_file_(std::move(kernel_file)),
+        reduce_in_torch_(std::move(reduce_in_torch)),
+        order_(rank) {}
+
+  // The first call chooses this rank's GPU. A later one throws if it names another.
+  Gpu& use(int ordinal);
+  Gpu& gpu() const { return *gpu_; }
+  const GpuReducer& reducer() const { return *reducer_; }
+  LaunchOrder& launch_order() { return order_; }
+
+  std::unique_ptr<GpuBuffer> allocate(size_t bytes) override;
+  std::unique_ptr<GpuDownload> make_download() override;
+  std::unique_ptr<GpuPipe> make_pipe(int peer, Outbox& outbox) override;
+
+  void free_retired();
+  void close();
+
+ private:
+  const Host& host_;
+  const Settings settings_;
+  const std::string kernel_file_;
+  const GpuReduce reduce_in_torch_;
+  LaunchOrder order_;
+  std::mutex mutex_;
+  Gpu* gpu_ = nullptr;
+  std::optional<GpuReducer> reducer_;
+};
+
+}  // namespace mesh

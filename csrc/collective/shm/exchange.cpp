@@ -1,0 +1,137 @@
+// The collectives that only move data. Each sender decides for itself: its blocks go through the
+// workspace, or are read straight from where they lie.
+
+#include "collective/shm/algorithms.h"
+
+namespace mesh {
+namespace {
+
+class Exchange {
+ public:
+  Exchange(Workspace& workspace, const Collective& call)
+      : workspace_(workspace),
+        call_(call),
+        personal_(call.signature.kind == Kind::scatter || call.signature.kind == Kind::all_to_all),
+        blocks_(personal_ ? workspace.size() : 1) {}
+
+  void run() {
+    Signature own = call_.signature;
+    own.flags = !sends() ? kSendsNothing : prefers_direct() ? kPostsLocations : 0;
+    if (own.flags == kPostsLocations) post_locations(workspace_, call_.inputs);
+    if (own.flags == 0) stage(0);
+    workspace_.open(own);
+
+    size_t rounds = 1;
+    bool any_direct = false;
+    for (int member = 0; member < workspace_.size(); ++member) {
+      const Signature& theirs = workspace_.signature(member);
+      any_direct |= theirs.flags == kPostsLocations;
+      if (theirs.flags == 0 && lane(theirs) < theirs.bytes())
+        rounds = std::max(rounds, divide_up(theirs.bytes(), lane(theirs)));
+    }
+    for (size_t round = 0;;) {
+      collect(round);
+      if (++round == rounds) break;
+      if (own.flags == 0) stage(round);
+      workspace_.sync();
+    }
+    // A sender must stay until its buffer has been read.
+    if (any_direct) workspace_.sync_after_direct_reads();
+  }
+
+ private:
+  size_t lane(const Signature& signature) const {
+    return stride_for(signature.bytes(),
+                      personal_ ? workspace_.lane_capacity() : workspace_.capacity());
+  }
+
+  bool sends() const {
+    const Signature& signature = call_.signature;
+    return !call_.inputs.empty() &&
+           !(signature.kind == Kind::gather && signature.root == workspace_.me());
+  }
+
+  bool prefers_direct() const {
+    const size_t size = call_.signature.bytes();
+    if (size >= workspace_.tuning().shared_bytes && all_shared(workspace_, call_.inputs))
+      return true;
+    // The kernel's copy is slower than two of ours when everybody both writes and reads lanes, or
+    // when several readers share a staged block.
+    const bool one_way = call_.signature.root >= 0;
+    const bool one_reader = personal_ || workspace_.size() == 2;
+    if (size < workspace_.tuning().direct_bytes || !one_way || !one_reader) return false;
+    for (int member = 0; member < workspace_.size(); ++member) {
+      if (member != workspace_.me() && !workspace_.peer(member).copies_directly) return false;
+    }
+    return true;
+  }
+
+  // Where the block from `member` goes; empty if there is none.
+  Block output_from(int member) const {
+    if (call_.outputs.size() == size_t(workspace_.size())) return call_.outputs[member];
+    return !call_.outputs.empty() && member == call_.signature.root ? call_.outputs[0] : Block{};
+  }
+
+  void stage(size_t round) {
+    const size_t stride = lane(call_.signature);
+    for (int index = 0; index < std::ssize(call_.inputs); ++index) {
+      if (personal_ && index == workspace_.me()) continue;
+      const Block piece = clip(call_.inputs[index], round * stride, stride);
+      copy_bytes(personal_ ? workspace_.lane_to(index, stride) : workspace_.next(stride),
+                 piece.data(), piece.size());
+    }
+  }
+
+  void collect(size_t round) {
+    const size_t index = personal_ ? workspace_.me() : 0;
+    const size_t total = call_.signature.bytes() * call_.outputs.size();
+    // Starting at our own block spreads the readers over the senders.
+    for (int step = 0, member = workspace_.me(); step < workspace_.size();
+         ++step, member = member + 1 == workspace_.size() ? 0 : member + 1) {
+      const Block output = output_from(member);
+      if (output.empty()) continue;
+      const Signature& theirs = workspace_.signature(member);
+      if (member == workspace_.me()) {
+        const Block input = call_.inputs[index];
+        // Along with the staging, while that piece of the input is in cache.
+        const size_t stride = theirs.flags == 0 ? lane(theirs) : output.size();
+        const Block piece = clip(output, round * stride, stride);
+        if (input.data() != output.data() && !piece.empty())
+          copy_piece(piece.data(), input.data() + round * stride, piece.size(), total);
+      } else if (theirs.flags == 0) {
+        const size_t stride = lane(theirs);
+        const Block piece = clip(output, round * stride, stride);
+        copy_piece(
+            piece.data(),
+            personal_ ? workspace_.lane_from(member, stride) : workspace_.posted(member, stride),
+            piece.size(), total);
+      } else if (round == 0) {
+        const Location source = posted_location(workspace_, member, index, blocks_);
+        if (const int code = workspace_.peer(member).read(source, 0, output))
+          workspace_.fail_copy(member, code);
+      }
+    }
+  }
+
+  Workspace& workspace_;
+  const Collective& call_;
+  const bool personal_;  // Each member gets a block of its own.
+  const size_t blocks_;  // How many each sender has.
+};
+
+}  // namespace
+
+void exchange(Workspace& workspace, const Collective& call) {
+  const bool sends = !call.inputs.empty();
+  if (call.signature.kind == Kind::broadcast && workspace.size() == 2 &&
+      call.signature.bytes() >= workspace.tuning().frame_bytes) {
+    // As a message, so that both sides copy at once.
+    workspace.open(call.signature);
+    const Messenger::Swap swap{workspace.rank_of(1 - workspace.me()),
+                               sends ? call.inputs[0] : Block{}, sends ? Block{} : call.outputs[0]};
+    return workspace.swap({&swap, 1}, kBlockTag);
+  }
+  Exchange(workspace, call).run();
+}
+
+}  // namespace mesh

@@ -1,0 +1,147 @@
+#include "collective/shm/workspace.h"
+
+#include <thread>
+#include <utility>
+
+#include "p2p/direct_copy.h"
+
+namespace mesh {
+
+static_assert(offsetof(Workspace::Post, payload) + Workspace::Post::kInline == kCacheLine);
+
+Workspace::Workspace(const Group& whole, Group members, const Host& host, Messenger& messenger)
+    : sources(members.size()),
+      targets(members.size()),
+      buffers(members.size()),
+      whole_(whole),
+      members_(std::move(members)),
+      host_(host),
+      messenger_(messenger),
+      // Every member needs a lane of at least a cache line.
+      capacity_(round_up(std::max<size_t>(tuning().stage_bytes, size() * kCacheLine), kCacheLine)),
+      lane_capacity_(round_down(capacity_ / std::max(size() - 1, 1), kCacheLine)),
+      headers_(size()),
+      signatures_(size()) {
+  for (int member = 0; member < size(); ++member) {
+    peers_.push_back(member == me() ? nullptr : host.peers().at(rank_of(member)).get());
+  }
+}
+
+void Workspace::connect() {
+  const size_t bytes = round_up(sizeof(Header) + 3 * capacity_, kPage);
+  memory_ = host_.arena().allocate(bytes);
+  headers_[me()] = reinterpret_cast<Header*>(memory_->block.data());
+  std::vector<uint64_t> offsets(size(), memory_->offset);
+  const auto offset_of = [&](int member) { return bytes_of(offsets[member]); };
+
+  std::vector<Messenger::Swap> swaps;
+  for (int member = 0; member < size(); ++member) {
+    if (member != me()) swaps.push_back({rank_of(member), offset_of(me()), offset_of(member)});
+  }
+  swap(swaps, kWorkspaceTag);
+  for (int member = 0; member < size(); ++member) {
+    if (member == me()) continue;
+    headers_[member] = reinterpret_cast<Header*>(
+        peer(member).arena().at(round_down(offsets[member], kPage), bytes));
+  }
+  connected_ = true;
+}
+
+void Workspace::reset() {
+  memory_.reset();
+  connected_ = wrote_lane_ = false;
+  round_ = trades_ = 0;
+}
+
+void Workspace::open(const Signature& signature) { require_agreement(gather(signature), members_); }
+
+std::span<const Signature> Workspace::gather(const Signature& signature) {
+  headers_[me()]->posts[(round_ + 1) & 1].signature = signature;
+  sync();
+  for (int member = 0; member < size(); ++member) {
+    signatures_[member] =
+        member == me() ? signature : headers_[member]->posts[round_ & 1].signature;
+  }
+  return signatures_;
+}
+
+void Workspace::sync() {
+  const uint64_t round = ++round_;
+  headers_[me()]->posts[round & 1].round.store(2 * round + wrote_lane_, std::memory_order_release);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  for (ShmConnection* other : peers_) {
+    if (other) other->doorbell().ring_after_fence();
+  }
+  int arrived = 0;
+  bool trade = std::exchange(wrote_lane_, false);
+  const auto all_arrived = [&] {
+    for (; arrived < size(); ++arrived) {
+      if (arrived == me()) continue;
+      const uint64_t word =
+          headers_[arrived]->posts[round & 1].round.load(std::memory_order_acquire);
+      if (word / 2 != round) return false;
+      trade |= word % 2;
+    }
+    return true;
+  };
+  messenger_.wait_for_members(*caller_, whole_, *reported_, all_arrived,
+                              [&] { return late_ranks(); });
+  trades_ += trade;
+}
+
+std::vector<int> Workspace::late_ranks() const {
+  std::vector<int> ranks;
+  for (int member = 0; member < size(); ++member) {
+    if (headers_[member]->posts[round_ & 1].round.load(std::memory_order_acquire) / 2 != round_)
+      ranks.push_back(rank_of(member));
+  }
+  return ranks;
+}
+
+void Workspace::sync_after_direct_reads() {
+  sync();
+  // The fence in sync() came after our reads. So a member that is not marked yet had not returned
+  // to its user while we read.
+  for (int member = 0; member < size(); ++member) {
+    const uint64_t round = headers_[member]->abandoned_in.load();
+    if (round != 0 && round <= round_) fail_because_of(member);
+  }
+}
+
+void Workspace::begin_writing() {
+  // Sequentially consistent, as in abandon(): we see its mark, or it sees ours and waits.
+  headers_[me()]->writing.store(true);
+  for (int member = 0; member < size(); ++member) {
+    if (headers_[member]->abandoned_in.load() != 0) end_writing(), fail_because_of(member);
+  }
+}
+
+void Workspace::abandon() {
+  if (!connected_) return;
+  end_writing();
+  headers_[me()]->abandoned_in.store(std::max<uint64_t>(round_, 1));
+  if (!open_to_writes) return;
+  for (int member = 0; member < size(); ++member) {
+    while (member != me() && headers_[member]->writing.load() &&
+           peer(member).state() == PeerState::alive) {
+      std::this_thread::sleep_for(50us);
+    }
+  }
+}
+
+void Workspace::fail_copy(int member, int code) {
+  if (code != ESRCH && headers_[member]->abandoned_in.load() == 0)
+    throw direct_copy_error(rank_of(member), code);
+  fail_because_of(member);
+}
+
+void Workspace::fail_because_of(int member) {
+  // The member's own account, or the news of its death, is about to arrive.
+  for (;;) {
+    messenger_.wait_for_members(
+        *caller_, whole_, *reported_, [] { return false; },
+        [&] { return std::vector{rank_of(member)}; });
+  }
+}
+
+}  // namespace mesh

@@ -1,0 +1,107 @@
+#pragma once
+
+// What a rank is doing, in memory that the other ranks of its host, and `mesh status`, can read.
+
+#include <atomic>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/bytes.h"
+#include "base/clock.h"
+#include "base/settings.h"
+
+namespace mesh {
+
+// A wait, as its call describes it.
+struct Awaiting {
+  enum Needs : uint8_t {
+    all,
+    any,
+    own_thread,  // Another thread of this rank, which has a wait of its own if it is stuck.
+  };
+
+  std::string call;
+  std::vector<int> ranks;
+  Needs needs = all;
+};
+
+// A wait that has lasted long enough to be shown.
+struct ShownWait {
+  static constexpr size_t kMostRanks = kMostLocalRanks;
+
+  uint64_t serial;  // Zero for none. New whenever anything here changes.
+  Instant since;
+  Awaiting::Needs needs;
+  bool in_background;
+  bool ends_soon;  // By its timeout.
+  uint32_t rank_count;
+  int32_t ranks[kMostRanks];
+  char call[160];
+  char place[240];  // The caller's file and line.
+
+  std::vector<int> awaited() const {
+    return {ranks, ranks + std::min<size_t>(rank_count, kMostRanks)};
+  }
+  std::string describe() const;
+};
+
+class WaitSlot {
+ public:
+  // A sequence lock: the version is odd while the one owner writes, and readers discard torn
+  // copies.
+  void write(const ShownWait& wait);
+  std::optional<ShownWait> read() const;
+
+  std::atomic<bool> taken;
+  std::atomic<uint64_t> looks;  // Rises for as long as the owner is awake to news.
+  std::atomic<Instant> looked_at;
+  std::atomic<uint64_t> deadlocked;  // The serial of a wait that another rank has found deadlocked.
+
+ private:
+  std::atomic<uint32_t> version_;
+  std::atomic<uint64_t> words_[divide_up(sizeof(ShownWait), 8)];
+};
+
+struct RankStatus {
+  static constexpr size_t kSlots = 8;
+  static constexpr uint64_t kSend = 0xfe, kReceive = 0xff;  // Beside the collectives' kinds.
+
+  // These are on the path of every call. Counting with plain stores is cheap, and threads that
+  // race lose no more than a count.
+  static void add(std::atomic<uint64_t>& counter, uint64_t amount) {
+    counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+  }
+  void note_call(uint64_t kind, int peer, uint64_t bytes) {
+    last_call.store(uint64_t{static_cast<uint32_t>(peer)} << 32 | (kind + 1),
+                    std::memory_order_relaxed);
+    add(bytes_moved, bytes);
+    add(activity, 1);
+  }
+
+  static constexpr uint64_t kFirstPurpose = 0x80;
+
+  // "waits in ... " or "is not waiting ...".
+  std::string describe() const;
+  std::string describe_last_call() const;
+  std::vector<ShownWait> waits() const;
+
+  // Written once. The layout is for readers that may be of another version.
+  alignas(kCacheLine) uint64_t layout;
+  uint64_t job;
+  int32_t rank, world_size;
+
+  alignas(kCacheLine) std::atomic<uint64_t> activity;
+  std::atomic<uint64_t> last_call;
+  std::atomic<uint64_t> bytes_moved;
+
+  // What might yet act for this rank, as of its latest look.
+  alignas(kCacheLine) std::atomic<int> user_threads;
+  std::atomic<int> background_jobs;
+  std::atomic<bool> has_callbacks;
+
+  WaitSlot slots[kSlots];
+  char deadlock_report[4096];  // Published by a slot's `deadlocked`.
+};
+
+}  // namespace mesh

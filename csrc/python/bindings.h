@@ -1,0 +1,30 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <memory>
+
+#include "p2p/work.h"
+
+namespace mesh {
+
+// Each adds one part of the module mesh._C.
+void bind_errors(pybind11::module_& module);
+void bind_engine(pybind11::module_& module);
+void bind_work(pybind11::module_& module);
+void bind_messages(pybind11::module_& module);
+void bind_collectives(pybind11::module_& module);
+void bind_tensors(pybind11::module_& module);
+void bind_channels(pybind11::module_& module);
+void bind_gpu(pybind11::module_& module);
+void bind_status(pybind11::module_& module);
+void bind_backend(pybind11::module_& module);
+
+// The handle that Python gets. `outputs`, one or a list of them, is its future's value.
+// For a send they are inputs. Only a future on a GPU has those, since it finds its streams by them.
+pybind11::object wrap_work(std::shared_ptr<Work> work, PyObject* outputs, bool are_outputs = true);
+
+// The Python exception for a C++ one.
+pybind11::object to_python(std::exception_ptr error);
+
+}  // namespace mesh

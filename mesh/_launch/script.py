@@ -1,0 +1,183 @@
+"""The classes and functions of the user's script, in processes that have not run that script.
+
+A rank of spawn(), or an actor, gets them by value. multiprocessing pickles them by name, as
+`__main__.Name`, and expects its child to run the script again, which a notebook or a script with no
+guard does not allow. So here __main__ has a __getattr__. In the rank it finds what has arrived. In
+the rank's descendants it asks a thread of the rank, which sends the definition by value.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import pickle
+import secrets
+import select
+import socket
+import sys
+import threading
+import weakref
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType, FunctionType
+from typing import Any
+
+from mesh._bootstrap import sockets as _sockets
+from mesh._runtime import by_value as _by_value
+
+_ADDRESS_VARIABLE = "_MESH_SCRIPT_SOCKET"
+_NAMESPACE_KEY = "__mesh_namespace__"
+_KEPT_VERSIONS = 8
+
+_rank_pid: int | None = None
+_definitions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_versions: Counter[str] = Counter()
+# A child may ask for a function after the call that brought it has returned.
+_recently_pickled: defaultdict[str, deque[Any]] = defaultdict(lambda: deque(maxlen=_KEPT_VERSIONS))
+_fetched: list[Any] = []  # A descendant keeps these, as it keeps what it has imported.
+_namespaces: dict[str, dict[str, Any]] = {}  # The globals of the fetched functions.
+_lock = threading.RLock()
+
+
+def serve() -> None:
+    """Makes this process the rank that its descendants ask."""
+    from mesh._launch import main_stub
+
+    global _rank_pid
+    _rank_pid = os.getpid()
+    main = vars(sys.modules["__main__"])
+    for name in [name for name in main if not name.startswith("__")]:
+        del main[name]  # It would hide the script's own `main`, for example.
+    main.update(__file__=main_stub.__file__, __getattr__=main_stub.__getattr__)
+    address = os.environ[_ADDRESS_VARIABLE] = f"mesh-script-{secrets.token_hex(16)}"
+    listener = _sockets.listen(address)
+    os.register_at_fork(after_in_child=functools.partial(_reset_in_child, listener))
+    _by_value.on_arrival = _register
+    threading.Thread(target=_answer_all, args=(listener,), name="mesh-script", daemon=True).start()
+
+
+def look_up(name: str, caller: FrameType | None) -> Any:
+    """Returns `__main__.<name>` to the code, usually pickle's caller, that runs in this frame."""
+    packages = str(caller and caller.f_globals.get("__name__")).split(".")
+    # Other ranks may lack the definition, so mesh's own messages must go on carrying it by value.
+    # A numbered name means nothing outside this rank's descendants, as in a checkpoint.
+    if packages[0] != "mesh" and ("#" not in name or "multiprocessing" in packages):
+        if name not in _definitions and os.getpid() != _rank_pid:
+            _fetch(name)
+        if (found := _definitions.get(name)) is not None:
+            if found not in (recent := _recently_pickled[_by_value.plain_name(name)]):
+                recent.append(found)
+            return found
+    raise AttributeError(f"module '__main__' has no attribute {name!r}")
+
+
+def _register(definition: Any, name: str) -> None:
+    """A child remembers what a name meant, so a later definition of it becomes `name#2`."""
+    if os.getpid() != _rank_pid or _definitions.get(definition.__qualname__) is definition:
+        return
+    with _lock:
+        _versions[name] += 1
+        definition.__qualname__ = name if _versions[name] == 1 else f"{name}#{_versions[name]}"
+        _definitions[definition.__qualname__] = definition
+
+
+def _reset_in_child(listener: socket.socket) -> None:
+    global _lock
+    _lock = threading.RLock()
+    listener.close()
+
+
+def _fetch(name: str) -> None:
+    """The request and the reply go through a nameless file, since either can be large."""
+    address = os.environ.get(_ADDRESS_VARIABLE)
+    # The lock comes first, since the rank answers one connection at a time.
+    with _lock:
+        if name in _definitions or not address or (rank := _sockets.connect(address)) is None:
+            return
+        with rank, open(os.memfd_create("mesh-script"), "w+b") as file:
+            held = dict(_definitions)
+            pickle.dump((name, set(held)), file)
+            file.flush()
+            socket.send_fds(rank, [b"?"], [file.fileno()], socket.MSG_NOSIGNAL)
+            if rank.recv(1):
+                file.seek(0)
+                if isinstance(reply := pickle.load(file), pickle.PicklingError):
+                    raise reply
+
+
+def _answer_all(listener: socket.socket) -> None:
+    events = select.poll()
+    events.register(listener, select.POLLIN)
+    while events.poll()[0][1] == select.POLLIN:  # Else the user's code has closed the descriptor.
+        with suppress(OSError, EOFError):  # The child may have ended.
+            if child := _sockets.accept(listener):
+                _answer(child)
+
+
+def _answer(child: socket.socket) -> None:
+    with child:
+        child.settimeout(None)
+        for descriptor in socket.recv_fds(child, 1, 1)[1]:
+            with open(descriptor, "r+b") as file:
+                file.seek(0)
+                name, held = pickle.load(file)
+                file.seek(0)
+                file.write(_pickle_for_child(name, held))
+            child.send(b"!", socket.MSG_NOSIGNAL)
+
+
+def _pickle_for_child(name: str, held: set[str]) -> bytes:
+    stream = io.BytesIO()
+    try:
+        _ChildPickler(stream, held).dump(_definitions.get(name))
+    except Exception as error:
+        text = f"{name}, or a global that it uses, cannot be sent to a child process: {error!r}"
+        return pickle.dumps(pickle.PicklingError(text))
+    return stream.getvalue()
+
+
+class _ChildPickler(_by_value.Pickler):
+    """Adds to what the child has, and keeps what it has changed, as in a Pool's initializer."""
+
+    def __init__(self, stream: io.BytesIO, held: set[str]) -> None:
+        super().__init__(stream)
+        self._held = held
+
+    def reduce_definition(self, definition: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+        name = definition.__qualname__
+        is_registered = _definitions.get(name) is definition
+        if is_registered and name in self._held:
+            return _held_definition, (name,)
+        build, arguments, *state, set_state = reduced
+        if isinstance(definition, FunctionType):
+            # Functions that share their globals here must share them in the child too.
+            code, initial, *others = arguments
+            key = definition.__globals__.setdefault(_NAMESPACE_KEY, secrets.token_hex(8))
+            build, arguments = _build_function, (build, code, key, initial, others)
+        finish = functools.partial(_finish_definition, set_state, name if is_registered else None)
+        return build, arguments, *state, finish
+
+
+def _held_definition(name: str) -> Any:
+    return _definitions[name]
+
+
+def _build_function(
+    build: Callable[..., Any], code: Any, key: str, initial: dict[str, Any], others: list[Any]
+) -> Any:
+    return build(code, _namespaces.setdefault(key, initial), *others)
+
+
+def _finish_definition(
+    set_state: Callable[[Any, Any], Any], name: str | None, definition: Any, state: Any
+) -> None:
+    namespace = definition.__globals__ if isinstance(definition, FunctionType) else {}
+    own_values = dict(namespace)
+    set_state(definition, state)
+    namespace.update(own_values)
+    if name is not None:
+        definition.__qualname__ = name
+        _definitions[name] = definition
+        _fetched.append(definition)

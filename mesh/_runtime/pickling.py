@@ -1,0 +1,222 @@
+"""Objects as a pickle, followed by the raw bytes of the tensors and arrays in it.
+
+The tensors that lie on a GPU stay there, end to end in one buffer, which travels by itself.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import io
+import pickle
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from mesh import _gpu
+from mesh._native import C
+from mesh._runtime import by_value as _by_value
+from mesh._runtime import world as _world
+
+Part = torch.Tensor | memoryview | bytearray  # A tensor here is flat, and of bytes.
+
+_ALIGNMENT = 64
+_HEADER = struct.Struct("<QQII")  # Bytes of the pickle and on the GPU, parts, and the GPU's number.
+_BUFFER, _TENSOR, _GPU_TENSOR, _GPU_TENSOR_ON_HOST = range(4)
+
+
+class Pieces(NamedTuple):
+    pickled: bytes
+    parts: list[Part]
+
+    def load(self) -> Any:
+        return pickle.loads(self.pickled, buffers=self.parts)
+
+
+def split(value: object, by_value: bool = False) -> Pieces:
+    """The parts still share the value's memory. `by_value` includes the classes of __main__."""
+    if not by_value:
+        try:
+            return _pickle(value, pickle.Pickler)
+        except (pickle.PicklingError, AttributeError):
+            pass
+    # Slower, but it takes classes that cannot be imported, as those of a notebook.
+    return _pickle(value, _by_value.Pickler)
+
+
+class Layout:
+    """Where the pieces go in one buffer on the host, and in one on the GPU."""
+
+    def __init__(self, pieces: Pieces, through_host: bool = False) -> None:
+        self._pieces = pieces
+        self._table: list[int] = []  # For each part: its kind, its offset and its size.
+        self.host_bytes = _HEADER.size + 24 * len(pieces.parts) + len(pieces.pickled)
+        self.gpu_bytes = 0
+        for part in pieces.parts:
+            kind = _TENSOR if isinstance(part, torch.Tensor) else _BUFFER
+            if isinstance(part, torch.Tensor) and not part.is_cpu:
+                kind = _GPU_TENSOR_ON_HOST if through_host or not len(part) else _GPU_TENSOR
+            end = self.gpu_bytes if kind == _GPU_TENSOR else self.host_bytes
+            offset = end + -end % _ALIGNMENT
+            self._table += (kind, offset, len(part))
+            if kind == _GPU_TENSOR:
+                self.gpu_bytes = offset + len(part)
+            else:
+                self.host_bytes = offset + len(part)
+
+    def write(self, host: memoryview, number: int = 0) -> torch.Tensor | None:
+        """Fills the buffer on the host, and returns the one on the GPU."""
+        pickled, parts = self._pieces
+        _HEADER.pack_into(host, 0, len(pickled), self.gpu_bytes, len(parts), number)
+        struct.pack_into(f"<{len(self._table)}Q", host, _HEADER.size, *self._table)
+        start = _HEADER.size + 8 * len(self._table)
+        host[start : start + len(pickled)] = pickled
+        gpu = None
+        for index, part in enumerate(parts):
+            kind, offset, size = self._table[3 * index : 3 * index + 3]
+            if isinstance(part, torch.Tensor) and kind == _GPU_TENSOR:
+                if gpu is None:
+                    gpu = _bytes_on(_world.own_gpu(), self.gpu_bytes)
+                gpu[offset : offset + size].copy_(part)
+            else:
+                source = part.cpu() if isinstance(part, torch.Tensor) else part
+                C.copy_array(host[offset : offset + size], source)
+        return gpu
+
+
+class Packed(NamedTuple):
+    host: Any
+    gpu: torch.Tensor | None = None
+
+
+def pack(value: object, number: int = 0) -> Packed:
+    """A snapshot: later changes to the value do not reach it. `number` names its GPU buffer."""
+    layout = Layout(split(value))
+    host = bytearray(layout.host_bytes)
+    return Packed(host, layout.write(memoryview(host), number))
+
+
+def gpu_number(host: Any) -> int:
+    number: int = _HEADER.unpack_from(host)[3]
+    return number
+
+
+def gpu_bytes(host: Any) -> int:
+    size: int = _HEADER.unpack_from(host)[1]
+    return size
+
+
+def make_gpu_buffer(host: Any, device: torch.device | None = None) -> torch.Tensor | None:
+    """Room for the GPU buffer that belongs to this one, if it has any."""
+    size = gpu_bytes(host)
+    return _bytes_on(device or _world.own_gpu(), size) if size else None
+
+
+def copy_out(host: Any, gpu: torch.Tensor | None, current_gpu: int | None = None) -> Pieces:
+    """Each part gets memory of its own, so that a small tensor does not keep the rest alive."""
+    view = memoryview(host)
+    pickle_bytes, _, count, _ = _HEADER.unpack_from(view)
+    table = struct.unpack_from(f"<{3 * count}Q", view, _HEADER.size)
+    start = _HEADER.size + 24 * count
+    parts: list[Part] = []
+    for kind, offset, size in zip(table[::3], table[1::3], table[2::3], strict=True):
+        if kind == _BUFFER:
+            parts.append(bytearray(view[offset : offset + size]))
+        elif kind == _GPU_TENSOR and gpu is not None:
+            parts.append(gpu[offset : offset + size].to(_world.own_gpu(current_gpu), copy=True))
+        else:
+            tensor = _bytes_on("cpu", size)
+            C.copy_array(tensor, view[offset : offset + size])
+            parts.append(tensor if kind == _TENSOR else tensor.to(_world.own_gpu(current_gpu)))
+    return Pieces(bytes(view[start : start + pickle_bytes]), parts)
+
+
+def unpack(host: Any, gpu: torch.Tensor | None = None) -> Any:
+    return copy_out(host, gpu).load()
+
+
+def _bytes_on(device: torch.device | str, size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+class _StandIn(bytearray):
+    """pickle takes only buffers out of band. This empty one brings a tensor along."""
+
+    __slots__ = ("tensor",)
+    tensor: torch.Tensor
+
+
+def _pickle(value: object, kind: Any) -> Pieces:
+    buffers: list[pickle.PickleBuffer] = []
+    stream = io.BytesIO()
+    _with_tensors(kind)(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    views = [buffer.raw() for buffer in buffers]
+    return Pieces(
+        stream.getvalue(), [v.obj.tensor if isinstance(v.obj, _StandIn) else v for v in views]
+    )
+
+
+@functools.cache
+def _with_tensors(kind: Any) -> Any:
+    others = copyreg.dispatch_table if kind is pickle.Pickler else kind.dispatch_table
+    return type("Pickler", (kind,), {"dispatch_table": _Reducers(others)})
+
+
+class _Reducers:
+    """A pickler's dispatch table, which also sees every subclass of Tensor."""
+
+    def __init__(self, others: Mapping[type, Any]) -> None:
+        self._others = others
+
+    def __getitem__(self, kind: type) -> Any:
+        if kind is torch.Tensor:
+            return _reduce_tensor
+        if issubclass(kind, torch.Tensor) and kind not in self._others:
+            return _reduce_subclass
+        return self._others[kind]
+
+
+def _reduce_subclass(tensor: torch.Tensor) -> Any:
+    _by_value.refuse_dtensor(tensor)
+    return tensor.__reduce_ex__(5)
+
+
+def _require_memory(tensor: torch.Tensor) -> None:
+    """torch's own copy would read past the end of a storage that was freed, as FSDP does."""
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    if tensor.numel() and needed > tensor.untyped_storage().nbytes():
+        raise ValueError("a tensor has a storage that was freed or is too small for its shape")
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+    if not plain or not (tensor.is_cpu or _gpu.is_gpu(tensor.device)) or tensor.__dict__:
+        return tensor.__reduce_ex__(5)
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        _require_memory(tensor)
+    dense = tensor.detach().resolve_conj().resolve_neg()
+    if not dense.is_contiguous() or dense._is_zerotensor():
+        dense = dense.clone()  # Only the viewed elements travel. Channels-last stays as it is.
+    stand_in = _StandIn()
+    stand_in.tensor = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    return _rebuild_tensor, (
+        pickle.PickleBuffer(stand_in),
+        dense.dtype,
+        tuple(dense.shape),
+        dense.stride(),
+        tensor.requires_grad,
+    )
+
+
+def _rebuild_tensor(
+    data: torch.Tensor,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    requires_grad: bool,
+) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=dtype, device=data.device)
+    return tensor.set_(data.untyped_storage(), 0, shape, strides).requires_grad_(requires_grad)

@@ -1,0 +1,201 @@
+"""What exists from init() to shutdown(): the engine, and a communicator for each group."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import os
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from mesh import _gpu
+from mesh._bootstrap.deadline import StartupDeadline
+from mesh._bootstrap.placement import Placement
+from mesh._bootstrap.rendezvous import connect_ranks
+from mesh._errors import MeshError
+from mesh._native import C
+from mesh._runtime import c10d as _c10d
+from mesh._runtime import gloo as _gloo
+from mesh._runtime import recovery as _recovery
+from mesh._settings import Settings
+
+
+class Session:
+    def __init__(
+        self,
+        placement: Placement,
+        store: dist.Store,
+        settings: Settings,
+        timeout: float,
+        deadline: StartupDeadline,
+    ) -> None:
+        self.settings = settings
+        self.timeout = timeout
+        rank = placement.rank
+        with connect_ranks(store, rank, placement.world_size, settings, deadline) as wiring:
+            self.engine = C.Engine(
+                wiring.job,
+                rank,
+                wiring.hosts,
+                wiring.sockets,
+                functools.partial(_gloo.connect, wiring.address),
+                str(_gpu.kernel_override or _gpu.kernel_file() or ""),
+                settings,
+                wiring.cores_per_rank < 1,
+                deadline.remaining() + 1,
+            )
+        self.store = wiring.store
+        self.hosts = wiring.hosts
+        self.cores_per_rank = wiring.cores_per_rank
+        self.unsent_gpu_tensors: dict[int, C.Work] = {}  # Of the latest object, by receiver.
+        self.half_received: list[
+            tuple[int, int, tuple[C.Bytes, int, Any]]
+        ] = []  # By context and tag.
+        if placement.local_rank is None:
+            placement = dataclasses.replace(
+                placement, local_rank=self.hosts[:rank].count(self.hosts[rank])
+            )
+        self.placement = placement
+        self.world = self.engine.open(0, list(range(placement.world_size)), timeout)
+        # torch's default group, where that runs on another backend.
+        self.adopted_group: dist.ProcessGroup | None = None
+        # Python's hook, and the one that torch wrapped around it.
+        self.excepthooks: tuple[Any, Any] | None = None
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._made: Counter[tuple[object, ...]] = Counter()
+        self._communicators: dict[dist.ProcessGroup, C.Communicator] = {}
+        self._orphans: list[C.Communicator] = []
+        C.set_world(self.world, self.communicator)
+
+    def is_own_process(self) -> bool:
+        return self._pid == os.getpid()
+
+    def require_own_process(self) -> None:
+        if not self.is_own_process():
+            raise MeshError(
+                "a forked child cannot join or use the world of its parent, which has called "
+                "init(). Start processes with mesh.spawn or multiprocessing's 'spawn' method"
+            )
+
+    def is_stale(self) -> bool:
+        """Whether the torch world that this one was built on has been destroyed."""
+        return self.adopted_group is not None and self.adopted_group is not dist.group.WORLD
+
+    def peek_context(self, ranks: Sequence[int], name: object) -> int:
+        """The identity of the next group of these ranks and this name."""
+        _recovery.await_clearance()
+        return _hash(tuple(ranks), name, self._made[tuple(ranks), name])
+
+    def next_model(self, members: C.Communicator) -> int:
+        """How many models have been distributed over this group, with the next one."""
+        _recovery.await_clearance()
+        key = (tuple(members.ranks), ("models", members.context))
+        self._made[key] += 1
+        return self._made[key]
+
+    def counts(self) -> dict[Any, int]:
+        """Of the groups and models made so far, by their ranks and name."""
+        # Those of torch's other backends have names that are unique already.
+        return {
+            (ranks, name): count
+            for (ranks, name), count in list(self._made.items())
+            if not (isinstance(name, tuple) and name[0] == "torch")
+        }
+
+    def catch_up(self, counts: dict[Any, int]) -> None:
+        """Skips what other members made in an actor call that failed here."""
+        for key, count in counts.items():
+            self._made[key] = max(self._made[key], count)
+
+    def open(self, ranks: Sequence[int], name: object, timeout: float) -> C.Communicator:
+        with self._lock:
+            while self._orphans:
+                self._orphans.pop().close(0)
+            communicator = self.engine.open(self.peek_context(ranks, name), list(ranks), timeout)
+            self._made[tuple(ranks), name] += 1
+        return communicator
+
+    def world_backend(self, on_shutdown: Callable[[], None]) -> C.Backend:
+        return C.Backend(self.world, on_shutdown)
+
+    def group_backend(self, ranks: list[int], name: str | None, timeout: float) -> C.Backend:
+        communicator = self.open(ranks, name, timeout)
+        return C.Backend(communicator, lambda: self.close(communicator))
+
+    def close_later(self, communicator: C.Communicator) -> None:
+        """For finalizers, which may run in the middle of anything."""
+        self._orphans.append(communicator)
+
+    def close(self, communicator: C.Communicator) -> None:
+        with self._lock:
+            self._communicators = {
+                group: other
+                for group, other in self._communicators.items()
+                if other is not communicator
+            }
+        communicator.close(self.settings.linger)
+
+    def communicator(self, group: object) -> C.Communicator | None:
+        """The communicator behind any `group=` argument; None if this rank is no member."""
+        if group is None:
+            return self.world
+        if isinstance(group, C.Communicator):
+            return group
+        if not isinstance(group, dist.ProcessGroup):
+            if type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER:
+                warnings.warn(
+                    f"mesh: rank {self.placement.rank} is not in this group; nothing was done",
+                    stacklevel=2,
+                )
+                return None
+            raise TypeError(f"'group' must be a ProcessGroup or None, not {type(group).__name__}")
+        if not _c10d.is_registered(group):
+            raise ValueError("this group has been destroyed, or belongs to an earlier init()")
+        return self._communicators.get(group) or self._attach(group)
+
+    def _attach(self, group: dist.ProcessGroup) -> C.Communicator:
+        with self._lock:
+            for gone in [known for known in self._communicators if not _c10d.is_registered(known)]:
+                self.close(self._communicators[gone])  # Other backends do not tell us.
+            if group not in self._communicators:
+                backend = _c10d.cpu_backend(group)
+                if isinstance(backend, C.Backend):
+                    found = backend.communicator
+                elif group is dist.group.WORLD:
+                    found = self.world
+                else:
+                    # Other backends only work where torch's name for the group agrees.
+                    ranks = dist.get_process_group_ranks(group)
+                    found = self.open(ranks, ("torch", group.group_name), self.timeout)
+                self._communicators[group] = found
+            return self._communicators[group]
+
+    def stop(self, crashed: bool) -> list[str]:
+        """Returns a warning for each kind of thing that had to be dropped."""
+        C.set_world(None, None)
+        self._communicators.clear()
+        self.unsent_gpu_tensors.clear()
+        if self.excepthooks is not None and sys.excepthook is self.excepthooks[1]:
+            sys.excepthook = self.excepthooks[0]
+        return self.engine.shutdown(0 if crashed else self.settings.linger, crashed)
+
+    def destroy_torch_groups(self) -> None:
+        if self.adopted_group is None:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            return
+        for group in _c10d.registered_groups():
+            if isinstance(_c10d.cpu_backend(group), C.Backend):
+                dist.destroy_process_group(group)
+
+
+def _hash(*identity: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8], "little")

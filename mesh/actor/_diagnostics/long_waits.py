@@ -1,0 +1,97 @@
+"""Finds out why a call takes long, for the warnings and timeouts of those who wait for it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from mesh._errors import MeshError
+from mesh._runtime.status import read_rank
+from mesh.actor._rpc.connection import Address
+from mesh.actor._rpc.messages import shelf
+from mesh.actor._rpc.waits import MOST_NAMED, Wait, waits
+from mesh.actor._supervision.agent import ask
+
+_FIRST_AFTER, _THEN_EVERY = 1.0, 3.0
+
+Actors = list[dict[str, Any]]  # Those of one process, as its agent describes them.
+
+_thread: threading.Thread | None = None
+
+
+def look_into_long_waits() -> None:
+    """On a thread of its own, since the agents answer through the wait that calls this."""
+    global _thread
+    now, first = time.monotonic(), min(_FIRST_AFTER, shelf().settings.warn_after)
+    due = [
+        wait
+        for wait in list(waits)
+        if not wait.call.is_for_agents
+        and now > max(wait.since + first, wait.looked_into + _THEN_EVERY)
+    ]
+    if due and not (_thread and _thread.is_alive()):
+        _thread = threading.Thread(target=_inquire, args=(due,), name="mesh-inquiry", daemon=True)
+        _thread.start()
+
+
+def _inquire(due: list[Wait]) -> None:
+    actors_at = functools.cache(_ask_for_actors)
+    for wait in due:
+        lines, idle = [], []
+        for address in wait.call.awaited()[:MOST_NAMED]:
+            line, ranks = _describe(address, actors_at)
+            lines.append(f"\n  {address} {line}")
+            idle += ranks
+        idle = sorted(set(idle))
+        lines += [f"\n  rank {rank} is idle: none of its actors has a call" for rank in idle]
+        wait.findings, wait.looked_into = "".join(lines), time.monotonic()
+        # Only a warning, since any holder of a handle could still call the idle rank.
+        seems_stuck = bool(idle) and idle == wait.idle_ranks and wait.blocks_actor()
+        wait.idle_ranks = idle
+        seconds = wait.looked_into - wait.since
+        is_long = seconds >= shelf().settings.warn_after
+        if (seems_stuck or is_long) and not wait.warned and not wait.call.done:
+            wait.warned = True
+            advice = "\nUnless another caller reaches the idle ranks, this is a deadlock"
+            print(
+                f"mesh: has waited for {seconds:.0f} s in {wait.describe()}, and goes on waiting"
+                f"{wait.findings}{advice if seems_stuck else ''}",
+                file=sys.stderr,
+            )
+
+
+def _ask_for_actors(agent: Address) -> Actors:
+    try:
+        actors: Actors = ask("status", agent).get(0.5)
+    except MeshError:
+        return []
+    return actors
+
+
+def _describe(address: Address, actors_at: Callable[[Address], Actors]) -> tuple[str, list[int]]:
+    """What the actor does, and the idle ranks that its process waits for."""
+    actor = next((a for a in actors_at(address.agent) if a["number"] == address.number), None)
+    if actor is None:
+        return "does not answer: its process is starting, stopped, or holds the GIL", []
+    if not actor["calls"]:
+        return "has not begun the call", []
+    text = f"is in {actor['calls'][0]['endpoint']}"
+    rank = read_rank(actor["pid"])
+    if rank is None or not rank["waits"]:
+        return f"{text}, at {actor['place']}" if actor["place"] else text, []
+
+    def is_idle(other: int) -> bool:
+        actors = actors_at(address.agent._replace(rank=other))
+        status = read_rank(actors[0]["pid"]) if actors else None
+        # The world may have other ranks than the mesh.
+        is_same = status is not None and (status["job"], status["rank"]) == (rank["job"], other)
+        return is_same and not any(a["calls"] for a in actors)
+
+    wait = rank["waits"][0]
+    return f"{text}, and waits in {wait['description']}", list(
+        filter(is_idle, wait["for"][:MOST_NAMED])
+    )

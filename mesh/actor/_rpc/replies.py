@@ -1,0 +1,142 @@
+"""Sending a call, and waiting for its replies."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import math
+import threading
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from mesh._errors import DeadlockError, MeshTimeoutError
+from mesh._settings import Timeout, to_seconds
+from mesh.actor._future import Future
+from mesh.actor._rpc.call import Call
+from mesh.actor._rpc.client import Client, Line, client
+from mesh.actor._rpc.connection import ALERT_SECONDS
+from mesh.actor._rpc.messages import Body, is_plain, write_body
+from mesh.actor._rpc.waits import Wait
+
+Result = TypeVar("Result")
+
+# A wait with a shorter timeout is left to it, since the program may be counting on that.
+_SHORT_TIMEOUT = 60.0
+_UNSET: Any = object()
+
+own = threading.local()  # `address`, on the thread of an actor.
+
+
+def check_arguments(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> None:
+    try:
+        signature.bind(None, *args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{name}{signature} cannot take these arguments: {error}") from None
+
+
+def write_arguments(name: str, envelope: bytes, args: Any, kwargs: dict[str, Any]) -> Body:
+    try:
+        plain = is_plain(args) and (not kwargs or is_plain(kwargs.values()))
+        return write_body((args, kwargs), plain, len(envelope))
+    except (RuntimeError, MemoryError):
+        raise
+    except Exception as error:
+        raise TypeError(f"the arguments of {name} cannot be pickled: {error}") from error
+
+
+def await_room(call: Call, lines: list[Line]) -> None:
+    """A full mailbox holds its caller back."""
+    if any(line.address == getattr(own, "address", None) for line in lines):
+        raise DeadlockError(
+            f"{call.method} has filled this actor's own mailbox, which it cannot empty while it is "
+            "in an endpoint. The call is still sent; make fewer at once"
+        )
+    calls = client()
+    with Wait(call, lambda: True) as wait:
+        calls.wait(lambda: calls.has_room(lines) or wait.error is not None, math.inf, nap=0.001)
+    if wait.error:
+        raise wait.take_error()
+
+
+class Reply(Future[Result]):
+    __slots__ = ("_call", "_client", "_finish", "_needed", "_value")
+
+    def __init__(
+        self, calls: Client, call: Call, finish: Callable[[Call], Result], needed: int = 0
+    ) -> None:
+        """With `needed`, this is done after that many answers, and else when the call is."""
+        self._client = calls
+        self._call = call
+        self._finish = finish
+        self._needed = needed
+        self._value = _UNSET
+
+    def get(self, timeout: Timeout = None) -> Result:
+        seconds = math.inf if timeout is None else to_seconds(timeout)
+        if not self._spin(seconds):
+            with Wait(self._call, lambda: seconds >= _SHORT_TIMEOUT) as wait:
+                ended = self._client.wait(lambda: self._is_ready() or bool(wait.error), seconds)
+            if not ended:
+                raise MeshTimeoutError(
+                    f"timed out after {seconds:g} s in {wait.describe()}. The call goes on"
+                    + wait.findings
+                )
+            if wait.error and not self._is_ready():
+                raise wait.take_error()
+        return self._result()
+
+    def done(self) -> bool:
+        return self._is_ready() or self._client.wait(self._is_ready, 0)
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        # With other coroutines waiting, spinning here would only hold them up.
+        if not self._spin(0 if self._client.awaiters else math.inf):
+            yield from self._sleep().__await__()
+        return self._result()
+
+    def _is_ready(self) -> bool:
+        return len(self._call.answers) >= self._needed if self._needed else self._call.done
+
+    def _spin(self, seconds: float) -> bool:
+        if not self._is_ready():
+            letters = (self._needed or self._call.size) - len(self._call.answers)
+            self._client.look(min(seconds, ALERT_SECONDS), max(0, letters))
+        return self._is_ready()
+
+    async def _sleep(self) -> None:
+        loop = asyncio.get_running_loop()
+        changed = asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(changed.set)
+
+        def is_alone() -> bool:
+            """A timer may be a timeout, and another task may cancel this one."""
+            return len(asyncio.all_tasks(loop)) == 1 and not getattr(loop, "_scheduled", True)
+
+        with Wait(self._call, is_alone) as wait:
+            self._client.awaiters.add(wait)
+            try:
+                self._client.rouse()
+                while True:
+                    changed.clear()
+                    self._call.callbacks.append(wake)
+                    if self._is_ready():
+                        return
+                    if wait.error:
+                        raise wait.take_error()
+                    await changed.wait()
+            finally:
+                self._client.awaiters.discard(wait)
+
+    def _result(self) -> Result:
+        if self._value is _UNSET:
+            if self._call.failures:
+                self._client.settle()
+            for step in self._client.before_results:
+                step()
+            self._value = self._finish(self._call)
+        value: Result = self._value
+        return value
