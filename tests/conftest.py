@@ -106,4 +106,4 @@ def own_procs():
 
     yield start
     for mesh in meshes:
-        mesh._supervisor.stop(range(mesh.size()), 0).get()
+        mesh._manager.stop(range(mesh.size()), 0).get()

@@ -94,7 +94,7 @@ def test_the_first_failure_is_shown_last_and_stops_the_others(script):
     program = script("""
         import atexit, threading, time, torch, mesh as mon
         if mon.get_rank() == 1:
-            atexit.register(time.sleep, 1.5)  # So the rank that waits for this one exits first.
+            atexit.register(time.sleep, 1.5)  # The rank that waits for this one exits first.
         mon.init()
 
         def wait_for_ever():

@@ -11,10 +11,10 @@ from pathlib import Path
 class ProcessInfo:
     pid: int
     parent: int
-    name: str  # A process can change its own.
+    name: str  # A process can change its name, so this need not be its program's.
     is_python: bool
     has_terminal: bool
-    caught: int  # A bit for each signal that has a handler.
+    caught: int  # This has a bit for each signal that has a handler.
     ignored: int
 
     def catches(self, number: int) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 
 from mesh import _portable
 from mesh._cli.options import positive_integer
-from mesh._launch.environment import JobEnvironment
-from mesh._launch.job import CLEANUP_SECONDS, Failure, Job
-from mesh._launch.process import Process, describe_exit, name_signal
+from mesh._launch.job import wait_for_job
+from mesh._launch.process import CommandStarter, describe_exit, name_signal
+from mesh._launch.supervisor import CLEANUP_SECONDS, Exit, Supervisor
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -56,43 +56,44 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         if arguments.nprocs > 1:
             raise _portable.refusal(f"a world of {arguments.nprocs} ranks")
         os.execv(sys.executable, [sys.executable, *target])
-    importlib.import_module("mesh._native")  # Compiles once, here, and not in N ranks.
-    environment = JobEnvironment(arguments.nprocs)
-
-    def start(rank: int) -> Process:
-        return Process(
-            [sys.executable, *target], environment.of_rank(rank), inherit_stdin=rank == 0
-        )
-
-    with closing(environment), Job(environment, start, arguments.tag_output) as job:
-        _forward_signals(job)
-        failure = job.wait(_follows_another, arguments.keep_going)
+    importlib.import_module("mesh._native")  # This compiles once, where N ranks would all wait.
+    command = [sys.executable, *target]
+    supervisor = Supervisor(
+        arguments.nprocs, lambda _: CommandStarter(command), tag_output=arguments.tag_output
+    )
+    with closing(supervisor):
+        for rank in range(arguments.nprocs):
+            supervisor.start(rank)
+        _forward_signals(supervisor)
+        failure = wait_for_job(supervisor, _follows_another, arguments.keep_going)
     if failure is None:
         return 0
     _report(failure)
     return failure.status if failure.status > 0 else 128 - failure.status
 
 
-def _forward_signals(job: Job) -> None:
+def _forward_signals(supervisor: Supervisor) -> None:
     seen = set()
 
     def end(number: int, _: object) -> None:
-        job.stop(number, patience=0 if number in seen else CLEANUP_SECONDS)
+        supervisor.stop(number, patience=0 if number in seen else CLEANUP_SECONDS)
         seen.add(number)
 
     def suspend(*_: object) -> None:
-        job.signal(signal.SIGSTOP)
+        supervisor.signal(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
 
     for number in _ENDING_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+        if (
+            signal.getsignal(number) != signal.SIG_IGN
+        ):  # An ignored signal stays so, as under nohup.
             signal.signal(number, end)
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT):
-        signal.signal(number, lambda received, _: job.signal(received))
+        signal.signal(number, lambda received, _: supervisor.signal(received))
     signal.signal(signal.SIGTSTP, suspend)
 
 
-def _last_traceback(failure: Failure) -> list[str]:
+def _last_traceback(failure: Exit) -> list[str]:
     starts = [
         i for i, line in enumerate(failure.stderr) if "Traceback (most recent call last)" in line
     ]
@@ -100,12 +101,12 @@ def _last_traceback(failure: Failure) -> list[str]:
     return failure.stderr[starts[-1] :] if starts and failure.status == 1 else []
 
 
-def _follows_another(failure: Failure) -> bool:
+def _follows_another(failure: Exit) -> bool:
     return any("mesh.PeerDiedError: " in line for line in _last_traceback(failure))
 
 
-def _report(failure: Failure) -> None:
-    if failure.by_launcher:
+def _report(failure: Exit) -> None:
+    if failure.by_supervisor:
         name = name_signal(-failure.status)
         how = (
             "was told to stop, and has killed the ranks that were still running"

@@ -24,8 +24,8 @@ class JobEnvironment:
                 raise TypeError(f"'env' must map strings to strings, but has {name!r}: {value!r}")
         self._markers: list[socket.socket] = []
         self._job = secrets.token_hex(16)
-        # mesh needs no port, but torch's other backends do. Bound and not listening, this one is
-        # given to no other job, while rank 0 can still take it.
+        # mesh needs no port, but torch's other backends do. This socket is bound and does not
+        # listen, so the kernel gives its port to no other job, while rank 0 can still take it.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reservation.bind(("127.0.0.1", 0))
@@ -55,7 +55,7 @@ class JobEnvironment:
         return env | self._overrides
 
     def note_end(self, rank: int) -> None:
-        """Tells the ranks that wait for this one in init(), now or later."""
+        """Opens the rank's end marker, a socket that the ranks which wait in init() look for."""
         env = self.of_rank(rank)
         job = f"{env[JOB_VARIABLE].strip()}:{env['MASTER_PORT'].strip()}"
         with suppress(OSError):

@@ -28,7 +28,7 @@ class Console:
 
     @property
     def _stream(self) -> TextIO:
-        """Looked up each time, since a notebook or a test may have replaced it."""
+        """The stream is looked up each time, since a notebook or a test may have replaced it."""
         stream: TextIO = getattr(sys, self._name)
         return stream
 
@@ -39,7 +39,10 @@ class Console:
         # A closed pipe, as with `| head`, is no reason to stop the job.
         with suppress(OSError, ValueError):
             if buffer := getattr(self._stream, "buffer", None):
-                buffer.write(text.encode(errors="surrogateescape"))
+                data = text.encode(errors="surrogateescape")
+                # An unbuffered stream writes only a part if a signal, such as SIGCHLD, arrives.
+                while (written := buffer.write(data)) and written < len(data):
+                    data = data[written:]
             else:
                 self._stream.write(text.encode(errors="surrogateescape").decode(errors="replace"))
 
@@ -79,7 +82,7 @@ class Relay:
             self._show_pending()
 
     def show_prompt(self) -> None:
-        """For when all is quiet: a person at a terminal must see a prompt that has no newline."""
+        """Shows an unfinished line at a terminal, where it may be a prompt that awaits input."""
         if self._console.interactive:
             self._show_pending()
 
@@ -114,7 +117,7 @@ class Output:
         return self._pipes.fileno()
 
     def add(self, child: Child, tag: str = "") -> Relay:
-        """Returns the relay of its standard error."""
+        """Starts to relay the child's output, and returns the relay of its standard error."""
         with self._lock:
             for pipe, console in zip(child.outputs, self._consoles, strict=True):
                 self._relays[pipe] = Relay(console, tag)
@@ -127,9 +130,10 @@ class Output:
             for pipe in self._relays.keys() & child.outputs:
                 self._end(pipe)
 
-    def relay(self, timeout: float = 0) -> bool:
+    def relay(self) -> bool:
+        """Passes on what has been written, without waiting. Returns whether there was any."""
         with self._lock:
-            ready = self._pipes.poll(timeout, 64) if not self._pipes.closed else ()
+            ready = self._pipes.poll(0, 64) if not self._pipes.closed else ()
             for pipe, _ in ready:
                 if data := os.read(pipe, 1 << 20):
                     self._relays[pipe].feed(data)
@@ -138,10 +142,14 @@ class Output:
             return bool(ready)
 
     def drain(self) -> None:
-        # Bounded, because other ranks may never stop writing. A pipe holds less than one read.
+        # The loop is bounded because other ranks may never stop writing. One read empties a pipe.
         for _ in range(4 + len(self._relays) // 64):
             if not self.relay():
                 return
+
+    def recent_lines(self, relay: Relay) -> list[str]:
+        with self._lock:
+            return list(relay.recent)
 
     def show_prompts(self) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""One child process that cannot outlive the process that started it."""
+"""Child processes that cannot outlive the process that started them."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ _private: set[int] = set()
 
 
 def keep_from_forks(file: int) -> int:
-    """A forked child, such as a DataLoader worker, will not keep this descriptor open."""
+    """Has the descriptor closed in each forked child, such as a DataLoader worker."""
     _private.add(file)
     return file
 
 
 def close_private(file: int) -> None:
+    """Closes a descriptor that was given to keep_from_forks(), unless a fork has closed it."""
     if file in _private:
         _private.remove(file)
         os.close(file)
@@ -35,25 +36,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_private_in_child)
 
 
-def make_leash() -> tuple[int, int]:
-    """A collar and its leash. When the leash closes, the kernel kills whoever wears the collar.
+def make_parent_death_pipe() -> tuple[int, int]:
+    """Returns the child's end and the parent's end of a pipe that is never written to.
 
-    Unlike PR_SET_PDEATHSIG, that reaches the child's children too, and does not depend on which of
-    our threads started it.
+    When the parent's end closes, as it does when the parent dies, the kernel sends SIGKILL to the
+    process group that has armed the child's end. Unlike PR_SET_PDEATHSIG, that reaches the child's
+    children too, and does not depend on which of the parent's threads started it.
     """
-    collar, leash = os.pipe()
-    fcntl.fcntl(collar, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(collar, fcntl.F_SETFL, os.O_ASYNC)
-    return collar, leash
+    child_end, parent_end = os.pipe()
+    fcntl.fcntl(child_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(child_end, fcntl.F_SETFL, os.O_ASYNC)
+    return child_end, parent_end
 
 
-def wear(collar: int) -> None:
-    """For the leader of a process group."""
-    fcntl.fcntl(collar, fcntl.F_SETOWN, -os.getpid())
+def arm_parent_death_pipe(child_end: int) -> None:
+    """Directs the pipe's SIGKILL at the process group that the calling process leads."""
+    fcntl.fcntl(child_end, fcntl.F_SETOWN, -os.getpid())
 
 
 def peek_status(pid: int) -> int | None:
-    """The exit code, or minus the signal. Does not reap, so that the pid stays ours."""
+    """Returns the exit code, or minus the signal. It does not reap, so the pid is not reused."""
     ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     if ended is None:
         return None
@@ -64,17 +66,41 @@ class Child(Protocol):
     """A process that leads a process group of its own, and cannot outlive this one."""
 
     @property
+    def pid(self) -> int | None:
+        """This is None until the process exists."""
+
+    @property
     def outputs(self) -> Sequence[int]:
-        """The pipes of its standard output and error."""
+        """These are the pipes of its standard output and error."""
 
     def poll(self) -> int | None:
-        """Its exit code, or minus the signal, once it has ended."""
+        """Returns its exit code, or minus the signal, once it has ended."""
 
     def signal(self, number: int) -> list[int]:
-        """Returns the processes that handle the signal although it ends this one."""
+        """Sends the signal, and returns the processes that handle it although it ends this one."""
 
     def close(self) -> None:
         """Kills what is left of the group."""
+
+
+class Starter(Protocol):
+    """A way to start the supervisor's children, and to learn of their exits without polling."""
+
+    @property
+    def is_open(self) -> bool:
+        """This is false once no more children can be started."""
+
+    def start(self, rank: int, env: Mapping[str, str], files: Sequence[int]) -> Child:
+        """Starts a child that gets these descriptors. The caller still closes its own."""
+
+    def event_files(self) -> Sequence[int]:
+        """An exit makes one of these descriptors readable, or else runs a signal handler."""
+
+    def read_events(self) -> None:
+        """Brings each child's `pid` and poll() up to date, and does not block."""
+
+    def close(self) -> None:
+        """The supervisor calls this after it has closed every child."""
 
 
 class Process:
@@ -88,7 +114,7 @@ class Process:
         pass_fds: Sequence[int] = (),
         output: int = subprocess.PIPE,
     ) -> None:
-        collar, self._leash = make_leash()
+        child_end, self._death_pipe = make_parent_death_pipe()
         try:
             self._popen = subprocess.Popen(
                 command,
@@ -97,17 +123,17 @@ class Process:
                 stdout=output,
                 stderr=output,
                 bufsize=0,
-                pass_fds=(collar, *pass_fds),
+                pass_fds=(child_end, *pass_fds),
                 start_new_session=True,
-                # In the child, which holds the leash too until exec, so that there is no gap.
-                preexec_fn=lambda: wear(collar),
+                # The child holds the parent's end too until exec, so it cannot miss our death.
+                preexec_fn=lambda: arm_parent_death_pipe(child_end),
             )
         except BaseException:
-            os.close(self._leash)
+            os.close(self._death_pipe)
             raise
         finally:
-            os.close(collar)
-        keep_from_forks(self._leash)
+            os.close(child_end)
+        keep_from_forks(self._death_pipe)
         self._pipes = [pipe for pipe in (self._popen.stdout, self._popen.stderr) if pipe]
         self.outputs = [pipe.fileno() for pipe in self._pipes]
         self.pid = self._popen.pid
@@ -123,7 +149,32 @@ class Process:
         self._popen.wait()
         for pipe in self._pipes:
             pipe.close()
-        close_private(self._leash)
+        close_private(self._death_pipe)
+
+
+class CommandStarter:
+    """Runs a command for each rank. It handles SIGCHLD, so only the main thread can use it."""
+
+    is_open = True
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = command
+        # The handler has nothing to do, since any handled signal wakes the supervisor.
+        self._replaced_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._replaced_mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+
+    def start(self, rank: int, env: Mapping[str, str], files: Sequence[int]) -> Process:
+        return Process(self._command, env, inherit_stdin=rank == 0, pass_fds=files)
+
+    def event_files(self) -> Sequence[int]:
+        return ()
+
+    def read_events(self) -> None:
+        """There are none to read, since Process.poll() asks the kernel."""
+
+    def close(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._replaced_mask)
+        signal.signal(signal.SIGCHLD, self._replaced_handler or signal.SIG_DFL)
 
 
 def describe_exit(status: int) -> str:

@@ -21,7 +21,7 @@ import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from mesh._bootstrap import sockets as _sockets
@@ -37,19 +37,17 @@ _versions: Counter[str] = Counter()
 # A child may ask for a function after the call that brought it has returned.
 _recently_pickled: defaultdict[str, deque[Any]] = defaultdict(lambda: deque(maxlen=_KEPT_VERSIONS))
 _fetched: list[Any] = []  # A descendant keeps these, as it keeps what it has imported.
-_namespaces: dict[str, dict[str, Any]] = {}  # The globals of the fetched functions.
+_namespaces: dict[str, dict[str, Any]] = {}  # These are the globals of the fetched functions.
 _lock = threading.RLock()
 
 
-def serve() -> None:
-    """Makes this process the rank that its descendants ask."""
-    from mesh._launch import main_stub
-
+def serve(main_stub: ModuleType) -> None:
+    """Makes this process the rank that its descendants ask, with `main_stub` as their __main__."""
     global _rank_pid
     _rank_pid = os.getpid()
     main = vars(sys.modules["__main__"])
     for name in [name for name in main if not name.startswith("__")]:
-        del main[name]  # It would hide the script's own `main`, for example.
+        del main[name]  # The fork server's names would hide the script's, such as `main`.
     main.update(__file__=main_stub.__file__, __getattr__=main_stub.__getattr__)
     address = os.environ[_ADDRESS_VARIABLE] = f"mesh-script-{secrets.token_hex(16)}"
     listener = _sockets.listen(address)
@@ -110,7 +108,8 @@ def _fetch(name: str) -> None:
 def _answer_all(listener: socket.socket) -> None:
     events = select.poll()
     events.register(listener, select.POLLIN)
-    while events.poll()[0][1] == select.POLLIN:  # Else the user's code has closed the descriptor.
+    # Any other event means that the user's code has closed the descriptor.
+    while events.poll()[0][1] == select.POLLIN:
         with suppress(OSError, EOFError):  # The child may have ended.
             if child := _sockets.accept(listener):
                 _answer(child)
@@ -139,7 +138,10 @@ def _pickle_for_child(name: str, held: set[str]) -> bytes:
 
 
 class _ChildPickler(_by_value.Pickler):
-    """Adds to what the child has, and keeps what it has changed, as in a Pool's initializer."""
+    """Sends only what the child lacks, and keeps the globals that the child has changed.
+
+    A Pool's initializer, for example, sets globals that the functions sent later must see.
+    """
 
     def __init__(self, stream: io.BytesIO, held: set[str]) -> None:
         super().__init__(stream)

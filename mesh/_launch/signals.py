@@ -15,12 +15,12 @@ from contextlib import suppress
 
 from mesh._bootstrap.procfs import ProcessInfo, read_process_group
 
-_LOADER_WORKER = "pt_data_worker"  # The name that torch gives these processes.
+_LOADER_WORKER = "pt_data_worker"  # torch gives this name to its DataLoader workers.
 _JOB_CONTROL = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT)
 
 
 def signal_rank(leader: int, number: int) -> list[int]:
-    """Returns the processes that handle the signal although it ends their leader.
+    """Sends the signal, and returns the processes that handle it although it ends their leader.
 
     The caller has not reaped the leader, so its pid still names the group.
     """

@@ -1,5 +1,8 @@
+"""mesh.spawn: runs a function in new processes, and returns its results."""
+
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import signal
@@ -16,8 +19,7 @@ from mesh._errors import MeshError, PeerDiedError, RemoteTraceback
 from mesh._runtime import by_value as _by_value
 
 if TYPE_CHECKING:
-    from mesh._launch.job import Failure, Job
-    from mesh._launch.process import Child
+    from mesh._launch.supervisor import Exit, Supervisor
 
 Result = TypeVar("Result")
 
@@ -26,9 +28,9 @@ Result = TypeVar("Result")
 class Outcome:
     """What a rank leaves for its parent."""
 
-    pickled: bytes | None  # The result or the exception; None if that cannot be pickled.
+    pickled: bytes | None  # This is the result or the exception, or None if pickling failed.
     traceback: str | None = None
-    follows_another: bool = False
+    follows_another: bool = False  # The rank failed because another had died.
 
 
 def spawn(
@@ -52,10 +54,10 @@ def spawn(
     if not _portable.is_linux():
         raise _portable.refusal("mesh.spawn")
     call = (fn, tuple(args))
-    # Linux only.
-    from mesh._launch.environment import JobEnvironment
-    from mesh._launch.job import Job
-    from mesh._launch.nursery import Nursery
+    # These modules can be imported only on Linux.
+    from mesh._launch.fork_server import ForkServer
+    from mesh._launch.job import wait_for_job
+    from mesh._launch.supervisor import Supervisor
 
     with ExitStack() as stack:
         task, *outcomes = (stack.enter_context(_memory_file()) for _ in range(nprocs + 1))
@@ -66,26 +68,21 @@ def spawn(
             raise TypeError(f"'fn' and 'args' must be picklable, but: {error}") from error
         task.flush()
 
-        environment = stack.enter_context(closing(JobEnvironment(nprocs, env)))
-        nursery = stack.enter_context(
-            closing(Nursery(environment.of_rank(0), "mesh._launch.worker"))
-        )
+        fork_server = functools.partial(ForkServer, "mesh._launch.worker")
+        supervisor = stack.enter_context(closing(Supervisor(nprocs, fork_server, env)))
+        for rank in range(nprocs):
+            supervisor.start(rank, [task.fileno(), outcomes[rank].fileno()])
 
-        def start(rank: int) -> Child:
-            files = [task.fileno(), outcomes[rank].fileno()]
-            return nursery.start(environment.of_rank(rank), files)
-
-        def follows_another(failure: Failure) -> bool:
+        def follows_another(failure: Exit) -> bool:
             outcome = _read_outcome(outcomes[failure.rank])
             return outcome is not None and outcome.follows_another
 
-        job = stack.enter_context(Job(environment, start))
         try:
-            with _forwarding_signals(job):
-                failure = job.wait(follows_another)
+            with _forwarding_signals(supervisor):
+                failure = wait_for_job(supervisor, follows_another)
         except KeyboardInterrupt:
-            job.stop(signal.SIGINT, patience=2)
-            job.wait(follows_another)
+            supervisor.stop(signal.SIGINT, patience=2)
+            wait_for_job(supervisor, follows_another)
             raise
         if failure is not None:
             raise _rebuild_error(
@@ -96,22 +93,22 @@ def spawn(
 
 
 @contextmanager
-def _forwarding_signals(job: Job) -> Iterator[None]:
+def _forwarding_signals(supervisor: Supervisor) -> Iterator[None]:
     """Passes on the preemption signals that would have ended this process, and its ranks with it.
 
     SIGTERM still ends this process, once the ranks have had their time to save.
     """
-    from mesh._launch.job import CLEANUP_SECONDS
+    from mesh._launch.supervisor import CLEANUP_SECONDS
 
     terminated = False
 
     def forward(number: int, _: object) -> None:
         nonlocal terminated
         if number == signal.SIGTERM:
-            job.stop(number, patience=0 if terminated else CLEANUP_SECONDS)
+            supervisor.stop(number, patience=0 if terminated else CLEANUP_SECONDS)
             terminated = True
         else:
-            job.signal(number)
+            supervisor.signal(number)
 
     # The kernel also knows of handlers that were set from C, as by faulthandler.
     own = read_process(os.getpid())

@@ -23,13 +23,13 @@ def main(task_file: int, outcome_file: int) -> None:
         end_session(crashed=True)
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(1)  # Without waiting for threads that the function left behind.
+        os._exit(1)  # A normal exit would wait for threads that the function left behind.
 
 
 def _run(task_file: int) -> Outcome:
     rank = int(os.environ["ROLE_RANK"])
     try:
-        # Mapped, because all ranks share the descriptor's position.
+        # The file is mapped and not read, because all ranks share the descriptor's position.
         with mmap.mmap(task_file, 0, prot=mmap.PROT_READ) as task:
             os.close(task_file)
             sys.path[:], sys.argv[:] = pickle.load(task)

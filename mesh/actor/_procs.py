@@ -13,7 +13,7 @@ from mesh.actor._rpc.client import client
 from mesh.actor._rpc.handle import ActorMesh
 from mesh.actor._rpc.replies import Reply, check_arguments
 from mesh.actor._shape import Index, Shape, Shaped, make_shape
-from mesh.actor._supervision.supervisor import Supervisor
+from mesh.actor._supervision.manager import ProcessMeshManager
 
 _MOST_PROCESSES = 256
 
@@ -21,8 +21,8 @@ _MOST_PROCESSES = 256
 class ProcMesh(Shaped):
     """Processes on this host. They end with stop(), or with this process."""
 
-    def __init__(self, supervisor: Supervisor, shape: Shape, ranks: list[int]) -> None:
-        self._supervisor = supervisor
+    def __init__(self, manager: ProcessMeshManager, shape: Shape, ranks: list[int]) -> None:
+        self._manager = manager
         self._shape = shape
         self._ranks = ranks
 
@@ -44,23 +44,23 @@ class ProcMesh(Shaped):
         if inspect.isfunction(cls.__init__):
             check_arguments(cls.__name__, bare_signature(cls.__init__), args, kwargs)
         signatures = {n: bare_signature(method) for n, method in endpoints_of(cls).items()}
-        addresses, call = self._supervisor.spawn(
+        addresses, call = self._manager.spawn(
             self._shape, self._ranks, name, (cls, *args), kwargs, max_restarts
         )
         return ActorMesh(self._shape, addresses, signatures, call)
 
     def slice(self, /, **indices: Index) -> ProcMesh:
         """Some of the processes. A number drops its dimension, and a slice keeps it."""
-        return ProcMesh(self._supervisor, *self._shape.select(self._ranks, indices))
+        return ProcMesh(self._manager, *self._shape.select(self._ranks, indices))
 
     def stop(self) -> Future[None]:
         """End the processes, once this process's calls have finished or MESH_LINGER has passed."""
-        return self._supervisor.stop(self._ranks)
+        return self._manager.stop(self._ranks)
 
     @property
     def initialized(self) -> Future[ProcMesh]:
         """Done when the processes run. Awaiting the mesh is the same."""
-        return Reply(client(), self._supervisor.started, self._started)
+        return Reply(client(), self._manager.started, self._started)
 
     def _started(self, call: Call) -> ProcMesh:
         call.results()
@@ -73,13 +73,13 @@ class ProcMesh(Shaped):
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self._supervisor.stop(self._ranks, 0 if error_type else None).get()
+        self._manager.stop(self._ranks, 0 if error_type else None).get()
 
     async def __aenter__(self) -> ProcMesh:
         return await self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
-        await self._supervisor.stop(self._ranks, 0 if error_type else None)
+        await self._manager.stop(self._ranks, 0 if error_type else None)
 
     def __reduce__(self) -> Any:
         raise TypeError("a ProcMesh stays in the process that made it; pass its actors instead")
@@ -102,7 +102,7 @@ class HostMesh:
             raise ValueError(
                 f"{shape.sizes} is {shape.size()} processes; the limit is {_MOST_PROCESSES}"
             )
-        return ProcMesh(Supervisor(shape, env), shape, list(range(shape.size())))
+        return ProcMesh(ProcessMeshManager(shape, env), shape, list(range(shape.size())))
 
 
 def this_host() -> HostMesh:

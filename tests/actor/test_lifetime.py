@@ -141,7 +141,9 @@ def test_a_process_that_cannot_start_is_reported(own_procs):
 
 def test_async_with_stops_the_processes_and_env_comes_before_torch():
     def look(self):
-        return os.getpid(), logging.getLogger("torch.distributed").level  # Set at import.
+        return os.getpid(), logging.getLogger(
+            "torch.distributed"
+        ).level  # torch sets this at import.
 
     async def main():
         async with proc_mesh(gpus=2, env={"TORCH_LOGS": "-distributed"}) as procs:

@@ -1,15 +1,18 @@
-"""Starts the processes of one mesh, passes their output on, restarts them and stops them."""
+"""Decides which actors the processes of one mesh build, and when they restart or stop.
+
+The Supervisor of mesh/_launch carries that out. Each process reads orders from a socket. An order
+tells it to serve a new actor, and the end of the orders tells it to exit.
+"""
 
 from __future__ import annotations
 
 import atexit
+import functools
 import logging
 import math
 import os
 import pickle
 import secrets
-import select
-import signal
 import socket
 import sys
 import threading
@@ -19,10 +22,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from mesh._errors import MeshError
-from mesh._launch.environment import JobEnvironment
-from mesh._launch.nursery import Forked, Nursery
-from mesh._launch.output import Output
+from mesh._launch.fork_server import ForkServer
 from mesh._launch.process import close_private, describe_exit, keep_from_forks
+from mesh._launch.supervisor import Supervisor
 from mesh._runtime.world import has_crashed
 from mesh.actor._future import Promise
 from mesh.actor._rpc.call import Call, coroners
@@ -34,7 +36,10 @@ from mesh.actor._rpc.replies import write_arguments
 from mesh.actor._shape import Shape
 from mesh.actor._supervision.agent import Agent
 
-_EXIT_SECONDS = 3.0  # For a process that has been told to stop.
+# A process whose orders have ended is killed if it has not exited after this long.
+_EXIT_SECONDS = 3.0
+# While a stop waits for calls to finish, they are checked at this interval.
+_LINGER_POLL_SECONDS = 0.005
 
 
 @dataclass
@@ -42,7 +47,7 @@ class _Restartable:
     """All that it takes to build an actor again."""
 
     address: Address
-    listener: int  # Callers queue up here while the process is away.
+    listener: int  # Callers queue up on this socket while the process restarts.
     envelope: bytes
     body: Body
     restarts_left: float
@@ -50,31 +55,31 @@ class _Restartable:
 
 @dataclass
 class _Member:
-    child: Forked
-    orders: int | None  # Closing it tells the process to stop.
+    """The current process of one rank."""
+
+    orders: int | None  # Closing this socket tells the process to exit.
     restartable: list[_Restartable] = field(default_factory=list)
-    stop_by: float = math.inf  # Until then, calls may finish.
-    kill_at: float = math.inf
+    stop_by: float = math.inf  # After stop(), calls have until this time to finish.
     gone: bool = False
 
 
-_supervisors: set[Supervisor] = set()
-os.register_at_fork(after_in_child=_supervisors.clear)
+_managers: set[ProcessMeshManager] = set()
+os.register_at_fork(after_in_child=_managers.clear)
 
 
-class Supervisor:
+class ProcessMeshManager:
     def __init__(self, shape: Shape, env: Mapping[str, str] | None) -> None:
         self.id = secrets.token_hex(12)
         self._shape = shape
         self._lock = threading.RLock()
-        self._ends: dict[int, tuple[float, str]] = {}  # When and how each rank's process last did.
+        # This holds, by rank, when and how its process last ended.
+        self._ends: dict[int, tuple[float, str]] = {}
         self._stops: list[tuple[Sequence[int], Promise]] = []
         self._actors = 0
         self._closed = False
-        self._environment = JobEnvironment(shape.size(), env)
-        self._nursery = Nursery(self._environment.of_rank(0), "mesh.actor._supervision.process")
-        self._output = Output()
-        self._wake = os.eventfd(0, os.EFD_CLOEXEC)
+        fork_server = functools.partial(ForkServer, "mesh.actor._supervision.process")
+        self._supervisor = Supervisor(shape.size(), fork_server, env)
+        self._output = self._supervisor.output
         self._members: list[_Member] = []
         try:
             for rank in range(shape.size()):
@@ -85,10 +90,10 @@ class Supervisor:
             raise
         coroners[self.id] = self._tell_end
         client().before_results.append(self._output.relay)
-        if not _supervisors:
+        if not _managers:
             atexit.unregister(_stop_all)
             atexit.register(_stop_all)
-        _supervisors.add(self)
+        _managers.add(self)
         threading.Thread(target=self._watch, name="mesh-supervisor", daemon=True).start()
 
     def spawn(
@@ -100,7 +105,7 @@ class Supervisor:
         kwargs: dict[str, object],
         max_restarts: float,
     ) -> tuple[list[Address], Call]:
-        """The first of `args` is the class."""
+        """Builds an actor on each of these ranks. The first of `args` is its class."""
         with self._lock:
             if any(self._members[rank].stop_by < math.inf for rank in ranks):
                 raise MeshError(f"cannot spawn {name!r}: these processes have been stopped")
@@ -123,28 +128,28 @@ class Supervisor:
             return addresses, call
 
     def stop(self, ranks: Sequence[int], patience: float | None = None) -> Promise:
-        """This process's calls get `patience` to finish. With none, the processes are killed."""
+        """Ends these ranks once this process's calls have finished, or after `patience` seconds."""
         patience = shelf().settings.linger if patience is None else patience
         promise = Promise("the processes to stop")
         with self._lock:
-            if self._closed or self not in _supervisors:
+            if self._closed or self not in _managers:
                 promise.settle()
                 return promise
             now = time.monotonic()
             for member in (self._members[rank] for rank in ranks):
                 member.stop_by = min(member.stop_by, now + patience)
-                member.kill_at = member.kill_at if patience else now
+            if not patience:
+                self._supervisor.kill_after(0, ranks)
             self._stops.append((ranks, promise))
-            os.eventfd_write(self._wake, 1)
+            self._supervisor.wake()
         return promise
 
     def _start(self, rank: int) -> _Member:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours, theirs:
             theirs.settimeout(None)
-            child = self._nursery.start(self._environment.of_rank(rank), [theirs.fileno()])
-            self._output.add(child)
-            return _Member(child, keep_from_forks(ours.detach()))
+            self._supervisor.start(rank, [theirs.fileno()])
+            return _Member(keep_from_forks(ours.detach()))
 
     def _order(self, member: _Member, address: Address, listener: int) -> None:
         if member.orders is None:
@@ -156,54 +161,53 @@ class Supervisor:
             socket.send_fds(orders, [pickle.dumps(order)], [listener], socket.MSG_NOSIGNAL)
 
     def _watch(self) -> None:
-        events = select.poll()
-        for file in (self._output.fileno(), self._nursery.fileno(), self._wake):
-            events.register(file, select.POLLIN)
         try:
             while not all(member.gone for member in self._members):
-                ready = dict(events.poll(5 if self._stops else None))
-                if self._wake in ready:
-                    os.eventfd_read(self._wake)
-                if self._output.relay() and len(ready) == 1 and not self._stops:
-                    continue
+                exits = self._supervisor.wait(
+                    _LINGER_POLL_SECONDS if self._lingering_ranks() else math.inf
+                )
                 with self._lock:
-                    self._nursery.take_news()
-                    for rank, member in enumerate(self._members):
-                        if not member.gone:
-                            self._look_after(rank, member)
+                    for ended in exits:
+                        self._handle_exit(ended.rank, self._members[ended.rank], ended.status)
+                    for rank in self._lingering_ranks():
+                        self._stop_if_idle(rank, self._members[rank])
                     self._settle_stops(last=False)
         finally:
             self._close()
 
-    def _look_after(self, rank: int, member: _Member) -> None:
-        if (status := member.child.status) is not None:
-            return self._bury(rank, member, status)
-        now = time.monotonic()
-        if now >= member.kill_at:
-            member.child.signal(signal.SIGKILL)
-        elif member.stop_by < math.inf and member.orders is not None:
-            # Calls on the other ranks may still need this one.
-            stopping = {i for i, other in enumerate(self._members) if other.stop_by < math.inf}
-            busy = client().has_undone_calls(
-                lambda a: a.mesh == self.id and a.rank in stopping and a.number != 0
-            )
-            if not busy or now >= member.stop_by:
-                self._dismiss(member)
-                member.kill_at = now + _EXIT_SECONDS if member.child.pid and not busy else now
+    def _lingering_ranks(self) -> list[int]:
+        """Returns the ranks that are to stop, but have not yet been told to exit."""
+        return [
+            rank
+            for rank, member in enumerate(self._members)
+            if member.stop_by < math.inf and member.orders is not None
+        ]
 
-    def _dismiss(self, member: _Member) -> None:
+    def _stop_if_idle(self, rank: int, member: _Member) -> None:
+        # Calls on the other ranks that are stopping may still need this one.
+        stopping = {i for i, other in enumerate(self._members) if other.stop_by < math.inf}
+        busy = client().has_undone_calls(
+            lambda a: a.mesh == self.id and a.rank in stopping and a.number != 0
+        )
+        if not busy or time.monotonic() >= member.stop_by:
+            self._end_orders(member)
+            can_exit = self._supervisor.has_started(rank) and not busy
+            self._supervisor.kill_after(_EXIT_SECONDS if can_exit else 0, [rank])
+
+    def _end_orders(self, member: _Member) -> None:
         if member.orders is not None:
             close_private(member.orders)
         member.orders = None
 
-    def _bury(self, rank: int, member: _Member, status: int) -> None:
+    def _handle_exit(self, rank: int, member: _Member, status: int) -> None:
+        """Restarts the process if one of its actors has restarts left."""
         stopped = member.stop_by < math.inf
-        self._output.remove(member.child)
-        member.child.close()
-        self._dismiss(member)
+        self._supervisor.remove(rank)
+        self._end_orders(member)
         how = "was stopped" if stopped else describe_exit(status)
         actors = [actor for actor in member.restartable if actor.restarts_left > 0]
-        restarts = len(actors) > 1 and not stopped and self._nursery.is_open  # One is the agent.
+        # The agent is always among these actors, and is no reason to restart.
+        restarts = len(actors) > 1 and not stopped and self._supervisor.can_start
         self._ends[rank] = (time.monotonic(), how)
         for actor in member.restartable:
             if not restarts or actor.restarts_left == 0:
@@ -213,7 +217,7 @@ class Supervisor:
             then = "is being restarted" if restarts else "stays down"
             print(f"mesh: the process of rank {rank} {how}, and {then}", file=sys.stderr)
         if not restarts:
-            return self._environment.note_end(rank)
+            return self._supervisor.mark_ended(rank)
         member = self._members[rank] = self._start(rank)
         member.restartable = actors
         for actor in actors:
@@ -223,12 +227,12 @@ class Supervisor:
             client().send(call, CONSTRUCT, actor.envelope, actor.body, alone=True)
 
     def _tell_end(self, rank: int, noticed: float) -> str:
-        # The connection closes a moment before the forker can report the status.
+        # The connection closes a moment before the fork server can report the status.
         while True:
             when, how = self._ends.get(rank, (-math.inf, "has died"))
-            is_news = when > noticed - 1 or self._members[rank].gone
+            is_recent = when > noticed - 1 or self._members[rank].gone
             if (
-                is_news
+                is_recent
                 or time.monotonic() > noticed + 0.3
                 or threading.current_thread().name == "mesh-supervisor"
             ):
@@ -249,22 +253,19 @@ class Supervisor:
             self._closed = True
             with suppress(ValueError):
                 client().before_results.remove(self._output.relay)
-            self._output.close()
-            self._nursery.close()
+            self._supervisor.close()
             for member in self._members:
-                self._dismiss(member)
+                self._end_orders(member)
                 while member.restartable:
                     close_private(member.restartable.pop().listener)
-            self._environment.close()
-            os.close(self._wake)
             self._settle_stops(last=True)
-            _supervisors.discard(self)
+            _managers.discard(self)
 
 
 def _stop_all() -> None:
     Call.deaths_are_expected = has_crashed()
     patience = 0 if has_crashed() else None
-    stops = [s.stop(range(s._shape.size()), patience) for s in list(_supervisors)]
-    with suppress(KeyboardInterrupt):  # Then the leashes do it.
+    stops = [s.stop(range(s._shape.size()), patience) for s in list(_managers)]
+    with suppress(KeyboardInterrupt):  # The parent-death pipes then kill the processes.
         for stop in stops:
             stop.get()
