@@ -17,16 +17,10 @@ from mesh._errors import (
 )
 from mesh._launch.spawn import spawn
 from mesh._runtime import world as _world
+from mesh._runtime.devices import get_device
 from mesh._runtime.groups import destroy_group, device_mesh, new_group
-from mesh._runtime.world import (
-    get_device,
-    get_local_rank,
-    get_rank,
-    get_world_size,
-    init,
-    is_initialized,
-    shutdown,
-)
+from mesh._runtime.ranks import get_local_rank, get_rank, get_world_size
+from mesh._runtime.world import init, is_initialized, shutdown
 from mesh._train.api import distribute, join, no_sync
 from mesh._train.loader import data_loader
 

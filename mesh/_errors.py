@@ -21,6 +21,7 @@ class PeerDiedError(MeshError):
     """A call needed the global rank `rank`, which has died or shut down."""
 
     __module__ = "mesh"
+    _left_in_order = False  # The engine sets this if the rank shut down, and did not die.
 
     def __init__(self, message: str, rank: int) -> None:
         super().__init__(message)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import mesh
+from mesh._runtime import ranks as _ranks
 from mesh._runtime import world as _world
 from mesh._settings import Timeout
 
@@ -52,7 +53,7 @@ class MeshStrategy(DDPStrategy):
         cluster = self.cluster_environment
         assert cluster is not None
         actual = {"get_rank": self.global_rank, "get_world_size": self.world_size}
-        for getter, answer in _world.take_early_answers():
+        for getter, answer in _ranks.take_early_answers():
             if answer != actual[getter]:
                 warnings.warn(
                     f"mesh.{getter}() answered {answer} before Lightning started the other "

@@ -64,9 +64,21 @@ def master_address() -> tuple[str, int]:
     return host, port
 
 
-def end_marker(job: str, rank: int) -> str:
-    """The socket that mesh's launcher opens when this rank has ended."""
-    return f"mesh-ended-{hashlib.sha256(job.encode()).hexdigest()[:32]}-{rank}"
+def end_marker(job: str, rank: int | None = None) -> str:
+    """The socket that mesh's launcher opens when this rank, or by default any rank, has ended."""
+    name = f"mesh-ended-{hashlib.sha256(job.encode()).hexdigest()[:32]}"
+    return name if rank is None else f"{name}-{rank}"
+
+
+def process_key(job: str, rank: int) -> int:
+    """A 64-bit name for the process that the launcher of this job started as this rank."""
+    return int.from_bytes(hashlib.sha256(f"{job}/{rank}".encode()).digest()[:8], "little")
+
+
+def launched_process_key() -> int | None:
+    """This process's key, if mesh's launcher started it. init() may give it another rank."""
+    job, rank = own_job(), _text("RANK")
+    return process_key(job, int(rank)) if job is not None and rank.isdecimal() else None
 
 
 def own_job() -> str | None:

@@ -12,30 +12,18 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from mesh._bootstrap import sockets as _sockets
+from mesh._bootstrap import sockets
 from mesh._bootstrap.deadline import StartupDeadline
 from mesh._bootstrap.placement import Placement, master_address
 from mesh._errors import MeshError, PeerDiedError
-from mesh._runtime import recovery as _recovery
 
 _TIMEOUT = timedelta(seconds=300)
 
-# Kept for the life of the process. Were it closed by shutdown(), a rank that is ahead could reach
-# the old store in its next init(), just before a lagging rank 0 takes it away.
-_stores: dict[tuple[object, ...], dist.Store] = {}
-
 
 def open_store(placement: Placement, deadline: StartupDeadline) -> dist.Store:
-    if placement.world_size == 1:
-        return dist.HashStore()
-    where = placement.local_job or master_address()
-    key = (os.getpid(), where, placement.rank, placement.world_size)
-    if key not in _stores or (isinstance(where, str) and _recovery.fresh_stores):
-        if isinstance(where, str):
-            _stores[key] = _local_store(where, placement, deadline)
-        else:
-            _stores[key] = _tcp_store(*where, placement, deadline)
-    return _stores[key]
+    if placement.local_job:
+        return _local_store(placement.local_job, placement, deadline)
+    return _tcp_store(*master_address(), placement, deadline)
 
 
 def _local_store(job: str, placement: Placement, deadline: StartupDeadline) -> dist.Store:
@@ -55,7 +43,7 @@ def _hand_out_file(name: str, world_size: int, deadline: StartupDeadline) -> int
     missing = set(range(1, world_size))
     with ExitStack() as stack:
         try:
-            listener = stack.enter_context(_sockets.listen(name))
+            listener = stack.enter_context(sockets.listen(name))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
@@ -65,8 +53,8 @@ def _hand_out_file(name: str, world_size: int, deadline: StartupDeadline) -> int
         cleanup.callback(os.close, file)
         while missing:
             deadline.check(missing)
-            _sockets.wait_readable(listener, deadline.nap())
-            while connection := _sockets.accept(listener):
+            sockets.wait_readable(listener, deadline.nap())
+            while connection := sockets.accept(listener):
                 with connection, suppress(OSError, ValueError):
                     connection.settimeout(min(60, deadline.remaining() + 1))
                     missing.discard(int(connection.recv(32)))
@@ -76,13 +64,13 @@ def _hand_out_file(name: str, world_size: int, deadline: StartupDeadline) -> int
 
 
 def _fetch_file(name: str, placement: Placement, deadline: StartupDeadline) -> int:
-    while (connection := _sockets.connect(name)) is None:
+    while (connection := sockets.connect(name)) is None:
         deadline.require_living(range(placement.world_size))  # Rank 0 may have given up on one.
         deadline.check([0])
         time.sleep(deadline.nap())
     with connection, suppress(ConnectionError):
         connection.send(str(placement.rank).encode())
-        while not _sockets.wait_readable(connection, deadline.nap()):
+        while not sockets.wait_readable(connection, deadline.nap()):
             deadline.check([0])
         for file in socket.recv_fds(connection, 32, 1)[1]:
             os.set_inheritable(file, False)

@@ -4,6 +4,9 @@ torchrun keeps its store across restarts. No counter can tell the attempts apart
 its own restarts, a rank may have died before it reached init(), and ranks may be renumbered. So
 rank 0 names a new generation at random for each init(). Every other rank posts its peer info under
 the latest name that it finds, and trusts that generation once rank 0 has published the info back.
+
+Rank 0 gathers each round and publishes it under one key, so the number of store operations of any
+other rank does not grow with the world.
 """
 
 from __future__ import annotations
@@ -11,16 +14,78 @@ from __future__ import annotations
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 
-from mesh._bootstrap.deadline import StartupDeadline
+from mesh._bootstrap.deadline import StartupDeadline, ended_early
 
 _LATEST = "mesh/generation"
 _UNNAMED = "unnamed"
 _STORE_LOST = " before the store, which rank 0 keeps, was lost"
+
+
+class _Round:
+    """Each rank posts a value under one topic, and rank 0 publishes them all."""
+
+    def __init__(
+        self, store: dist.Store, topic: str, ranks: Iterable[int], deadline: StartupDeadline
+    ) -> None:
+        self.store = store
+        self._topic = topic
+        self._deadline = deadline
+        self.missing = set(ranks)  # These have not been seen to post.
+        self._has_searched = False
+
+    def post(self, rank: int, value: object) -> None:
+        self.store.set(f"{self._topic}/{rank}", json.dumps(value))
+
+    def has_posted(self, rank: int) -> bool:
+        return self.store.check([f"{self._topic}/{rank}"])
+
+    def read(self, rank: int) -> Any:
+        return json.loads(self.store.get(f"{self._topic}/{rank}"))
+
+    def publish(self, values: object) -> None:
+        self.store.set(f"{self._topic}/all", json.dumps(values))
+
+    def published(self) -> Any:
+        """Returns None until rank 0 has published."""
+        key = f"{self._topic}/all"
+        return json.loads(self.store.get(key)) if self.store.check([key]) else None
+
+    def search(self) -> list[int]:
+        """Updates `missing`, and returns the ranks that have posted since the last search."""
+        arrived = []
+        for rank in sorted(self.missing):
+            if self.has_posted(rank):
+                arrived.append(rank)
+            elif len(self.missing) > 64 and self._deadline.remaining() > 1:
+                break  # This spares the store of a large job from being asked about everybody.
+        self.missing.difference_update(arrived)
+        self._has_searched = True
+        return arrived
+
+    def wait_for_posts(self) -> None:
+        """Rank 0 calls this between two searches."""
+        self._deadline.check(self.missing)
+        time.sleep(self._deadline.nap())
+
+    def wait_for_publication(self) -> None:
+        """Any other rank calls this between two looks at the published key."""
+
+        def find_missing() -> set[int]:
+            self.search()
+            return self.missing or {0}
+
+        self._deadline.check_lazily(find_missing)
+        time.sleep(self._deadline.nap())
+
+    def store_lost(self) -> Exception:
+        is_known = self._has_searched and self.missing
+        return self._deadline.error(self.missing if is_known else {0}, _STORE_LOST)
 
 
 def exchange_peer_info(
@@ -45,76 +110,99 @@ def all_gather(
     own: object,
     deadline: StartupDeadline,
 ) -> list[Any]:
-    missing = set(range(world_size))
+    posts = _Round(generation, topic, range(1, world_size), deadline)
     try:
-        generation.set(f"{topic}/{rank}", json.dumps(own))
-        while missing := missing.difference(_posted(generation, topic, missing, deadline)):
-            _pause(missing, deadline)
-        return [json.loads(generation.get(f"{topic}/{other}")) for other in range(world_size)]
+        if rank == 0:
+            posts.search()
+            while posts.missing:
+                posts.wait_for_posts()
+                posts.search()
+            values = [own, *map(posts.read, range(1, world_size))]
+            posts.publish(values)
+        else:
+            posts.post(rank, own)
+            while (values := posts.published()) is None:
+                posts.wait_for_publication()
     except dist.DistError as error:
-        raise deadline.error(missing, _STORE_LOST) from error
+        raise posts.store_lost() from error
+    return values
+
+
+def post_ready(generation: dist.Store, rank: int) -> None:
+    """Tells rank 0 that this rank needs the store no longer."""
+    # If the store is lost, rank 0 has either seen this or ended, which the engine will report.
+    with suppress(dist.DistError):
+        # Unlike set(), add() waits for the store, so the key is there before this rank can end.
+        generation.add(f"ready/{rank}", 1)
+
+
+def await_ready(
+    generation: dist.Store,
+    world_size: int,
+    find_gone: Callable[[], list[int]],
+    deadline: StartupDeadline,
+) -> None:
+    """Rank 0 waits here until every other rank has called post_ready()."""
+    posts = _Round(generation, "ready", range(1, world_size), deadline)
+    try:
+        posts.search()
+        while posts.missing:
+            gone = posts.missing.intersection(find_gone())
+            # The store is asked after the engine, since a rank may post and then end in order.
+            if failed := [rank for rank in gone if not posts.has_posted(rank)]:
+                raise ended_early(failed)
+            posts.wait_for_posts()
+            posts.search()
+    except dist.DistError as error:
+        raise posts.store_lost() from error
 
 
 def _collect(
     store: dist.Store, own: dict[str, Any], deadline: StartupDeadline
 ) -> tuple[dist.Store, dict[str, Any]]:
-    generation = dist.PrefixStore(f"mesh/{own['nonce']}", store)
     world_size = own["world_size"]
-    missing = set(range(1, world_size))
-
-    def read(rank: int) -> Any:
-        return json.loads(generation.get(f"peer/{rank}"))
-
+    posts = _peer_round(store, own["nonce"], world_size, deadline)
     try:
         store.set(_LATEST, own["nonce"])
         while True:
-            arrived = list(_posted(generation, "peer", missing, deadline))
-            missing.difference_update(arrived)
-            if not missing or any(read(rank)["world_size"] != world_size for rank in arrived):
+            arrived = posts.search()
+            if not posts.missing or any(posts.read(r)["world_size"] != world_size for r in arrived):
                 break
-            _pause(missing, deadline)
+            posts.wait_for_posts()
         # These are read last, since a rank that was restarted meanwhile has replaced its entry.
-        entries = {"0": own} | {str(r): read(r) for r in range(1, world_size) if r not in missing}
-        generation.set("peers", json.dumps(entries))
+        others = {str(r): posts.read(r) for r in range(1, world_size) if r not in posts.missing}
+        entries = {"0": own} | others
+        posts.publish(entries)
     except dist.DistError as error:
-        raise deadline.error(missing, _STORE_LOST) from error
-    return generation, entries
+        raise posts.store_lost() from error
+    return posts.store, entries
 
 
 def _join(
     store: dist.Store, rank: int, own: dict[str, Any], deadline: StartupDeadline
 ) -> tuple[dist.Store, dict[str, Any]]:
-    name, is_earlier, missing = None, False, {0}
+    name, is_earlier = None, False
+    posts = _peer_round(store, _UNNAMED, own["world_size"], deadline)
     try:
         while True:
             # Before rank 0 has named a generation, the others post only to see who is missing.
             latest = store.get(_LATEST).decode() if store.check([_LATEST]) else _UNNAMED
-            generation = dist.PrefixStore(f"mesh/{latest}", store)
             if latest != name:
-                generation.set(f"peer/{rank}", json.dumps(own))
                 name, is_earlier = latest, False
-                missing = set(range(0 if latest == _UNNAMED else 1, own["world_size"]))
-            if not is_earlier and generation.check(["peers"]):
-                entries = json.loads(generation.get("peers"))
+                posts = _peer_round(store, name, own["world_size"], deadline)
+                posts.post(rank, own)
+            if not is_earlier and (entries := posts.published()) is not None:
                 if entries.get(str(rank), {}).get("nonce") == own["nonce"]:
-                    return generation, entries
-                is_earlier, missing = True, set()
-            missing = missing.difference(_posted(generation, "peer", missing, deadline))
-            _pause(missing or {0}, deadline)
+                    return posts.store, entries
+                is_earlier = True
+                posts.missing.clear()  # Only rank 0 can end this wait, by naming a new generation.
+            posts.wait_for_publication()
     except dist.DistError as error:
-        raise deadline.error(missing or {0}, _STORE_LOST) from error
+        raise posts.store_lost() from error
 
 
-def _posted(
-    generation: dist.Store, topic: str, ranks: set[int], deadline: StartupDeadline
-) -> Iterator[int]:
-    for rank in sorted(ranks):
-        if generation.check([f"{topic}/{rank}"]):
-            yield rank
-        elif len(ranks) > 64 and deadline.remaining() > 1:
-            return  # This spares the store of a large job from being asked about everybody.
-
-
-def _pause(missing: set[int], deadline: StartupDeadline) -> None:
-    deadline.check(missing)
-    time.sleep(deadline.nap())
+def _peer_round(
+    store: dist.Store, generation: str, world_size: int, deadline: StartupDeadline
+) -> _Round:
+    expected = range(0 if generation == _UNNAMED else 1, world_size)
+    return _Round(dist.PrefixStore(f"mesh/{generation}", store), "peer", expected, deadline)

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 
-from mesh._bootstrap import sockets as _sockets
+from mesh._bootstrap import sockets
 from mesh._bootstrap.cores import usable_cores
 from mesh._bootstrap.placement import JOB_VARIABLE, end_marker
 
@@ -55,11 +55,12 @@ class JobEnvironment:
         return env | self._overrides
 
     def note_end(self, rank: int) -> None:
-        """Opens the rank's end marker, a socket that the ranks which wait in init() look for."""
+        """Opens the rank's end markers, sockets that the ranks which wait in init() look for."""
         env = self.of_rank(rank)
         job = f"{env[JOB_VARIABLE].strip()}:{env['MASTER_PORT'].strip()}"
-        with suppress(OSError):
-            self._markers.append(_sockets.listen(end_marker(job, rank)))
+        for name in (end_marker(job, rank), end_marker(job)):
+            with suppress(OSError):  # The second is open already, unless this is the first end.
+                self._markers.append(sockets.listen(name))
 
     def close(self) -> None:
         for marker in self._markers:

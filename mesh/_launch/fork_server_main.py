@@ -20,8 +20,7 @@ import numpy.random  # numpy loads this lazily, so each child would otherwise im
 import torch
 
 from mesh._errors import MeshError
-from mesh._launch import main_stub
-from mesh._launch import script as _script
+from mesh._launch import main_stub, script
 from mesh._launch.process import arm_parent_death_pipe, peek_status
 
 
@@ -38,7 +37,7 @@ def main() -> None:
         files = _serve(parent)
     torch.default_generator.seed()
     numpy.random.seed()
-    _script.serve(main_stub)
+    script.serve(main_stub)
     run(*files)
 
 

@@ -10,6 +10,6 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
     import sys
 
-    from mesh._launch import script as _script
+    from mesh._launch import script
 
-    return _script.look_up(name, sys._getframe().f_back)
+    return script.look_up(name, sys._getframe().f_back)

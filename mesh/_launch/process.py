@@ -10,30 +10,20 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from mesh._launch.signals import signal_rank
-
-_private: set[int] = set()
+from mesh._runtime.state import process
 
 
 def keep_from_forks(file: int) -> int:
     """Has the descriptor closed in each forked child, such as a DataLoader worker."""
-    _private.add(file)
+    process.private_descriptors.add(file)
     return file
 
 
 def close_private(file: int) -> None:
     """Closes a descriptor that was given to keep_from_forks(), unless a fork has closed it."""
-    if file in _private:
-        _private.remove(file)
+    if file in process.private_descriptors:
+        process.private_descriptors.remove(file)
         os.close(file)
-
-
-def _close_private_in_child() -> None:
-    for file in list(_private):
-        close_private(file)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_private_in_child)
 
 
 def make_parent_death_pipe() -> tuple[int, int]:

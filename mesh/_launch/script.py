@@ -17,42 +17,31 @@ import select
 import socket
 import sys
 import threading
-import weakref
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from mesh._bootstrap import sockets as _sockets
-from mesh._runtime import by_value as _by_value
+from mesh._bootstrap import sockets
+from mesh._runtime import by_value
+from mesh._runtime.state import process
 
 _ADDRESS_VARIABLE = "_MESH_SCRIPT_SOCKET"
 _NAMESPACE_KEY = "__mesh_namespace__"
 _KEPT_VERSIONS = 8
 
-_rank_pid: int | None = None
-_definitions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-_versions: Counter[str] = Counter()
-# A child may ask for a function after the call that brought it has returned.
-_recently_pickled: defaultdict[str, deque[Any]] = defaultdict(lambda: deque(maxlen=_KEPT_VERSIONS))
-_fetched: list[Any] = []  # A descendant keeps these, as it keeps what it has imported.
-_namespaces: dict[str, dict[str, Any]] = {}  # These are the globals of the fetched functions.
-_lock = threading.RLock()
-
 
 def serve(main_stub: ModuleType) -> None:
     """Makes this process the rank that its descendants ask, with `main_stub` as their __main__."""
-    global _rank_pid
-    _rank_pid = os.getpid()
+    process.script.rank_pid = os.getpid()
     main = vars(sys.modules["__main__"])
     for name in [name for name in main if not name.startswith("__")]:
         del main[name]  # The fork server's names would hide the script's, such as `main`.
     main.update(__file__=main_stub.__file__, __getattr__=main_stub.__getattr__)
     address = os.environ[_ADDRESS_VARIABLE] = f"mesh-script-{secrets.token_hex(16)}"
-    listener = _sockets.listen(address)
-    os.register_at_fork(after_in_child=functools.partial(_reset_in_child, listener))
-    _by_value.on_arrival = _register
+    listener = process.script.listener = sockets.listen(address)
+    process.script.on_arrival = _register
     threading.Thread(target=_answer_all, args=(listener,), name="mesh-script", daemon=True).start()
 
 
@@ -62,10 +51,13 @@ def look_up(name: str, caller: FrameType | None) -> Any:
     # Other ranks may lack the definition, so mesh's own messages must go on carrying it by value.
     # A numbered name means nothing outside this rank's descendants, as in a checkpoint.
     if packages[0] != "mesh" and ("#" not in name or "multiprocessing" in packages):
-        if name not in _definitions and os.getpid() != _rank_pid:
+        if name not in process.script.definitions and os.getpid() != process.script.rank_pid:
             _fetch(name)
-        if (found := _definitions.get(name)) is not None:
-            if found not in (recent := _recently_pickled[_by_value.plain_name(name)]):
+        if (found := process.script.definitions.get(name)) is not None:
+            recent = process.script.recently_pickled.setdefault(
+                by_value.plain_name(name), deque(maxlen=_KEPT_VERSIONS)
+            )
+            if found not in recent:
                 recent.append(found)
             return found
     raise AttributeError(f"module '__main__' has no attribute {name!r}")
@@ -73,29 +65,34 @@ def look_up(name: str, caller: FrameType | None) -> Any:
 
 def _register(definition: Any, name: str) -> None:
     """A child remembers what a name meant, so a later definition of it becomes `name#2`."""
-    if os.getpid() != _rank_pid or _definitions.get(definition.__qualname__) is definition:
+    if (
+        os.getpid() != process.script.rank_pid
+        or process.script.definitions.get(definition.__qualname__) is definition
+    ):
         return
-    with _lock:
-        _versions[name] += 1
-        definition.__qualname__ = name if _versions[name] == 1 else f"{name}#{_versions[name]}"
-        _definitions[definition.__qualname__] = definition
-
-
-def _reset_in_child(listener: socket.socket) -> None:
-    global _lock
-    _lock = threading.RLock()
-    listener.close()
+    with process.script.lock:
+        process.script.versions[name] += 1
+        definition.__qualname__ = (
+            name
+            if process.script.versions[name] == 1
+            else f"{name}#{process.script.versions[name]}"
+        )
+        process.script.definitions[definition.__qualname__] = definition
 
 
 def _fetch(name: str) -> None:
     """The request and the reply go through a nameless file, since either can be large."""
     address = os.environ.get(_ADDRESS_VARIABLE)
     # The lock comes first, since the rank answers one connection at a time.
-    with _lock:
-        if name in _definitions or not address or (rank := _sockets.connect(address)) is None:
+    with process.script.lock:
+        if (
+            name in process.script.definitions
+            or not address
+            or (rank := sockets.connect(address)) is None
+        ):
             return
         with rank, open(os.memfd_create("mesh-script"), "w+b") as file:
-            held = dict(_definitions)
+            held = dict(process.script.definitions)
             pickle.dump((name, set(held)), file)
             file.flush()
             socket.send_fds(rank, [b"?"], [file.fileno()], socket.MSG_NOSIGNAL)
@@ -111,7 +108,7 @@ def _answer_all(listener: socket.socket) -> None:
     # Any other event means that the user's code has closed the descriptor.
     while events.poll()[0][1] == select.POLLIN:
         with suppress(OSError, EOFError):  # The child may have ended.
-            if child := _sockets.accept(listener):
+            if child := sockets.accept(listener):
                 _answer(child)
 
 
@@ -130,14 +127,14 @@ def _answer(child: socket.socket) -> None:
 def _pickle_for_child(name: str, held: set[str]) -> bytes:
     stream = io.BytesIO()
     try:
-        _ChildPickler(stream, held).dump(_definitions.get(name))
+        _ChildPickler(stream, held).dump(process.script.definitions.get(name))
     except Exception as error:
         text = f"{name}, or a global that it uses, cannot be sent to a child process: {error!r}"
         return pickle.dumps(pickle.PicklingError(text))
     return stream.getvalue()
 
 
-class _ChildPickler(_by_value.Pickler):
+class _ChildPickler(by_value.Pickler):
     """Sends only what the child lacks, and keeps the globals that the child has changed.
 
     A Pool's initializer, for example, sets globals that the functions sent later must see.
@@ -149,7 +146,7 @@ class _ChildPickler(_by_value.Pickler):
 
     def reduce_definition(self, definition: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
         name = definition.__qualname__
-        is_registered = _definitions.get(name) is definition
+        is_registered = process.script.definitions.get(name) is definition
         if is_registered and name in self._held:
             return _held_definition, (name,)
         build, arguments, *state, set_state = reduced
@@ -163,13 +160,13 @@ class _ChildPickler(_by_value.Pickler):
 
 
 def _held_definition(name: str) -> Any:
-    return _definitions[name]
+    return process.script.definitions[name]
 
 
 def _build_function(
     build: Callable[..., Any], code: Any, key: str, initial: dict[str, Any], others: list[Any]
 ) -> Any:
-    return build(code, _namespaces.setdefault(key, initial), *others)
+    return build(code, process.script.namespaces.setdefault(key, initial), *others)
 
 
 def _finish_definition(
@@ -181,5 +178,5 @@ def _finish_definition(
     namespace.update(own_values)
     if name is not None:
         definition.__qualname__ = name
-        _definitions[name] = definition
-        _fetched.append(definition)
+        process.script.definitions[name] = definition
+        process.script.fetched.append(definition)

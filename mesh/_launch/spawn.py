@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 from mesh import _portable
 from mesh._bootstrap.procfs import read_process
 from mesh._errors import MeshError, PeerDiedError, RemoteTraceback
-from mesh._runtime import by_value as _by_value
+from mesh._runtime import by_value
 
 if TYPE_CHECKING:
     from mesh._launch.supervisor import Exit, Supervisor
@@ -63,7 +63,7 @@ def spawn(
         task, *outcomes = (stack.enter_context(_memory_file()) for _ in range(nprocs + 1))
         pickle.dump((sys.path, sys.argv), task)
         try:
-            _by_value.ArgumentPickler(task).dump(call)
+            by_value.ArgumentPickler(task).dump(call)
         except Exception as error:
             raise TypeError(f"'fn' and 'args' must be picklable, but: {error}") from error
         task.flush()

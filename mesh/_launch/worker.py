@@ -10,7 +10,7 @@ import traceback
 
 from mesh._errors import PeerDiedError
 from mesh._launch.spawn import Outcome
-from mesh._runtime import by_value as _by_value
+from mesh._runtime import by_value
 from mesh._runtime.world import end_session
 
 
@@ -36,14 +36,14 @@ def _run(task_file: int) -> Outcome:
             function, args = pickle.load(task)
         result = function(rank, *args)
         try:
-            return Outcome(_by_value.dumps(result))
+            return Outcome(by_value.dumps(result))
         except Exception as error:
             raise TypeError(f"the result of rank {rank} cannot be pickled: {error}") from error
     except SystemExit:
         raise
     except BaseException as error:
         try:
-            pickled = _by_value.dumps(error)
+            pickled = by_value.dumps(error)
         except Exception:
             pickled = None
         return Outcome(pickled, traceback.format_exc(), isinstance(error, PeerDiedError))

@@ -12,9 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-# Called with each class and top-level function of the script that this process unpickles, and its
-# name. mesh/_launch/script.py sets it.
-on_arrival: Callable[[Any, str], None] | None = None
+from mesh._runtime.state import process
 
 
 def plain_name(name: str) -> str:
@@ -26,8 +24,8 @@ def _announce(set_state: Callable[[Any, Any], Any], name: str, definition: Any, 
     set_state(definition, state)
     if isinstance(definition, FunctionType):
         definition.__qualname__ = name
-    if on_arrival is not None:
-        on_arrival(definition, name)
+    if process.script.on_arrival is not None:
+        process.script.on_arrival(definition, name)
 
 
 def _reduce_code(code: CodeType) -> Any:

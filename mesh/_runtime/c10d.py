@@ -77,13 +77,3 @@ def device_mesh_from_groups(
     made = DeviceMesh.from_group(groups, device_type, layout, mesh_dim_names=names or stand_ins)
     made._mesh_dim_names = names
     return made
-
-
-def make_gloo(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    # Not lazily: the store works only for as long as this call.
-    options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
-    options._threads = 1
-    options._timeout = timeout
-    return gloo(store, rank, size, options)

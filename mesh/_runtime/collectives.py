@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from mesh import _gpu
 from mesh._native import C
+from mesh._runtime.devices import own_gpu
 from mesh._runtime.pickling import Packed, make_gpu_buffer, pack, unpack
-from mesh._runtime.world import current_session, own_gpu
+from mesh._runtime.world import current_session
 from mesh._settings import Timeout
 
 Group = dist.ProcessGroup | C.Communicator | None

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from mesh._runtime import c10d as _c10d
+from mesh._runtime import c10d
+from mesh._runtime.state import process
 from mesh._runtime.world import BACKEND, current_session
 from mesh._settings import Timeout, to_seconds
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-# torch's tables of groups are not safe against threads.
-_lock = threading.RLock()
 
 
 def new_group(
@@ -50,14 +47,12 @@ def new_group(
     members = _checked_ranks(range(world_size) if ranks is None else ranks, world_size)
     if sort_ranks:
         members.sort()
-    duration = _c10d.to_timedelta(to_seconds(timeout, session.timeout))
+    duration = c10d.to_timedelta(to_seconds(timeout, session.timeout))
     if session.placement.rank not in members:
         return dist.GroupMember.NON_GROUP_MEMBER
-    with _lock:
+    with process.groups_lock:
         torch_name = f"mesh-{session.peek_context(members, name):016x}"
-        return _c10d.register_group(
-            members, torch_name, BACKEND, name, duration, group_desc or name
-        )
+        return c10d.register_group(members, torch_name, BACKEND, name, duration, group_desc or name)
 
 
 def destroy_group(group: Any) -> None:
@@ -70,7 +65,7 @@ def destroy_group(group: Any) -> None:
     communicator = session.communicator(group)
     assert communicator is not None
     session.close(communicator)
-    with _lock:
+    with process.groups_lock:
         dist.destroy_process_group(group)
 
 
@@ -103,7 +98,7 @@ def device_mesh(
         groups.append(
             new_group(line, sort_ranks=False, name=f"dimension {dim} of {layout.tolist()}")
         )
-    return _c10d.device_mesh_from_groups(groups, device_type, layout.int(), names)
+    return c10d.device_mesh_from_groups(groups, device_type, layout.int(), names)
 
 
 def _checked_ranks(ranks: Iterable[int], world_size: int) -> list[int]:

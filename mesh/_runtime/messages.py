@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,12 +13,11 @@ import torch.distributed as dist
 from mesh._errors import DeadlockError, MeshError, MeshTimeoutError
 from mesh._native import C
 from mesh._runtime.pickling import Packed, gpu_bytes, gpu_number, make_gpu_buffer, pack, unpack
+from mesh._runtime.state import process
 from mesh._runtime.world import current_session
 from mesh._settings import Timeout
 
 Group = dist.ProcessGroup | None
-
-_numbers = itertools.count()
 
 Work = C.Work
 send = C.send
@@ -93,7 +91,7 @@ def _unpack_or_keep(host: C.Bytes, gpu: Any, sender: int, group: Group, tag: int
     try:
         return unpack(host, gpu)
     except BaseException as error:
-        lacks_memory = _is_out_of_memory(error)
+        lacks_memory = _is_out_of_memory(error, memoryview(host).nbytes)
         if isinstance(error, Exception) and not lacks_memory:
             raise  # It would fail again, and hold up the messages behind it.
         traceback.clear_frames(error.__traceback__)  # They have views of `host`, and its copies.
@@ -113,15 +111,18 @@ def _unpack_or_keep(host: C.Bytes, gpu: Any, sender: int, group: Group, tag: int
         ) from error
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    # For host memory, torch raises a plain RuntimeError that names its allocator.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
-    )
+def _is_out_of_memory(error: BaseException, size: int) -> bool:
+    if type(error) is RuntimeError:
+        # torch has no error type for a lack of host memory, so this asks for the memory again.
+        try:
+            torch.empty(size, dtype=torch.uint8, device="cpu")
+        except RuntimeError:
+            return True
+    return isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _pack(obj: object) -> Packed:
-    return pack(obj, next(_numbers) % (1 << 30))
+    return pack(obj, next(process.object_numbers) % (1 << 30))
 
 
 @contextmanager

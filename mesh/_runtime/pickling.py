@@ -17,8 +17,8 @@ import torch
 
 from mesh import _gpu
 from mesh._native import C
-from mesh._runtime import by_value as _by_value
-from mesh._runtime import world as _world
+from mesh._runtime.by_value import Pickler, refuse_dtensor
+from mesh._runtime.devices import own_gpu
 
 Part = torch.Tensor | memoryview | bytearray  # A tensor here is flat, and of bytes.
 
@@ -43,7 +43,7 @@ def split(value: object, by_value: bool = False) -> Pieces:
         except (pickle.PicklingError, AttributeError):
             pass
     # Slower, but it takes classes that cannot be imported, as those of a notebook.
-    return _pickle(value, _by_value.Pickler)
+    return _pickle(value, Pickler)
 
 
 class Layout:
@@ -78,7 +78,7 @@ class Layout:
             kind, offset, size = self._table[3 * index : 3 * index + 3]
             if isinstance(part, torch.Tensor) and kind == _GPU_TENSOR:
                 if gpu is None:
-                    gpu = _bytes_on(_world.own_gpu(), self.gpu_bytes)
+                    gpu = _bytes_on(own_gpu(), self.gpu_bytes)
                 gpu[offset : offset + size].copy_(part)
             else:
                 source = part.cpu() if isinstance(part, torch.Tensor) else part
@@ -111,7 +111,7 @@ def gpu_bytes(host: Any) -> int:
 def make_gpu_buffer(host: Any, device: torch.device | None = None) -> torch.Tensor | None:
     """Room for the GPU buffer that belongs to this one, if it has any."""
     size = gpu_bytes(host)
-    return _bytes_on(device or _world.own_gpu(), size) if size else None
+    return _bytes_on(device or own_gpu(), size) if size else None
 
 
 def copy_out(host: Any, gpu: torch.Tensor | None, current_gpu: int | None = None) -> Pieces:
@@ -125,11 +125,11 @@ def copy_out(host: Any, gpu: torch.Tensor | None, current_gpu: int | None = None
         if kind == _BUFFER:
             parts.append(bytearray(view[offset : offset + size]))
         elif kind == _GPU_TENSOR and gpu is not None:
-            parts.append(gpu[offset : offset + size].to(_world.own_gpu(current_gpu), copy=True))
+            parts.append(gpu[offset : offset + size].to(own_gpu(current_gpu), copy=True))
         else:
             tensor = _bytes_on("cpu", size)
             C.copy_array(tensor, view[offset : offset + size])
-            parts.append(tensor if kind == _TENSOR else tensor.to(_world.own_gpu(current_gpu)))
+            parts.append(tensor if kind == _TENSOR else tensor.to(own_gpu(current_gpu)))
     return Pieces(bytes(view[start : start + pickle_bytes]), parts)
 
 
@@ -179,7 +179,7 @@ class _Reducers:
 
 
 def _reduce_subclass(tensor: torch.Tensor) -> Any:
-    _by_value.refuse_dtensor(tensor)
+    refuse_dtensor(tensor)
     return tensor.__reduce_ex__(5)
 
 

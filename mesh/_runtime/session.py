@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import os
 import sys
@@ -15,50 +14,34 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mesh import _gpu
-from mesh._bootstrap.deadline import StartupDeadline
 from mesh._bootstrap.placement import Placement
-from mesh._bootstrap.rendezvous import connect_ranks
+from mesh._bootstrap.rendezvous import Bootstrap
 from mesh._errors import MeshError
 from mesh._native import C
-from mesh._runtime import c10d as _c10d
-from mesh._runtime import gloo as _gloo
-from mesh._runtime import recovery as _recovery
+from mesh._runtime import c10d
 from mesh._settings import Settings
 
 
 class Session:
     def __init__(
         self,
+        engine: C.Engine,
+        bootstrap: Bootstrap,
         placement: Placement,
-        store: dist.Store,
         settings: Settings,
         timeout: float,
-        deadline: StartupDeadline,
     ) -> None:
+        self.engine = engine
         self.settings = settings
         self.timeout = timeout
-        rank = placement.rank
-        with connect_ranks(store, rank, placement.world_size, settings, deadline) as wiring:
-            self.engine = C.Engine(
-                wiring.job,
-                rank,
-                wiring.hosts,
-                wiring.sockets,
-                functools.partial(_gloo.connect, wiring.address),
-                str(_gpu.kernel_override or _gpu.kernel_file() or ""),
-                settings,
-                wiring.cores_per_rank < 1,
-                deadline.remaining() + 1,
-            )
-        self.store = wiring.store
-        self.hosts = wiring.hosts
-        self.cores_per_rank = wiring.cores_per_rank
+        self.store = bootstrap.store
+        self.hosts = bootstrap.hosts
+        self.cores_per_rank = bootstrap.cores_per_rank
         self.unsent_gpu_tensors: dict[int, C.Work] = {}  # Of the latest object, by receiver.
-        self.half_received: list[
-            tuple[int, int, tuple[C.Bytes, int, Any]]
-        ] = []  # By context and tag.
+        # An object whose unpacking was interrupted waits here, with its context and tag.
+        self.half_received: list[tuple[int, int, tuple[C.Bytes, int, Any]]] = []
         if placement.local_rank is None:
+            rank = placement.rank
             placement = dataclasses.replace(
                 placement, local_rank=self.hosts[:rank].count(self.hosts[rank])
             )
@@ -70,7 +53,7 @@ class Session:
         self.excepthooks: tuple[Any, Any] | None = None
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._made: Counter[tuple[object, ...]] = Counter()
+        self._foreign_groups: Counter[tuple[object, ...]] = Counter()
         self._communicators: dict[dist.ProcessGroup, C.Communicator] = {}
         self._orphans: list[C.Communicator] = []
         C.set_world(self.world, self.communicator)
@@ -91,37 +74,36 @@ class Session:
 
     def peek_context(self, ranks: Sequence[int], name: object) -> int:
         """The identity of the next group of these ranks and this name."""
-        _recovery.await_clearance()
-        return _hash(tuple(ranks), name, self._made[tuple(ranks), name])
+        return _hash(tuple(ranks), name, self.engine.count_name(_hash(tuple(ranks), name), False))
 
     def next_model(self, members: C.Communicator) -> int:
         """How many models have been distributed over this group, with the next one."""
-        _recovery.await_clearance()
-        key = (tuple(members.ranks), ("models", members.context))
-        self._made[key] += 1
-        return self._made[key]
-
-    def counts(self) -> dict[Any, int]:
-        """Of the groups and models made so far, by their ranks and name."""
-        # Those of torch's other backends have names that are unique already.
-        return {
-            (ranks, name): count
-            for (ranks, name), count in list(self._made.items())
-            if not (isinstance(name, tuple) and name[0] == "torch")
-        }
-
-    def catch_up(self, counts: dict[Any, int]) -> None:
-        """Skips what other members made in an actor call that failed here."""
-        for key, count in counts.items():
-            self._made[key] = max(self._made[key], count)
+        name = _hash(tuple(members.ranks), ("models", members.context))
+        return self.engine.count_name(name, True) + 1
 
     def open(self, ranks: Sequence[int], name: object, timeout: float) -> C.Communicator:
         with self._lock:
-            while self._orphans:
-                self._orphans.pop().close(0)
-            communicator = self.engine.open(self.peek_context(ranks, name), list(ranks), timeout)
-            self._made[tuple(ranks), name] += 1
+            communicator = self._open_context(self.peek_context(ranks, name), ranks, timeout)
+            self.engine.count_name(_hash(tuple(ranks), name), True)
         return communicator
+
+    def _open_foreign(self, group: dist.ProcessGroup) -> C.Communicator:
+        """Opens the communicator for a group of another backend, by torch's name for the group.
+
+        Each member does this on its own first use, which need not be in the same actor call. So
+        the count is not the engine's, which would level it among the members after a cancellation.
+        """
+        ranks = dist.get_process_group_ranks(group)
+        name = (tuple(ranks), ("torch", group.group_name))
+        context = _hash(*name, self._foreign_groups[name])
+        communicator = self._open_context(context, ranks, self.timeout)
+        self._foreign_groups[name] += 1
+        return communicator
+
+    def _open_context(self, context: int, ranks: Sequence[int], timeout: float) -> C.Communicator:
+        while self._orphans:
+            self._orphans.pop().close(0)
+        return self.engine.open(context, list(ranks), timeout)
 
     def world_backend(self, on_shutdown: Callable[[], None]) -> C.Backend:
         return C.Backend(self.world, on_shutdown)
@@ -157,24 +139,22 @@ class Session:
                 )
                 return None
             raise TypeError(f"'group' must be a ProcessGroup or None, not {type(group).__name__}")
-        if not _c10d.is_registered(group):
+        if not c10d.is_registered(group):
             raise ValueError("this group has been destroyed, or belongs to an earlier init()")
         return self._communicators.get(group) or self._attach(group)
 
     def _attach(self, group: dist.ProcessGroup) -> C.Communicator:
         with self._lock:
-            for gone in [known for known in self._communicators if not _c10d.is_registered(known)]:
+            for gone in [known for known in self._communicators if not c10d.is_registered(known)]:
                 self.close(self._communicators[gone])  # Other backends do not tell us.
             if group not in self._communicators:
-                backend = _c10d.cpu_backend(group)
+                backend = c10d.cpu_backend(group)
                 if isinstance(backend, C.Backend):
                     found = backend.communicator
                 elif group is dist.group.WORLD:
                     found = self.world
                 else:
-                    # Other backends only work where torch's name for the group agrees.
-                    ranks = dist.get_process_group_ranks(group)
-                    found = self.open(ranks, ("torch", group.group_name), self.timeout)
+                    found = self._open_foreign(group)
                 self._communicators[group] = found
             return self._communicators[group]
 
@@ -192,8 +172,8 @@ class Session:
             if dist.is_initialized():
                 dist.destroy_process_group()
             return
-        for group in _c10d.registered_groups():
-            if isinstance(_c10d.cpu_backend(group), C.Backend):
+        for group in c10d.registered_groups():
+            if isinstance(c10d.cpu_backend(group), C.Backend):
                 dist.destroy_process_group(group)
 
 

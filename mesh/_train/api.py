@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,22 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from mesh._runtime.world import (
-    Device,
-    current_session,
-    get_world_size,
-    require_initialized,
-    resolve_device,
-)
+from mesh._runtime.devices import Device, resolve_device
+from mesh._runtime.ranks import get_world_size
+from mesh._runtime.state import process
+from mesh._runtime.world import current_session, require_initialized
 from mesh._train.inputs import move_inputs_of
 
 if TYPE_CHECKING:
     from mesh._train.sync import Sync
 
 Model = TypeVar("Model", bound=nn.Module)
-
-# None for a model that has a group to itself, and so nothing to sync.
-_syncs: weakref.WeakKeyDictionary[nn.Module, Sync | None] = weakref.WeakKeyDictionary()
 
 
 def distribute(
@@ -45,7 +38,7 @@ def distribute(
         raise ValueError("this rank is not in the group; only its members call distribute")
     if target is not None:
         model.to(target)
-    if earlier := _syncs.pop(model, None):
+    if earlier := process.training.models.pop(model, None):
         earlier.detach()
     sync = None
     if get_world_size(group) > 1:
@@ -55,7 +48,7 @@ def distribute(
         members = session.communicator(group)
         assert members is not None
         sync = Sync(model, session, members)
-    _syncs[model] = sync
+    process.training.models[model] = sync
     # Where there are only CPUs, a forward pass should not pay for a hook.
     if target is not None or torch.accelerator.is_available():
         move_inputs_of(model)
@@ -103,9 +96,13 @@ def _syncs_within(model: nn.Module, call: str) -> list[Sync]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{call} takes a torch.nn.Module, not {type(model).__name__}")
     found = (
-        [_syncs[model]]
-        if model in _syncs
-        else [_syncs[part] for part in model.modules() if part in _syncs]
+        [process.training.models[model]]
+        if model in process.training.models
+        else [
+            process.training.models[part]
+            for part in model.modules()
+            if part in process.training.models
+        ]
     )
     if not found:
         raise ValueError(

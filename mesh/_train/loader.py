@@ -12,20 +12,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from mesh._runtime.world import place_in
+from mesh._runtime.ranks import place_in
+from mesh._runtime.state import process
 from mesh._train.shares import Shares
 from mesh._train.stream import StreamShare
 
 _STATE_VERSION = 1
-
-
-class _LatestShuffle:
-    """The epoch of the shuffled batch that was handed out last. Gradient sync compares it."""
-
-    epoch: int | None = None
-
-
-latest_shuffle = _LatestShuffle()
 
 
 def data_loader(
@@ -179,9 +171,9 @@ class ShareLoader(DataLoader[Any]):
             if position.epoch == epoch:
                 position.begun = True
                 position.step += 1
-            latest_shuffle.epoch = epoch if in_step else None
+            process.training.shuffled_epoch = epoch if in_step else None
             yield batch
-        latest_shuffle.epoch = None
+        process.training.shuffled_epoch = None
         if position.epoch == epoch:
             position.go_to(epoch + 1)
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from mesh._runtime.world import is_initialized, place_in
+from mesh._runtime.ranks import place_in
+from mesh._runtime.world import is_initialized
 
 Sample = TypeVar("Sample")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import warnings
 import weakref
@@ -15,7 +14,8 @@ from mesh import _gpu
 from mesh._errors import MeshError, PeerDiedError
 from mesh._native import C
 from mesh._runtime.session import Session
-from mesh._train import loader, watch
+from mesh._runtime.state import process
+from mesh._train import watch
 from mesh._train.backward import BackwardPass, is_in_backward, is_in_compiled_backward
 from mesh._train.hooks import GradientHooks
 from mesh._train.replicas import Replicas, broadcast_gradients
@@ -25,16 +25,13 @@ Participation = tuple[int, int, bool]
 
 _AVERAGED_ACROSS_EPOCHS, _CHANGED = 1, 2  # Of C++'s Reducer::Outcome.
 
-_serials = itertools.count()
-_syncs: weakref.WeakSet[Sync] = weakref.WeakSet()
-
 
 class Sync:
     def __init__(self, model: nn.Module, session: Session, members: C.Communicator) -> None:
         self.members = members
         self.paused = 0  # The depth of no_sync blocks.
         self.announce: Callable[[Sync], Participation] | None = None  # Set inside a join block.
-        self._serial = next(_serials)
+        self._serial = next(process.training.serials)
         self._replicas = Replicas(model, members)
         self._hooks = GradientHooks(self._on_gradient, self._on_parameter_freed)
         self._thread: int | None = None  # The one whose gradients wait to be averaged.
@@ -53,7 +50,7 @@ class Sync:
     def detach(self) -> None:
         self._hooks.remove_all()
         watch.forget(self)
-        _syncs.discard(self)
+        process.training.syncs.discard(self)
 
     def watch(self, parameter: torch.Tensor) -> None:
         """Hooks a new parameter, which the next sync will take in."""
@@ -108,13 +105,15 @@ class Sync:
                     raise MeshError("the model changed while its gradients were being averaged")
             self._pass_syncs = self._last_pass_failed = False
         except PeerDiedError as error:
-            if self.announce is not None or "shut down or exited" not in str(error):
+            if self.announce is not None or not error._left_in_order:
                 raise
-            raise PeerDiedError(
+            explained = PeerDiedError(
                 f"{error}. If ranks run different numbers of steps, put the loop inside "
                 "`with mesh.join(model, optimizer):`",
                 error.rank,
-            ) from None
+            )
+            explained._left_in_order = True
+            raise explained from None
         finally:
             self._forget_backward()
 
@@ -182,7 +181,7 @@ class Sync:
         changed = not (
             known_ids.issuperset(map(id, present)) and known_ids.isdisjoint(map(id, ignored))
         )
-        epoch = None if participation else loader.latest_shuffle.epoch
+        epoch = None if participation else process.training.shuffled_epoch
         outcome = self._reducer.finish(known, buffers, changed, epoch, participation)
         if self._shares_parameters:
             self.stop_predicting()  # Two models cannot both have a gradient in flight.
@@ -204,11 +203,11 @@ class Sync:
             self._hooks.add(parameters[index], index, name)
         watch.follow(self, [module for _, module in self._replicas.inventory.modules()])
         own = set(map(id, parameters))
-        for other in list(_syncs):
+        for other in list(process.training.syncs):
             if not own.isdisjoint(map(id, other._replicas.parameters())):
                 self._shares_parameters = other._shares_parameters = True
                 other.stop_predicting()
-        _syncs.add(self)
+        process.training.syncs.add(self)
 
 
 def _open_background(
@@ -227,10 +226,16 @@ def _open_background(
 
 def _end_backward(task: int) -> None:
     # By task, and not by thread: each GPU's hooks run on a thread that all tasks share.
-    waiting = [s for s in _syncs if s._pass and s._pass.task == task and s._pass_syncs]
+    waiting = [
+        s for s in process.training.syncs if s._pass and s._pass.task == task and s._pass_syncs
+    ]
     threads = {sync._thread for sync in waiting}
     # This takes in what no_sync left behind in models that the last backward did not reach.
-    waiting += [s for s in _syncs if s._pass is None and s._thread in threads and not s.paused]
+    waiting += [
+        s
+        for s in process.training.syncs
+        if s._pass is None and s._thread in threads and not s.paused
+    ]
     # In the order of distribute(), since ranks may reach their models in different orders.
     waiting.sort(key=lambda sync: sync._serial)
     try:

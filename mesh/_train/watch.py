@@ -15,6 +15,8 @@ from torch import nn
 from torch.nn.modules import module as modules
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from mesh._runtime.state import process
+
 
 class Watcher(Protocol):
     def watch(self, parameter: torch.Tensor) -> None: ...
@@ -23,33 +25,30 @@ class Watcher(Protocol):
     ) -> None: ...
 
 
-_by_module: weakref.WeakKeyDictionary[nn.Module, set[Watcher]] = weakref.WeakKeyDictionary()
-_watchers: list[weakref.ref[Watcher]] = []
-_hooks: list[object] = []
-
-
 def follow(watcher: Watcher, parts: Iterable[nn.Module]) -> None:
-    if not _hooks:
-        _hooks.append(modules.register_module_parameter_registration_hook(_on_parameter))
-        _hooks.append(modules.register_module_module_registration_hook(_on_module))
-        _hooks.append(register_optimizer_step_pre_hook(_on_step))
-    _watchers[:] = [
-        *(known for known in _watchers if known() not in (None, watcher)),
+    if not (hooks := process.training.global_hooks):
+        hooks.append(modules.register_module_parameter_registration_hook(_on_parameter))
+        hooks.append(modules.register_module_module_registration_hook(_on_module))
+        hooks.append(register_optimizer_step_pre_hook(_on_step))
+    process.training.watchers[:] = [
+        *(known for known in process.training.watchers if known() not in (None, watcher)),
         weakref.ref(watcher),
     ]
     for part in parts:
-        _by_module.setdefault(part, set()).add(watcher)
+        process.training.watchers_by_module.setdefault(part, set()).add(watcher)
 
 
 def forget(watcher: Watcher) -> None:
-    _watchers[:] = [known for known in _watchers if known() is not watcher]
-    for watchers in _by_module.values():
+    process.training.watchers[:] = [
+        known for known in process.training.watchers if known() is not watcher
+    ]
+    for watchers in process.training.watchers_by_module.values():
         watchers.discard(watcher)
 
 
 def _watchers_of(owner: nn.Module) -> list[Watcher]:
     try:
-        return list(_by_module.get(owner, ()))
+        return list(process.training.watchers_by_module.get(owner, ()))
     except (TypeError, AttributeError):  # Its own __hash__ fails, so it is no part of our models.
         return []
 
@@ -79,6 +78,6 @@ def _on_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling():
         return
     has_closure = closure_of(args, kwargs) is not None
-    for reference in _watchers:
+    for reference in process.training.watchers:
         if (watcher := reference()) is not None:
             watcher.before_optimizer_step(optimizer, has_closure)

@@ -1,0 +1,78 @@
+"""The steps from a placement to a session."""
+
+from __future__ import annotations
+
+import errno
+import multiprocessing
+import os
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from mesh._bootstrap.deadline import StartupDeadline
+from mesh._bootstrap.placement import Placement, master_address
+from mesh._bootstrap.rendezvous import rendezvous
+from mesh._bootstrap.store import open_store
+from mesh._errors import MeshError
+from mesh._runtime.state import process
+from mesh._settings import read_settings
+
+if TYPE_CHECKING:
+    from mesh._runtime.session import Session
+
+
+def start_session(
+    placement: Placement, store: dist.Store | None, timeout: float, startup: float | None
+) -> Session:
+    """`timeout` bounds the session's waits, and `startup` this call's."""
+    settings = read_settings()
+    _refuse_while_importing_script(placement)
+    process.await_wind_down()
+    # These load the extension, and may first compile it.
+    from mesh._bootstrap.engine import create_engine, join_ring
+    from mesh._runtime.session import Session
+
+    if startup is None:
+        startup = min(timeout, settings.startup_timeout)
+    deadline = StartupDeadline(startup, placement, process.check_cancelled)
+    rank = placement.rank
+    try:
+        store = store or _find_store(placement, deadline)
+        with rendezvous(store, rank, placement.world_size, settings, deadline) as bootstrap:
+            engine = create_engine(bootstrap, rank, settings)
+        try:
+            join_ring(engine, bootstrap, rank, deadline)
+            return Session(engine, bootstrap, placement, settings, timeout)
+        except BaseException:
+            engine.shutdown(0, True)
+            raise
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise MeshError(
+            f"rank {rank} has run out of file descriptors during start-up. Raise the limit on open "
+            "files (ulimit -n)"
+        ) from error
+
+
+def _refuse_while_importing_script(placement: Placement) -> None:
+    is_importing_script = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if is_importing_script and placement.world_size > 1 and placement.local_job is not None:
+        # It has its parent's variables, and would wait for peers that have long since started.
+        raise MeshError(
+            f"a child of rank {placement.rank} called init() while multiprocessing ran the script "
+            "again to start it. Put the script's work under `if __name__ == '__main__':`"
+        )
+
+
+def _find_store(placement: Placement, deadline: StartupDeadline) -> dist.Store:
+    if placement.world_size == 1:
+        return dist.HashStore()
+    # A forked child must neither use its parent's stores nor close them.
+    where = placement.local_job or master_address()
+    key = (os.getpid(), where, placement.rank, placement.world_size)
+    # After a cancelled call, some actors of a mesh may have a store that the others never got.
+    may_differ = placement.local_job is not None and process.scopes is not None
+    if key not in process.stores or may_differ:
+        process.stores[key] = open_store(placement, deadline)
+    return process.stores[key]
