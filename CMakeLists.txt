@@ -5,6 +5,7 @@ project(mesh CXX)
 option(MESH_WERROR "Treat warnings as errors" OFF)
 set(MESH_TORCH_DIR "" CACHE PATH "The torch package to build the extension for")
 set(MESH_PYTHON_INCLUDE "" CACHE PATH "The folder that has Python.h")
+set(MESH_JOBS 1 CACHE STRING "How many compilers will run at once")
 set(MESH_NVCC "" CACHE FILEPATH "The nvcc for the target gpu_kernel")
 option(MESH_SIMULATION "Build the simulated GPU of the tests" OFF)
 set(MESH_SANITIZE "" CACHE STRING "Build the C++ tests with these sanitizers")
@@ -28,43 +29,64 @@ else()
 endif()
 include_directories(csrc)
 
-# The same kernels once per instruction set; reduce.cpp picks one at run time.
-function(add_kernels name)
+# Users wait for this build, and much of its time goes into parsing the same headers and compiling
+# the same templates. So the sources are compiled as a few large units, the longest first.
+function(compile_as_unit unit pattern)
+  list(FILTER ARGN INCLUDE REGEX "${pattern}")
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${unit})
+endfunction()
+set(torch_layers "/csrc/(torch|python)/[a-z_]+[.]cpp$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+
+if(MESH_TORCH_DIR)
+  set(torch_sources ${sources})
+  list(FILTER torch_sources INCLUDE REGEX ${torch_layers})
+  add_library(_C MODULE ${torch_sources})
+  set_target_properties(_C PROPERTIES
+    PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  compile_as_unit(bindings "." ${torch_sources})
+  # A further unit spends 8 s or more on torch's headers, which pays only if a core is free for it.
+  if(MESH_JOBS GREATER_EQUAL 4)
+    # Only these may include ATen.h, c10d or python_variable.h.
+    compile_as_unit(c10d "/(backend|bind_backend|bind_tensors|gloo_bridge|profiling)[.]cpp$" ${torch_sources})
+    # These need at::Tensor, and may not include pybind11.
+    compile_as_unit(tensors "/(gpu_reduce|gpu_streams|gpu_work|reducer|sparse)[.]cpp$" ${torch_sources})
+  endif()
+  target_include_directories(_C SYSTEM PRIVATE
+    ${MESH_TORCH_DIR}/include ${MESH_TORCH_DIR}/include/torch/csrc/api/include ${MESH_PYTHON_INCLUDE})
+  # Linked by name, since find_package(Torch) would want a CUDA toolkit for a CUDA build of torch.
+  # They are loaded already when the extension is imported.
+  target_link_directories(_C PRIVATE ${MESH_TORCH_DIR}/lib)
+  target_link_libraries(_C PRIVATE c10 shm torch_cpu torch_python Threads::Threads ${CMAKE_DL_LIBS})
+endif()
+
+# The engine is everything that needs neither torch nor Python.
+list(FILTER sources EXCLUDE REGEX "${torch_layers}|/reduce_kernels[.]cpp$")
+add_library(engine_core OBJECT ${sources})
+set_target_properties(engine_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+compile_as_unit(messages "." ${sources})
+compile_as_unit(collectives "/csrc/(collective|device)/" ${sources})
+set(engine_objects $<TARGET_OBJECTS:engine_core>)
+
+# The same kernels are compiled for each instruction set, and reduce.cpp picks one at run time.
+macro(add_kernels name)
   add_library(kernels_${name} OBJECT csrc/kernels/reduce_kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE MESH_FIND_KERNEL=find_kernel_${name})
-  # No fused multiply-add, so that every instruction set gives the same bits.
+  # Without fused multiply-add, every instruction set gives the same bits.
   target_compile_options(kernels_${name} PRIVATE -ffp-contract=off ${ARGN})
-  target_sources(engine PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
-endfunction()
-
-# Everything that needs neither torch nor Python.
-file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER engine_sources EXCLUDE REGEX "/csrc/(torch|python)/[a-z_]+[.]cpp$")
-list(FILTER engine_sources EXCLUDE REGEX reduce_kernels)
-add_library(engine STATIC ${engine_sources})
-target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-# Users wait for this build, and most of its time goes into parsing the same headers.
-set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+  list(APPEND engine_objects $<TARGET_OBJECTS:kernels_${name}>)
+endmacro()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mf16c)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mf16c)
 endif()
 
+add_library(engine STATIC ${engine_objects})
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 if(MESH_TORCH_DIR)
-  file(GLOB torch_sources CONFIGURE_DEPENDS csrc/torch/*.cpp csrc/python/*.cpp)
-  add_library(_C MODULE ${torch_sources})
-  set_target_properties(_C PROPERTIES
-    PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  set_source_files_properties(${torch_sources} PROPERTIES UNITY_GROUP bindings)
-  list(FILTER torch_sources INCLUDE REGEX "/(backend|bind_tensors|gloo_bridge|gpu_[a-z]+|profiling|reducer|sparse)[.]cpp$")
-  set_source_files_properties(${torch_sources} PROPERTIES UNITY_GROUP aten)
-  target_include_directories(_C SYSTEM PRIVATE
-    ${MESH_TORCH_DIR}/include ${MESH_TORCH_DIR}/include/torch/csrc/api/include ${MESH_PYTHON_INCLUDE})
-  # Linked by name, since find_package(Torch) would want a CUDA toolkit for a CUDA build of torch.
-  # They are loaded already when the extension is imported.
-  target_link_directories(_C PRIVATE ${MESH_TORCH_DIR}/lib)
-  target_link_libraries(_C PRIVATE engine c10 shm torch_cpu torch_python)
+  # Ninja starts the longest chain of steps first, so with the archive it would start the engine.
+  target_sources(_C PRIVATE ${engine_objects})
 endif()
 
 # A file that the driver loads, so the extension does not depend on nvcc or on CUDA's runtime.

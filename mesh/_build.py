@@ -227,7 +227,13 @@ def _compile(torch: Path, destination: Path) -> None:
     with _build_folder(destination.parent, _target(torch)) as folder:
         if destination.exists():
             (folder / "_C.so").unlink(missing_ok=True)  # It may be as damaged as its copy.
-        make(folder, "_C", MESH_TORCH_DIR=torch, MESH_PYTHON_INCLUDE=headers)
+        make(
+            folder,
+            "_C",
+            MESH_TORCH_DIR=torch,
+            MESH_PYTHON_INCLUDE=headers,
+            MESH_JOBS=_parallel_jobs(),
+        )
         library = (folder / "_C.so").read_bytes()
         _install(library + _CHECKSUM.pack(_CHECKSUM_MARK, zlib.crc32(library)), destination)
 

@@ -8,17 +8,17 @@
 
 namespace mesh {
 
-// Each adds one part of the module mesh._C.
-void bind_errors(pybind11::module_& module);
-void bind_engine(pybind11::module_& module);
-void bind_work(pybind11::module_& module);
-void bind_messages(pybind11::module_& module);
-void bind_collectives(pybind11::module_& module);
-void bind_tensors(pybind11::module_& module);
-void bind_channels(pybind11::module_& module);
-void bind_gpu(pybind11::module_& module);
-void bind_status(pybind11::module_& module);
-void bind_backend(pybind11::module_& module);
+// Each adds one part of the module mesh._C. They run once, so the compiler need not inline there.
+[[gnu::cold]] void bind_errors(pybind11::module_& module);
+[[gnu::cold]] void bind_engine(pybind11::module_& module);
+[[gnu::cold]] void bind_work(pybind11::module_& module);
+[[gnu::cold]] void bind_messages(pybind11::module_& module);
+[[gnu::cold]] void bind_collectives(pybind11::module_& module);
+[[gnu::cold]] void bind_tensors(pybind11::module_& module);
+[[gnu::cold]] void bind_channels(pybind11::module_& module);
+[[gnu::cold]] void bind_gpu(pybind11::module_& module);
+[[gnu::cold]] void bind_status(pybind11::module_& module);
+[[gnu::cold]] void bind_backend(pybind11::module_& module);
 
 // The handle that Python gets. `outputs`, one or a list of them, is its future's value.
 // For a send they are inputs. Only a future on a GPU has those, since it finds its streams by them.

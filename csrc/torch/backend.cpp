@@ -1,12 +1,8 @@
 #include "torch/backend.h"
 
-#include <pybind11/functional.h>
-#include <torch/csrc/utils/pybind.h>
-
 #include <deque>
 
 #include "kernels/overlap.h"
-#include "python/bindings.h"
 #include "torch/backend_work.h"
 #include "torch/message_call.h"
 
@@ -53,7 +49,7 @@ class Batch final : public TensorProcedure {
   std::deque<CollectiveCall> calls;
 };
 
-Reduction to_reduction(const c10d::ReduceOp& op) {
+Reduction reduction_of(const c10d::ReduceOp& op) {
   static_assert(int{c10d::ReduceOp::AVG} == static_cast<int>(Reduction::avg) &&
                 int{c10d::ReduceOp::BXOR} == static_cast<int>(Reduction::bxor));
   if (op.op_ > c10d::ReduceOp::BXOR)
@@ -74,7 +70,7 @@ void require_same_length(size_t outputs, size_t inputs) {
     fail(Failure::bad_value, "got ", outputs, " outputs for ", inputs, " inputs");
 }
 
-Arrays to_arrays(const Backend::Tensors& tensors) { return Arrays(tensors.begin(), tensors.end()); }
+Arrays arrays_of(const Backend::Tensors& tensors) { return Arrays(tensors.begin(), tensors.end()); }
 
 Backend::Tensors flatten(const Backend::TensorLists& lists) {
   Backend::Tensors flat;
@@ -89,7 +85,7 @@ Duration to_duration(std::chrono::milliseconds timeout) {
 
 }  // namespace
 
-Backend::Backend(std::shared_ptr<Communicator> communicator, std::function<void()> on_shutdown)
+Backend::Backend(std::shared_ptr<Communicator> communicator, OnShutdown on_shutdown)
     : c10d::Backend(communicator->group().me, communicator->group().size()),
       communicator_(std::move(communicator)),
       on_shutdown_(std::move(on_shutdown)),
@@ -105,8 +101,8 @@ void Backend::setTimeout(std::chrono::milliseconds timeout) {
   communicator_->set_timeout(to_duration(timeout));
 }
 
-void Backend::shutdown() {
-  if (const auto callback = std::exchange(on_shutdown_, nullptr)) callback();
+void Backend::close(bool aborted) {
+  if (const auto callback = std::exchange(on_shutdown_, nullptr)) callback(aborted);
 }
 
 int Backend::checked_member(int64_t member) const {
@@ -208,20 +204,20 @@ Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptio
   if (only(tensors).is_sparse()) return allreduce_sparse(tensors, options);
   return collective(
       {OpType::ALLREDUCE, "mesh:all_reduce", tensors, tensors}, options,
-      [&](CollectiveCall& call) { call.all_reduce(tensors[0], to_reduction(options.reduceOp)); });
+      [&](CollectiveCall& call) { call.all_reduce(tensors[0], reduction_of(options.reduceOp)); });
 }
 
 Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
                                            const c10d::AllreduceOptions& options) {
   return submit({OpType::_ALLREDUCE_SPARSE, "mesh:sparse_all_reduce", tensors, tensors}, options,
-                make_sparse_all_reduce(only(tensors), to_reduction(options.reduceOp)));
+                make_sparse_all_reduce(only(tensors), reduction_of(options.reduceOp)));
 }
 
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
   return coalesced({OpType::ALLREDUCE_COALESCED, "mesh:all_reduce", tensors, tensors}, options,
                    [&](CollectiveCall& call, size_t i) {
-                     call.all_reduce(tensors[i], to_reduction(options.reduceOp));
+                     call.all_reduce(tensors[i], reduction_of(options.reduceOp));
                    });
 }
 
@@ -229,7 +225,7 @@ Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& op
   return collective({OpType::REDUCE, "mesh:reduce", tensors, tensors}, options,
                     [&](CollectiveCall& call) {
                       call.reduce(only(tensors), checked_member(options.rootRank),
-                                  to_reduction(options.reduceOp));
+                                  reduction_of(options.reduceOp));
                     });
 }
 
@@ -237,7 +233,7 @@ Backend::WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
   return collective(
       {OpType::ALLGATHER, "mesh:all_gather", inputs, only(outputs)}, options,
-      [&](CollectiveCall& call) { call.all_gather(to_arrays(outputs[0]), only(inputs)); });
+      [&](CollectiveCall& call) { call.all_gather(arrays_of(outputs[0]), only(inputs)); });
 }
 
 Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
@@ -271,7 +267,7 @@ Backend::WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs,
   const Tensors list = flatten(outputs);
   return collective({OpType::GATHER, "mesh:gather", inputs, list}, options,
                     [&](CollectiveCall& call) {
-                      call.gather(only(inputs), to_arrays(list), checked_member(options.rootRank));
+                      call.gather(only(inputs), arrays_of(list), checked_member(options.rootRank));
                     });
 }
 
@@ -280,7 +276,7 @@ Backend::WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
   const Tensors list = flatten(inputs);
   return collective(
       {OpType::SCATTER, "mesh:scatter", list, outputs}, options, [&](CollectiveCall& call) {
-        call.scatter(only(outputs), to_arrays(list), checked_member(options.rootRank));
+        call.scatter(only(outputs), arrays_of(list), checked_member(options.rootRank));
       });
 }
 
@@ -288,8 +284,8 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                          const c10d::ReduceScatterOptions& options) {
   return collective({OpType::REDUCE_SCATTER, "mesh:reduce_scatter", only(inputs), outputs}, options,
                     [&](CollectiveCall& call) {
-                      call.reduce_scatter(only(outputs), to_arrays(inputs[0]),
-                                          to_reduction(options.reduceOp));
+                      call.reduce_scatter(only(outputs), arrays_of(inputs[0]),
+                                          reduction_of(options.reduceOp));
                     });
 }
 
@@ -297,7 +293,7 @@ Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& i
                                                const c10d::ReduceScatterOptions& options) {
   return collective({OpType::_REDUCE_SCATTER_BASE, "mesh:reduce_scatter", {input}, {output}},
                     options, [&](CollectiveCall& call) {
-                      call.reduce_scatter_single(output, input, to_reduction(options.reduceOp));
+                      call.reduce_scatter_single(output, input, reduction_of(options.reduceOp));
                     });
 }
 
@@ -307,7 +303,7 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
   return coalesced({OpType::COALESCED, "mesh:reduce_scatter", inputs, outputs}, options,
                    [&](CollectiveCall& call, size_t i) {
                      call.reduce_scatter_single(outputs[i], inputs[i],
-                                                to_reduction(options.reduceOp));
+                                                reduction_of(options.reduceOp));
                    });
 }
 
@@ -315,7 +311,7 @@ Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
                                    const c10d::AllToAllOptions& options) {
   return collective(
       {OpType::ALLTOALL, "mesh:all_to_all", inputs, outputs}, options,
-      [&](CollectiveCall& call) { call.all_to_all(to_arrays(outputs), to_arrays(inputs)); });
+      [&](CollectiveCall& call) { call.all_to_all(arrays_of(outputs), arrays_of(inputs)); });
 }
 
 Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
@@ -326,16 +322,6 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                     [&](CollectiveCall& call) {
                       call.all_to_all_single(output, input, output_splits, input_splits);
                     });
-}
-
-void bind_backend(py::module_& module) {
-  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
-      .def(py::init(
-          [](std::shared_ptr<Communicator> communicator, std::function<void()> on_shutdown) {
-            return c10::make_intrusive<Backend>(std::move(communicator), std::move(on_shutdown));
-          }))
-      .def_property_readonly("communicator", &Backend::communicator)
-      .def_property_readonly("options", &Backend::getBackendOptions);
 }
 
 }  // namespace mesh

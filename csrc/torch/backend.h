@@ -14,9 +14,10 @@ class Backend final : public c10d::Backend {
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  // This runs once, when torch destroys or aborts the group. An abort must wait for nobody.
+  using OnShutdown = std::function<void(bool aborted)>;
 
-  // `on_shutdown` runs when torch destroys the group.
-  Backend(std::shared_ptr<Communicator> communicator, std::function<void()> on_shutdown);
+  Backend(std::shared_ptr<Communicator> communicator, OnShutdown on_shutdown);
 
   const std::string getBackendName() const override { return "mesh"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
@@ -25,8 +26,8 @@ class Backend final : public c10d::Backend {
   uint64_t getSequenceNumberForGroup() override {
     return sequence_.load(std::memory_order_relaxed);
   }
-  void shutdown() override;
-  void abort() override { shutdown(); }
+  void shutdown() override { close(false); }
+  void abort() override { close(true); }
 
   const std::shared_ptr<Communicator>& communicator() const { return communicator_; }
 
@@ -84,9 +85,10 @@ class Backend final : public c10d::Backend {
   WorkPtr coalesced(CallInfo info, const CallOptions& options, Describe describe_call);
   WorkPtr message(c10d::OpType type, const char* title, Tensors& tensors, int member, int tag);
   int checked_member(int64_t member) const;
+  void close(bool aborted);
 
   const std::shared_ptr<Communicator> communicator_;
-  std::function<void()> on_shutdown_;
+  OnShutdown on_shutdown_;
   c10::intrusive_ptr<Options> options_;
   std::atomic<uint64_t> sequence_{0};
 };

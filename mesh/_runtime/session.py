@@ -105,25 +105,25 @@ class Session:
             self._orphans.pop().close(0)
         return self.engine.open(context, list(ranks), timeout)
 
-    def world_backend(self, on_shutdown: Callable[[], None]) -> C.Backend:
+    def world_backend(self, on_shutdown: Callable[[bool], None]) -> C.Backend:
         return C.Backend(self.world, on_shutdown)
 
     def group_backend(self, ranks: list[int], name: str | None, timeout: float) -> C.Backend:
         communicator = self.open(ranks, name, timeout)
-        return C.Backend(communicator, lambda: self.close(communicator))
+        return C.Backend(communicator, lambda aborted: self.close(communicator, aborted))
 
     def close_later(self, communicator: C.Communicator) -> None:
         """For finalizers, which may run in the middle of anything."""
         self._orphans.append(communicator)
 
-    def close(self, communicator: C.Communicator) -> None:
+    def close(self, communicator: C.Communicator, aborted: bool = False) -> None:
         with self._lock:
             self._communicators = {
                 group: other
                 for group, other in self._communicators.items()
                 if other is not communicator
             }
-        communicator.close(self.settings.linger)
+        communicator.close(0 if aborted else self.settings.linger)
 
     def communicator(self, group: object) -> C.Communicator | None:
         """The communicator behind any `group=` argument; None if this rank is no member."""
@@ -158,14 +158,14 @@ class Session:
                 self._communicators[group] = found
             return self._communicators[group]
 
-    def stop(self, crashed: bool) -> list[str]:
+    def stop(self, crashed: bool, aborted: bool) -> list[str]:
         """Returns a warning for each kind of thing that had to be dropped."""
         C.set_world(None, None)
         self._communicators.clear()
         self.unsent_gpu_tensors.clear()
         if self.excepthooks is not None and sys.excepthook is self.excepthooks[1]:
             sys.excepthook = self.excepthooks[0]
-        return self.engine.shutdown(0 if crashed else self.settings.linger, crashed)
+        return self.engine.shutdown(0 if crashed or aborted else self.settings.linger, crashed)
 
     def destroy_torch_groups(self) -> None:
         if self.adopted_group is None:

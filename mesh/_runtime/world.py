@@ -147,7 +147,7 @@ def create_backend(options: Any, name: object) -> Any:
         session = current_session("init_process_group")
         if ranks:
             return session.group_backend(ranks, name if isinstance(name, str) else None, seconds)
-        return session.world_backend(lambda: _stop_engine(session, crashed=False))
+        return session.world_backend(lambda aborted: _stop_engine(session, False, aborted))
 
 
 def _start(
@@ -160,13 +160,13 @@ def _start(
     return process.session
 
 
-def _stop_engine(session: Session, crashed: bool) -> None:
+def _stop_engine(session: Session, crashed: bool, aborted: bool = False) -> None:
     with process.lock:
         if session is not process.session or not session.is_own_process():
             return
         process.session = process.device = None
-        dropped = session.stop(crashed)
-    if not crashed:
+        dropped = session.stop(crashed, aborted)
+    if not crashed and not aborted:
         for text in dropped:
             warnings.warn(f"mesh: {text}", RuntimeWarning, stacklevel=4)
 

@@ -262,3 +262,16 @@ def test_calls_show_in_the_profiler(ranks):
         [("mesh:all_reduce", [[3]]), ("mesh:broadcast", [[4]]), (f"mesh:{last}", [[5]])]
         for last in ("send", "recv")
     ]
+
+
+@pytest.mark.parametrize("whole_world", [False, True])
+def test_abort_does_not_wait_for_a_member_that_never_joins(ranks, whole_world):
+    def abort(rank):
+        group = None if whole_world else dist.new_group([0, 1])
+        work = dist.all_reduce(torch.ones(4), group=group, async_op=True)
+        dist.distributed_c10d._abort_process_group(group)
+        with pytest.raises(mon.MeshError):
+            work.wait()
+        return mon.is_initialized()
+
+    assert ranks(2, {"MESH_LINGER": "3600"}).run(abort, on=[0]) == [not whole_world]

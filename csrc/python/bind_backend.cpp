@@ -1,0 +1,19 @@
+#include <pybind11/functional.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "python/bindings.h"
+#include "torch/backend.h"
+
+namespace mesh {
+
+void bind_backend(py::module_& module) {
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def(
+          py::init([](std::shared_ptr<Communicator> communicator, Backend::OnShutdown on_shutdown) {
+            return c10::make_intrusive<Backend>(std::move(communicator), std::move(on_shutdown));
+          }))
+      .def_property_readonly("communicator", &Backend::communicator)
+      .def_property_readonly("options", &Backend::getBackendOptions);
+}
+
+}  // namespace mesh
