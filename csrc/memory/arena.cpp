@@ -8,16 +8,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "memory/mapping.h"
 
 namespace mesh {
 namespace {
-
-Descriptor create_file(const char* name) {
-  Descriptor file(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!file || fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0)
-    fail_system("create shared memory");
-  return file;
-}
 
 // The kernel counts a memfd's pages only when they are touched, and then kills instead of refusing.
 void require_plausible(size_t bytes) {
@@ -32,7 +26,7 @@ void require_plausible(size_t bytes) {
 
 }  // namespace
 
-Arena::Arena(const char* name) : segment_(create_file(name)) {}
+Arena::Arena(const char* name) : segment_(create_shared_file(name)) {}
 
 std::unique_ptr<Arena::Allocation> Arena::allocate(size_t bytes) {
   if (bytes > Segment::zone_bytes(0)) require_plausible(bytes);

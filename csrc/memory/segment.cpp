@@ -1,11 +1,43 @@
 #include "memory/segment.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+
+#include <map>
 
 #include "base/error.h"
 
 namespace mesh {
+namespace {
+
+struct PeerSegments {
+  std::mutex mutex;
+  std::map<std::pair<dev_t, ino_t>, std::weak_ptr<Segment>> by_file;
+  size_t sweep_at = 64;
+};
+
+// A forked child starts afresh, since it has lost the descriptors.
+PeerSegments* peer_segments = new PeerSegments;
+[[maybe_unused]] const int renews_peer_segments =
+    pthread_atfork(nullptr, nullptr, [] { peer_segments = new PeerSegments; });
+
+}  // namespace
+
+std::shared_ptr<Segment> Segment::of_peer(Descriptor file) {
+  struct stat status;
+  if (fstat(file.get(), &status) != 0) fail_system("inspect shared memory");
+  PeerSegments& known = *peer_segments;
+  const std::lock_guard lock(known.mutex);
+  if (known.by_file.size() >= known.sweep_at) {
+    std::erase_if(known.by_file, [](const auto& entry) { return entry.second.expired(); });
+    known.sweep_at = 2 * known.by_file.size() + 64;
+  }
+  std::weak_ptr<Segment>& entry = known.by_file[{status.st_dev, status.st_ino}];
+  std::shared_ptr<Segment> segment = entry.lock();
+  if (!segment) entry = segment = std::make_shared<Segment>(std::move(file));
+  return segment;
+}
 
 Segment::~Segment() {
   for (int zone = 0; zone < kZones; ++zone) {

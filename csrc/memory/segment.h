@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <memory>
 #include <mutex>
 #include <optional>
 
@@ -24,6 +25,9 @@ class Segment {
   static constexpr int zone_of(uint64_t offset) {
     return std::bit_width(offset / kFirstZone + 1) - 1;
   }
+
+  // Shares one descriptor and one mapping among all the connections to the file's owner.
+  static std::shared_ptr<Segment> of_peer(Descriptor file);
 
   explicit Segment(Descriptor file) : file_(std::move(file)) {}
   Segment(const Segment&) = delete;

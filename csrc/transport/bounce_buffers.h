@@ -61,8 +61,8 @@ class BounceBuffers {
   }
 
   Frame unpack(const Frame& frame, Piece& piece) const {
-    if (frame.bytes == sizeof piece) std::memcpy(&piece, frame.payload, sizeof piece);
-    if (frame.bytes != sizeof piece || bytes_ == 0 || piece.buffer >= 2 * kEach ||
+    piece = frame.payload_as<Piece>();
+    if (bytes_ == 0 || piece.buffer >= 2 * kEach ||
         uint64_t{piece.offset} + piece.bytes > bytes_)
       throw ProtocolError("a piece lies outside its buffer");
     Frame inner{frame.header, buffers_[piece.buffer] + piece.offset, piece.bytes};

@@ -1,70 +1,95 @@
 #pragma once
 
-#include <cstdint>
+#include <deque>
 #include <memory>
 #include <vector>
 
 #include "transport/bounce_buffers.h"
+#include "transport/peer_state.h"
 
 namespace mesh {
 
-enum class PeerState : uint32_t {
-  alive,
-  shut_down,
-  crashed,  // Shut down on its way out from an uncaught exception.
-  died,
-  unreachable,  // Its host stopped answering.
-  garbled,      // It sent what makes no sense.
-};
+class ShmConnection;
 
-constexpr bool is_death(PeerState fate) { return fate > PeerState::shut_down; }
-
-// Copies straight between this process's memory and a peer's.
-class DirectAccess {
+// Moves frames between this process and one other, in order, and says when that process is gone.
+//
+// Frames can be written from the moment of dialling, so a sender never waits for a handshake.
+// Nothing here blocks. Each direction is for one thread at a time; the const methods that say so
+// are for any thread.
+class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  virtual Location locate(Block own) const = 0;
-  // Whether a buffer at this location, ours or the peer's, can be copied by the other side.
-  virtual bool reaches(const Location& location) const = 0;
-  // Maps a buffer of the peer's, if it lies in shared memory. Throws if that is impossible.
-  virtual void map(const Location& /*location*/, size_t /*bytes*/) {}
-  // These return 0 or an errno, which is ESRCH if the peer is gone.
-  virtual int read(const Location& from, size_t offset, Block to) = 0;
-  virtual int write(const Location& to, size_t offset, Block from) = 0;
+  virtual ~Connection() = default;
 
- protected:
-  ~DirectAccess() = default;
-};
+  // Sends a frame of at most out.largest_payload() bytes, after all that were posted before it. If
+  // the ring is full, a copy waits in the backlog, and this side is woken when there is room.
+  void post(const FrameHeader& header, const void* payload = nullptr, size_t bytes = 0);
+  // Moves what now fits from the backlog to the ring. Returns whether anything moved.
+  bool flush();
+  bool has_backlog() const { return !backlog_.empty(); }
+  void drop_backlog() { backlog_.clear(); }
+  // Counts the backlog too. out.frames_read() reaches this number when the frames have been taken.
+  uint64_t frames_posted() const { return out.frames_written() + backlog_.size(); }
 
-// Another rank, as a transport presents it.
-class Peer {
- public:
-  virtual ~Peer() = default;
-
-  // Tells the peer that one of the rings has changed.
+  // Tells the peer that a ring has changed. Whoever writes to `out` directly must call it.
   virtual void wake() = 0;
-  // Once this is no longer `alive`, all that the peer sent is in `in`. May make a system call.
-  virtual PeerState state() = 0;
-  // Tells the peer that this rank is leaving, and how.
-  virtual void hang_up(PeerState own_state) = 0;
-
-  // Whether what was sent no longer depends on this process.
-  virtual bool flushed() { return true; }
-
-  // Asks the peer to send offers in place of payloads, or lets it go on.
+  // Call after popping frames from `in`, since the peer may be waiting for the room.
+  void announce_room() {
+    if (in.take_waiting_writer()) wake();
+  }
+  // Asks the peer to keep its payloads until they are wanted, or lets it send eagerly again.
   void throttle(bool on) {
     in.shared().throttled.store(on, std::memory_order_relaxed);
     wake();
   }
 
+  // Tells the peer that this process is leaving, and how.
+  virtual void close(PeerState own_state) = 0;
+  // Whether what is in the ring no longer depends on this process.
+  virtual bool is_flushed() { return true; }
+
+  // The rest is for any thread.
+
+  // Whether the peer's half of the handshake has come. Only then do `in`, `bounce_buffers` and
+  // peer_id() mean anything.
+  bool is_established() const { return established_.load(std::memory_order_acquire); }
+  // Whether the peer has had our half too, so that both sides know which routes are open.
+  bool is_ready() const {
+    return is_established() && (is_remote() || out.shared().reader_access.load(
+                                                   std::memory_order_acquire) != Ring::unknown);
+  }
+  // Once this is no longer `alive`, all that the peer sent is in `in`.
+  PeerState state() const;
+  uint64_t peer_id() const { return peer_id_; }
+  // Null if the peer is on another host. What is in `out` would then be lost with this process.
+  ShmConnection* local() const { return local_; }
+  bool is_remote() const { return local_ == nullptr; }
+
   RingWriter out;
   RingReader in;
-  BounceBuffers bounce_buffers;  // None on a link.
-  // What is in `out` would be lost with this process, so a send lasts until it has been read.
-  bool remote = false;
-  std::atomic<bool> cut_off{false};  // Nothing more is read from `in`.
-  DirectAccess* direct = nullptr;    // Null where there is none.
-};
+  BounceBuffers bounce_buffers;  // There are none between hosts.
 
-using Peers = std::vector<std::shared_ptr<Peer>>;  // By global rank; null for this rank.
+ protected:
+  void mark_established() { established_.store(true, std::memory_order_release); }
+  // Only the first call has an effect.
+  void end(PeerState state);
+
+  ShmConnection* local_ = nullptr;
+  uint64_t peer_id_ = 0;
+
+ private:
+  friend class Poller;
+
+  struct Waiting {
+    FrameHeader header;
+    std::vector<std::byte> payload;
+  };
+
+  std::deque<Waiting> backlog_;
+  std::atomic<bool> established_{false};
+  std::atomic<PeerState> state_{PeerState::alive};
+
+ protected:
+  uint32_t bucket_ = 0;  // The bit of this process's Signals::news that stands for this connection.
+};
 
 }  // namespace mesh

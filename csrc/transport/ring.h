@@ -12,8 +12,8 @@
 #include <atomic>
 #include <cstdint>
 
-#include "base/doorbell.h"
 #include "transport/frame.h"
+#include "transport/peer_state.h"
 
 namespace mesh {
 
@@ -27,20 +27,33 @@ struct alignas(kCacheLine) Slot {
 };
 static_assert(sizeof(Slot) == kCacheLine);
 
+// The shared state of one direct copy. The receiver claims chunks from the front and the sender
+// from the back. The sender reuses it only after the receiver's `finished` frame.
+struct alignas(kCacheLine) CopyState {
+  enum Outcome : uint32_t { open, taken, withdrawn };
+
+  std::atomic<Outcome> outcome;   // Whoever changes it first decides whether the message counts.
+  std::atomic<uint64_t> claimed;  // Chunks claimed from either end.
+  std::atomic<uint64_t> pushed;   // Chunks that the sender has finished.
+};
+
 // All zeros is an empty ring. The data area follows it.
 struct alignas(kPage) Ring {
   static constexpr size_t kSlots = 512;
-  static constexpr size_t kTickets = 62;
+  static constexpr size_t kCopies = 62;
+
+  // Whether the reader may read and write the writer's private memory. Its handshake finds out.
+  enum Access : uint8_t { unknown, direct, shared_only };
 
   alignas(kCacheLine) std::atomic<uint64_t> slots_read;
   std::atomic<uint64_t> data_read;
   std::atomic<uint32_t> returned_buffers;  // One bit each, from the reader to the writer.
   alignas(kCacheLine) std::atomic<bool> writer_waiting;
-  std::atomic<bool> throttled;  // The reader is over its buffer limit: send offers only.
-  // Only in a Channel: its reader sleeps on their socket, or for a moment on the bell.
-  std::atomic<bool> reader_asleep;
-  Doorbell reader_bell;
-  Ticket tickets[kTickets];
+  std::atomic<bool> throttled;  // The reader is over its buffer limit, and wants no eager messages.
+  std::atomic<bool> is_polled;  // The reader looks at this ring without being told to.
+  std::atomic<Access> reader_access;
+  std::atomic<PeerState> writer_state;
+  CopyState copies[kCopies];
   Slot slots[kSlots];
 };
 
@@ -119,12 +132,6 @@ class RingWriter : public RingEnd {
   // The reader's counters as last seen: its cache line is touched only when these run out.
   uint64_t slots_read_ = 0;
   uint64_t data_read_ = 0;
-};
-
-struct Frame {
-  FrameHeader header;
-  const std::byte* payload;
-  size_t bytes;
 };
 
 class RingReader : public RingEnd {

@@ -1,0 +1,38 @@
+#include "memory/mapping.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+
+namespace mesh {
+
+Descriptor create_shared_file(const char* name, size_t bytes) {
+  Descriptor file(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!file || fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0 ||
+      ftruncate(file.get(), static_cast<off_t>(bytes)) != 0)
+    fail_system("create shared memory");
+  return file;
+}
+
+Mapping::Mapping(size_t bytes) { map(-1, MAP_PRIVATE | MAP_ANONYMOUS, bytes); }
+
+Mapping::Mapping(const Descriptor& file, size_t bytes) {
+  struct stat status;
+  if (fstat(file.get(), &status) != 0) fail_system("inspect shared memory");
+  if (static_cast<uint64_t>(status.st_size) < bytes)
+    fail(Failure::other, "a peer's shared memory is shorter than it said");
+  map(file.get(), MAP_SHARED | MAP_NORESERVE, bytes);
+}
+
+void Mapping::map(int file, int flags, size_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
+  if (memory == MAP_FAILED) fail_system(concat("map ", bytes, " bytes of memory"));
+  data_ = {static_cast<std::byte*>(memory), Unmap{bytes}};
+}
+
+void Mapping::Unmap::operator()(std::byte* data) const { munmap(data, bytes); }
+
+}  // namespace mesh

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "base/bytes.h"
+#include "base/descriptor.h"
+
+namespace mesh {
+
+// Makes a memfd that can never shrink, so that a range which was once inside it cannot raise
+// SIGBUS. The name shows only in /proc.
+Descriptor create_shared_file(const char* name, size_t bytes = 0);
+
+// Zeroed or shared pages of a fixed size. Unlike a Segment, this keeps no descriptor open.
+class Mapping {
+ public:
+  Mapping() = default;
+  // Maps private memory.
+  explicit Mapping(size_t bytes);
+  // Maps the start of a file. Throws if the file is too short.
+  Mapping(const Descriptor& file, size_t bytes);
+
+  std::byte* data() const { return data_.get(); }
+
+ private:
+  struct Unmap {
+    size_t bytes;
+    void operator()(std::byte* data) const;
+  };
+
+  void map(int file, int flags, size_t bytes);
+
+  std::unique_ptr<std::byte, Unmap> data_{nullptr, Unmap{0}};
+};
+
+}  // namespace mesh

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <unordered_map>
+
+#include "memory/arena.h"
+#include "transport/poller.h"
+#include "transport/socket_connection.h"
+
+namespace mesh {
+
+// One party's listeners and connections: a rank's, an actor's, or those of a process's actor calls.
+//
+// It dials, accepts, shakes hands and notices the end of a peer, for shared memory and TCP alike.
+// It has no thread: its owner calls poll(), or sleeps on fd() first. All methods are for any
+// thread, except where they say otherwise.
+class Endpoint {
+ public:
+  struct Options {
+    std::string name;         // Of its shared memory, as /proc shows it.
+    uint64_t id;              // What peers see as Connection::peer_id().
+    uint64_t generation = 0;  // A peer with another one is not answered.
+    Key key{};
+    size_t local_ring_bytes;  // Both are powers of two.
+    size_t remote_ring_bytes;
+    bool bounce_buffers = false;
+    bool direct_copy = false;
+    // Whether a peer's id stands for one connection, whichever side dialled.
+    bool one_connection_per_peer = false;
+    // How long a peer that does not answer stays `alive`, so that a notice can say how it ended.
+    Duration patience = 0s;
+  };
+
+  struct Events {
+    // Each connection is listed once, when its state is no longer `alive`.
+    std::vector<std::shared_ptr<Connection>> ended;
+    // Those that peers have sent, and one for each peer that this endpoint had to refuse.
+    std::vector<Notice> notices;
+  };
+
+  // Local peers can map `heap`. Throws if this process has no descriptors left.
+  Endpoint(Options options, std::shared_ptr<Arena> heap);
+  Endpoint(const Endpoint&) = delete;
+  ~Endpoint();
+
+  // Takes a listening socket: a Unix one of the type SOCK_SEQPACKET, or a TCP one.
+  void listen(Descriptor listener);
+  // Never waits. If nobody listens, the connection ends as `vanished`, with no patience at once.
+  // Throws if this process has no descriptors left.
+  std::shared_ptr<Connection> connect(const Address& address, uint64_t peer = 0);
+  // Forgets a connection, whose peer sees its end once the last reference is dropped. Only the
+  // poller's reader may call this.
+  void disconnect(Connection& connection);
+
+  // Waits for at most `longest`, or until a signal comes, and serves the sockets that are ready.
+  // New connections show up in the poller.
+  Events poll(Duration longest);
+  // This is readable when poll() has something to do, apart from its timers.
+  int fd() const { return epoll_.get(); }
+  // Makes poll() return whenever this descriptor is written to.
+  void wake_on(int descriptor);
+
+  // These are only for an endpoint with one connection per peer.
+  std::shared_ptr<Connection> find(uint64_t peer) const;
+  std::vector<std::shared_ptr<Connection>> connections() const;
+  // Acts on a notice. Returns false, and does nothing, if that peer has an established connection,
+  // which will report its own end after its last frame.
+  bool end_unless_established(Notice notice);
+  void send_notice(Connection& connection, Notice notice);
+
+  // Accepts the peers that have dialled so far, and no later ones.
+  void stop_listening();
+
+  Poller& poller() { return poller_; }
+  // Local peers can map this too. Its first page has the signals.
+  const std::shared_ptr<Arena>& arena() const { return arena_; }
+  bool inherited() const { return arena_->inherited(); }
+
+ private:
+  using ConnectionPtr = std::shared_ptr<SocketConnection>;
+
+  struct Listener {
+    Descriptor socket;
+    bool is_local;
+  };
+  struct Watched {
+    bool is_local;
+    ConnectionPtr connection{};  // An accepted socket has none until its hello has come.
+    Descriptor accepted{};
+    Key::Half expected_proof{};
+    std::optional<IncomingHello> incoming = IncomingHello{};
+    Instant since = Clock::now();
+  };
+
+  ConnectionPtr make_connection(Descriptor socket, bool is_local);
+  Hello own_hello(const Key::Half& proof) const;
+  void watch(int socket, bool is_local);
+  void unwatch(int socket);
+  void accept_all();
+  void refuse_next(const Listener& listener);
+  void read_pending_hellos();
+  void serve(int socket);
+  bool is_valid(const Watched& watched) const;
+  void on_call(int socket);
+  void on_answer(int socket);
+  void establish(const ConnectionPtr& connection, IncomingHello& incoming);
+  void refuse(const ConnectionPtr& connection);
+  void report_if_ended(const ConnectionPtr& connection);
+  void run_timers(Instant now);
+  void start_pulse();
+
+  const Options options_;
+  const std::shared_ptr<Arena> heap_;
+  const std::shared_ptr<Arena> arena_;
+  Poller poller_;
+  const Descriptor epoll_;
+
+  mutable std::mutex mutex_;
+  std::map<int, Listener> listeners_;
+  std::unordered_map<int, Watched> sockets_;
+  std::vector<int> callers_;  // The accepted sockets whose hello is still to come.
+  std::unordered_map<uint64_t, ConnectionPtr> by_peer_;
+  std::deque<std::pair<Instant, ConnectionPtr>> unanswered_;  // With the end of our patience.
+  Instant next_pulse_ = kNever;
+  Events events_;
+};
+
+}  // namespace mesh

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "transport/connection.h"
+#include "transport/handshake.h"
+
+namespace mesh {
+
+// A connection as its Endpoint drives it.
+//
+// Each side writes on the first socket that it had, and reads where the peer's hello came. That is
+// one socket, unless both dialled at the same moment. Then they keep both, which spares them
+// agreeing on a winner and taking back what the loser had sent.
+class SocketConnection : public Connection {
+ public:
+  // Sends this side's hello. Throws if this process lacks the means.
+  virtual void greet(Hello hello) = 0;
+  // Takes the peer's hello. Throws if this process lacks the means.
+  virtual void establish(IncomingHello& incoming) = 0;
+  // Does all that can be done on the sockets, and appends the notices that have come.
+  virtual void on_sockets_ready(std::vector<Notice>& notices) = 0;
+  // Passes a notice to the peer's Endpoint, which reads it even while its process computes.
+  virtual void send_notice(Notice notice) = 0;
+  // Is called about once a second for as long as it returns true.
+  virtual bool on_pulse() = 0;
+
+  int write_socket() const { return first_socket_.get(); }
+  int read_socket() const { return second_socket_ ? second_socket_.get() : first_socket_.get(); }
+
+ protected:
+  friend class Endpoint;
+
+  explicit SocketConnection(Descriptor socket) : first_socket_(std::move(socket)) {}
+
+  const Descriptor first_socket_;  // There is none if nobody listened.
+  Descriptor second_socket_;
+  bool is_end_reported_ = false;
+};
+
+}  // namespace mesh
