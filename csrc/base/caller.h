@@ -3,14 +3,17 @@
 #include <cstdio>
 #include <string>
 
+#include "base/cancel_scope.h"
 #include "base/clock.h"
 
 namespace mesh {
 
-// The thread inside a mesh call. Python's subclass deals with the GIL and with signals.
+// The thread inside a mesh call, with all that can end the call early from outside: a timeout, an
+// interrupt, and its cancel scope. Python's subclass deals with the GIL and with signals.
 class Caller {
  public:
-  explicit Caller(Duration timeout = kForever) : timeout_(timeout) {}
+  explicit Caller(Duration timeout = kForever) : Caller(timeout, current_scope()) {}
+  Caller(Duration timeout, ScopePtr scope) : timeout_(timeout), scope_(std::move(scope)) {}
   Caller(const Caller&) = delete;
   virtual ~Caller() = default;
 
@@ -28,6 +31,8 @@ class Caller {
     if (bytes > (64 << 10)) release();
   }
 
+  const ScopePtr& scope() const { return scope_; }
+  uint64_t scope_id() const { return scope_ ? scope_->id : 0; }
   Duration timeout() const { return timeout_; }
   bool has_timeout() const { return timeout_ != kForever; }
 
@@ -53,6 +58,7 @@ class Caller {
 
  private:
   Duration timeout_;
+  ScopePtr scope_;
   Instant deadline_ = kNever;
   Instant next_tick_{};
 };
@@ -71,7 +77,10 @@ class YieldingScope {
 // mesh's.
 class RelayCaller final : public Caller {
  public:
-  RelayCaller(Duration timeout, Caller* waiting) : Caller(timeout), waiting_(waiting) {}
+  RelayCaller(Duration timeout, Caller* waiting)
+      : RelayCaller(timeout, waiting, waiting ? waiting->scope() : nullptr) {}
+  RelayCaller(Duration timeout, Caller* waiting, ScopePtr scope)
+      : Caller(timeout, std::move(scope)), waiting_(waiting) {}
   void release() override {
     if (waiting_) waiting_->release();
   }

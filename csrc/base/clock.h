@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 inline constexpr Duration kForever = Duration::max();
 inline constexpr Instant kNever = Instant::max();
 
-// How often a wait looks for dead peers and for Ctrl-C.
+// A wait looks for Ctrl-C and for expired deadlines this often.
 inline constexpr Duration kTick = 20ms;
 
 inline Instant deadline_after(Duration timeout, Instant now) {

@@ -8,20 +8,32 @@
 
 namespace mesh {
 
-// Each kind becomes one Python exception class.
-enum class Failure : uint8_t { other, mismatch, peer_died, timeout, deadlock, bad_type, bad_value };
+// The kind of an error, which decides its class in Python. Only people read an error's text.
+enum class Failure : uint8_t {
+  other,
+  mismatch,
+  peer_died,
+  timeout,
+  deadlock,
+  cancelled,  // Another rank, or this one, has cancelled the operation's scope.
+  bad_type,
+  bad_value,
+};
 
 class Error : public std::runtime_error {
  public:
   Error(Failure failure, const std::string& message, int rank = -1)
       : std::runtime_error(message), failure(failure), rank(rank) {}
 
+  // Returns the same error with a longer text.
+  Error followed_by(const std::string& text) const;
+
   Failure failure;
   int rank;  // The global rank at fault, or -1.
   // All members of a collective throw this at the same point, so their group stays in step.
   bool unanimous = failure == Failure::mismatch;
-  bool may_be_a_death = false;  // NCCL can notice one before mesh does.
-  bool is_setback = false;      // It follows from an actor call that failed on another rank.
+  bool may_be_a_death = false;      // NCCL can notice a death before mesh does.
+  bool peer_left_in_order = false;  // For peer_died: that rank has shut down, and did not fail.
 };
 
 template <class... Parts>

@@ -1,7 +1,7 @@
 #include "diagnostics/status.h"
 
+#include "base/call_kind.h"
 #include "base/error.h"
-#include "collective/collective.h"
 
 namespace mesh {
 

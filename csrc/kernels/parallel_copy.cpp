@@ -4,7 +4,7 @@
 #include <sched.h>
 
 #include "base/error.h"
-#include "base/progress_thread.h"
+#include "base/threads.h"
 
 namespace mesh {
 namespace {

@@ -1,29 +1,33 @@
 #pragma once
 
-#include <algorithm>
-#include <system_error>
+// A large message that is copied once, from the sender's buffer straight into the receiver's.
+//
+// The receiver copies chunks from the front and, if asked to help, the sender from the back. They
+// share a CopyState, where one compare-and-swap decides between delivery and withdrawal.
 
 #include "base/settings.h"
-#include "transport/frame.h"
+#include "p2p/arrival.h"
 
 namespace mesh {
 
-// How both sides cut a direct copy into chunks: at least two, so that each can take one.
-struct Chunks {
-  Chunks(uint64_t total, const Tuning& tuning)
-      : bytes(std::min(tuning.chunk_bytes, round_up(total / 2 + 1, kCacheLine))),
-        count(divide_up(total, bytes)) {}
+class ShmConnection;
 
-  uint64_t bytes;
-  uint64_t count;
+enum class Pull {
+  moved,
+  waiting,  // The sender is still writing a chunk, or its death is about to be reported.
+  complete,
+  withdrawn,
+  failed,  // Arrival::copy_error has the errno.
 };
 
-inline Error direct_copy_error(int peer, int code) {
-  return Error(Failure::other,
-               concat("could not copy from the memory of rank ", peer, ": ",
-                      std::generic_category().message(code),
-                      ". If this process may not do that, set MESH_DIRECT_COPY=0"),
-               peer);
-}
+// Copies the receiver's next chunk.
+Pull pull_chunk(Arrival& arrival, const Tuning& tuning);
+
+// Copies the sender's next chunk, and counts it in `pushed`. Returns nothing if no chunk is left,
+// and else 0 or an errno.
+std::optional<int> push_chunk(ShmConnection& connection, CopyState& state, Block data,
+                              const Location& target, uint64_t& pushed, const Tuning& tuning);
+
+Error direct_copy_error(int peer, int code);
 
 }  // namespace mesh

@@ -1,10 +1,12 @@
 #pragma once
 
-// What messages need of a GPU. csrc/cuda and csrc/nccl provide it.
+// What messages need of a GPU. csrc/device provides it.
 
 #include <memory>
 #include <optional>
+#include <vector>
 
+#include "base/clock.h"
 #include "transport/ring.h"
 
 struct CUstream_st;
@@ -32,7 +34,7 @@ class GpuBuffer {
 };
 
 // Carries payloads, piece by piece, between this rank's GPU and a peer's. Nothing here waits.
-// Used under the messenger's lock.
+// It is used under the engine's lock.
 class GpuPipe {
  public:
   virtual ~GpuPipe() = default;
@@ -76,26 +78,30 @@ class GpuAccess {
   virtual std::unique_ptr<GpuDownload> make_download() = 0;
   virtual std::unique_ptr<GpuPipe> make_pipe(int peer, Outbox& outbox) = 0;
 
+  std::vector<int> linked_ranks;  // The peers that have a pipe. The engine's lock guards this.
+
  protected:
   ~GpuAccess() = default;
 
   std::atomic<bool> in_use_{false};
 };
 
-// The pipe to one peer, made on first use.
-class GpuLine {
+// The pipe to one peer, which is made on first use.
+class GpuLink {
  public:
-  GpuLine(GpuAccess& access, int peer) : access(access), peer_(peer) {}
+  GpuLink(GpuAccess& access, int peer) : access(access), peer_(peer) {}
 
   GpuPipe& pipe(Outbox& outbox) {
     if (failure) throw *failure;
-    if (!made) made = access.make_pipe(peer_, outbox);
+    if (!made) made = access.make_pipe(peer_, outbox), access.linked_ranks.push_back(peer_);
     return *made;
   }
 
   GpuAccess& access;
   std::unique_ptr<GpuPipe> made;
-  std::optional<Error> failure;  // Why the pipe is gone for good.
+  std::optional<Error> failure;  // This says why the pipe is gone for good.
+  // An error that the peer's death may yet explain, and until when we wait for that news.
+  std::optional<std::pair<Error, Instant>> suspected;
 
  private:
   const int peer_;

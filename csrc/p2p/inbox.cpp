@@ -1,12 +1,14 @@
 #include "p2p/inbox.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "p2p/direct_copy.h"
+#include "transport/shm/shm_connection.h"
 
 namespace mesh {
 namespace {
+
+using Stage = Arrival::Stage;
 
 bool agrees(const Request& request, const FrameHeader& header) {
   return request.dtype == header.dtype &&
@@ -31,65 +33,23 @@ void check_envelope(const FrameHeader& header) {
   }
 }
 
+// Steps are told apart by their generation, and belong to no scope.
+uint64_t scope_of(const Peer& peer, const FrameHeader& header) {
+  return is_step(header.tag) ? 0 : peer.scope;
+}
+
 }  // namespace
-
-Inbox::Inbox(const Peers& peers, std::span<std::unique_ptr<Outbox>> outboxes,
-             const Settings& settings, Completions& completions, GpuAccess& gpu)
-    : peers_(peers),
-      outboxes_(outboxes),
-      settings_(settings),
-      completions_(completions),
-      gpu_(gpu),
-      sources_(peers.size()) {}
-
-void Inbox::receive(Request& request) {
-  request.order = next_order_++;
-  if (unexpected_.empty()) return posted_.push_back(&request);
-  match(request);
-}
-
-// Otherwise a receive could fail to match a message that its sender had long taken back.
-bool Inbox::is_withdrawn(const Arrival& arrival) const {
-  if (arrival.stage >= Arrival::Stage::complete || arrival.offer.id == kEagerId) return false;
-  const RingReader& ring = peers_[arrival.source]->in;
-  if (!arrival.direct()) return ring.holds(FrameKind::withdraw, arrival.offer.id);
-  // The ticket tells at once, while the frame may still wait in the sender's backlog.
-  const Ticket& ticket = ring.shared().tickets[arrival.offer.ticket];
-  return ticket.state.load(std::memory_order_acquire) == Ticket::withdrawn;
-}
-
-void Inbox::put_back(Request& receive) {
-  const bool is_object = receive.dtype == DType::object;
-  FrameHeader header = receive.header(FrameKind::message);
-  if (is_object) header.count = receive.object.size();
-  const ArrivalPtr arrival = make_arrival(receive.source, header);
-  arrival->order = next_front_order_--;
-  arrival->storage = std::move(receive.object);
-  keep_whole(arrival, receive);
-}
-
-// Files a copy of the message that lies in the buffer of `holder`.
-void Inbox::keep_whole(const ArrivalPtr& arrival, const Request& holder) {
-  arrival->stage = Arrival::Stage::complete;
-  arrival->received = arrival->bytes;
-  arrival->target = holder.dtype == DType::object ? arrival->storage.block() : holder.data;
-  arrival->on_gpu = holder.side.has_value();
-  arrival->stream = holder.side.value_or(nullptr);
-  buffer(*arrival);
-  unexpected_.emplace(arrival->key(), arrival);
-  if (Request* next = take_posted(arrival->source, arrival->header)) bind(arrival, *next);
-}
 
 void Inbox::match(Request& request) {
   ArrivalPtr arrival;
-  while ((arrival = find_unexpected(request.group->context, request.tag, request.peer)) &&
-         is_withdrawn(*arrival))
+  while ((arrival = unexpected_.find(request.group->context, request.tag, request.generation,
+                                     request.peer)) &&
+         arrival->is_withdrawn())
     drop(arrival);
   if (!arrival) {
-    // By order: a receive whose message was withdrawn gets its old place back.
-    posted_.insert(std::ranges::upper_bound(posted_, request.order, {}, &Request::order), &request);
-  } else if (arrival->stage == Arrival::Stage::dropped) {
-    unexpected_.erase(arrival->key());
+    posted_.add(request);
+  } else if (arrival->stage == Stage::dropped) {
+    unexpected_.remove(*arrival);
     fail_lost(request, *arrival);
   } else if (agrees(request, arrival->header)) {
     bind(arrival, request);
@@ -98,128 +58,101 @@ void Inbox::match(Request& request) {
   }
 }
 
-Inbox::ArrivalPtr Inbox::find_unexpected(uint64_t context, int tag, int source) {
-  ArrivalPtr oldest;
-  // Hops from each source's first message to the next source's.
-  for (int from = std::max(source, 0);;) {
-    const auto found = unexpected_.lower_bound({context, tag, from, 0});
-    if (found == unexpected_.end()) break;
-    const ArrivalPtr& arrival = found->second;
-    if (arrival->header.context != context || arrival->header.tag != tag) break;
-    if (source != kAnySource) return arrival->source == source ? arrival : nullptr;
-    if (!oldest || arrival->order < oldest->order) oldest = arrival;
-    from = arrival->source + 1;
-  }
-  return oldest;
-}
-
-int Inbox::probe(uint64_t context, int tag, int source) {
-  const ArrivalPtr arrival = find_unexpected(context, tag, source);
-  return arrival ? arrival->source : -1;
-}
-
 Request* Inbox::take_posted(int source, const FrameHeader& header) {
-  for (auto it = posted_.begin(); it != posted_.end();) {
-    Request& request = **it;
-    if (request.tag != header.tag || request.group->context != header.context ||
-        (request.peer != source && request.peer != kAnySource)) {
-      ++it;
-      continue;
-    }
-    it = posted_.erase(it);
-    if (agrees(request, header)) return &request;
-    completions_.fail(request, mismatch(request, source, header));
+  while (Request* request = posted_.find(source, header)) {
+    posted_.remove(*request);
+    if (agrees(*request, header)) return request;
+    completions_.fail(*request, mismatch(*request, source, header));
   }
   return nullptr;
 }
 
-void Inbox::on_frame(int source, const Frame& frame) {
+void Inbox::on_frame(Peer& peer, const Frame& frame) {
   switch (frame.header.kind) {
-    case FrameKind::message: return on_message(source, frame.header, frame.payload, frame.bytes);
-    case FrameKind::more: return on_data(source, kEagerId, frame);
-    case FrameKind::ready_to_send: return on_offer(source, frame);
-    case FrameKind::data: return on_data(source, frame.header.count, frame);
-    case FrameKind::piece: return on_piece(source, frame.header);
+    case FrameKind::message:
+      return on_message(peer.rank, &peer, scope_of(peer, frame.header), frame);
+    case FrameKind::more: return on_data(peer, kEagerId, frame);
+    case FrameKind::ready_to_send: return on_ready_to_send(peer, frame);
+    case FrameKind::data: return on_data(peer, frame.header.count, frame);
     case FrameKind::withdraw: {
-      const auto& incomplete = sources_[source].incomplete;
-      const auto found = incomplete.find(frame.header.count);
-      if (found != incomplete.end()) drop(found->second);
+      const auto found = peer.incomplete.find(frame.header.count);
+      if (found != peer.incomplete.end()) drop(found->second);
       return;
     }
     default: throw ProtocolError("a frame has an unknown kind");
   }
 }
 
-void Inbox::deliver_own(const Request& send) {
-  const FrameHeader header = send.header(FrameKind::message);
-  if (send.side) return keep_whole(make_arrival(send.peer, header), send);
-  on_message(send.peer, header, send.data.data(), send.data.size());
+ArrivalPtr Inbox::make_arrival(int source, Peer* peer, const FrameHeader& header, uint64_t scope) {
+  return std::make_shared<Arrival>(source, peer, header, scope, next_order_++);
 }
 
-Inbox::ArrivalPtr Inbox::make_arrival(int source, const FrameHeader& header) {
-  const size_t bytes = header.count * size_of(header.dtype);
-  return std::make_shared<Arrival>(Arrival{source, header, next_order_++, bytes});
-}
-
-void Inbox::on_message(int source, const FrameHeader& header, const std::byte* payload,
-                       size_t bytes) {
+void Inbox::on_message(int source, Peer* peer, uint64_t scope, const Frame& frame) {
+  const FrameHeader& header = frame.header;
   check_envelope(header);
   const size_t total = header.count * size_of(header.dtype);
-  const bool whole = bytes == total;
-  if (!whole && (bytes > total || total > peers_[source]->in.capacity() ||
-                 sources_[source].incomplete.contains(kEagerId))) {
+  const bool whole = frame.bytes == total;
+  if (!whole && (frame.bytes > total || total > peer->connection->in.capacity() ||
+                 peer->incomplete.contains(kEagerId))) {
     throw ProtocolError("a message's frames do not add up");
   }
-  // Before anything changes, since it may throw.
+  if (is_discarded(scope)) return;
+  // This may throw, so it comes before anything changes.
   Bytes storage(header.dtype == DType::object ? total : 0);
   Request* request = take_posted(source, header);
   if (request && whole && header.dtype != DType::object && !request->side) {
-    copy_bytes(request->data.data(), payload, bytes);
+    copy_bytes(request->data.data(), frame.payload, frame.bytes);
     request->source = source;
     return completions_.finish(*request);
   }
-  const ArrivalPtr arrival = make_arrival(source, header);
+  const ArrivalPtr arrival = make_arrival(source, peer, header, scope);
   arrival->storage = std::move(storage);
   arrival->target = arrival->storage.block();
   if (request) bind(arrival, *request);
   if (!arrival->receive) {
-    buffer(*arrival);
-    unexpected_.emplace(arrival->key(), arrival);
+    arrival->buffer(gpu_);
+    flow_control_.charge(*arrival);
+    unexpected_.add(arrival);
   }
-  if (!whole) sources_[source].incomplete.emplace(kEagerId, arrival);
-  copy_bytes(arrival->target.data(), payload, bytes);
-  arrival->received = bytes;
+  if (!whole) peer->incomplete.emplace(kEagerId, arrival);
+  copy_bytes(arrival->target.data(), frame.payload, frame.bytes);
+  arrival->received = frame.bytes;
   if (whole) complete(arrival);
 }
 
-void Inbox::on_offer(int source, const Frame& frame) {
+void Inbox::on_ready_to_send(Peer& peer, const Frame& frame) {
   check_envelope(frame.header);
-  const ArrivalPtr arrival = make_arrival(source, frame.header);
-  if (frame.bytes != sizeof(Offer)) throw ProtocolError("an offer has the wrong length");
-  std::memcpy(&arrival->offer, frame.payload, sizeof(Offer));
-  const bool bad_ticket =
-      arrival->direct() && (arrival->offer.ticket >= Ring::kTickets || !peers_[source]->direct);
-  if (bad_ticket || arrival->offer.id == kEagerId ||
-      !sources_[source].incomplete.emplace(arrival->offer.id, arrival).second) {
-    throw ProtocolError("an offer has an impossible ticket or id");
+  const ArrivalPtr arrival =
+      make_arrival(peer.rank, &peer, frame.header, scope_of(peer, frame.header));
+  const ReadyToSend& rendezvous = arrival->rendezvous = frame.payload_as<ReadyToSend>();
+  const bool bad_copy =
+      rendezvous.is_direct() && (rendezvous.copy >= Ring::kCopies || peer.connection->is_remote());
+  if (bad_copy || rendezvous.id == kEagerId ||
+      !peer.incomplete.emplace(rendezvous.id, arrival).second) {
+    throw ProtocolError("a rendezvous has an impossible id or copy state");
   }
-  arrival->stage = Arrival::Stage::held;
-  ++held_count_;
-  if (is_withdrawn(*arrival)) return;
-  if (Request* request = take_posted(source, frame.header)) return bind(arrival, *request);
-  unexpected_.emplace(arrival->key(), arrival);
-  // A collective's message needs no taking in: its receive is about to be posted.
-  if (is_step(frame.header.tag)) return;
-  auto& held = sources_[source].held;
-  while (!held.empty() && held.front()->stage != Arrival::Stage::held) held.pop_front();
-  held.push_back(arrival);
+  arrival->stage = Stage::announced;
+  if (is_discarded(arrival->scope)) return discard(arrival);
+  if (arrival->is_withdrawn()) return;
+  if (Request* request = take_posted(peer.rank, frame.header)) return bind(arrival, *request);
+  unexpected_.add(arrival);
+  list_announced(arrival);
 }
 
-void Inbox::on_data(int source, uint64_t id, const Frame& frame) {
-  const auto found = sources_[source].incomplete.find(id);
-  if (found == sources_[source].incomplete.end()) return;  // Its group was destroyed.
+void Inbox::list_announced(const ArrivalPtr& arrival) {
+  // A collective's message needs no taking in, since its receive is about to be posted.
+  if (is_step(arrival->header.tag)) return;
+  std::deque<ArrivalPtr>& announced = arrival->peer->announced;
+  if (announced.empty()) announcing_peers_.push_back(arrival->peer);
+  while (!announced.empty() && announced.front()->stage != Stage::announced) announced.pop_front();
+  announced.push_back(arrival);
+}
+
+void Inbox::on_data(Peer& peer, uint64_t id, const Frame& frame) {
+  const auto found = peer.incomplete.find(id);
+  if (found == peer.incomplete.end()) return;  // The message has been discarded.
   Arrival& arrival = *found->second;
-  if (arrival.stage != Arrival::Stage::moving || arrival.direct() || arrival.on_gpu ||
+  if (arrival.stage != Stage::moving || arrival.is_direct() || arrival.on_gpu ||
       frame.bytes > arrival.bytes - arrival.received) {
     throw ProtocolError("data does not fit its message");
   }
@@ -228,174 +161,137 @@ void Inbox::on_data(int source, uint64_t id, const Frame& frame) {
   if (arrival.received == arrival.bytes) complete(ArrivalPtr(found->second));
 }
 
+void Inbox::deliver_own(const Request& send) {
+  const FrameHeader header = send.header(FrameKind::message);
+  if (send.side) return keep_copy(make_arrival(send.peer, nullptr, header, send.scope), send);
+  on_message(send.peer, nullptr, send.scope, {header, send.data.data(), send.data.size()});
+}
+
+void Inbox::put_back(Request& receive, Peer* sender) {
+  FrameHeader header = receive.header(FrameKind::message);
+  if (receive.dtype == DType::object) header.count = receive.object.size();
+  const ArrivalPtr arrival = make_arrival(receive.source, sender, header, receive.scope);
+  arrival->order = next_front_order_--;
+  arrival->storage = std::move(receive.object);
+  keep_copy(arrival, receive);
+}
+
+// Files a copy of the message that lies in the buffer of `holder`.
+void Inbox::keep_copy(const ArrivalPtr& arrival, const Request& holder) {
+  arrival->stage = Stage::complete;
+  arrival->received = arrival->bytes;
+  arrival->target = holder.dtype == DType::object ? arrival->storage.block() : holder.data;
+  arrival->on_gpu = holder.side.has_value();
+  arrival->stream = holder.side.value_or(nullptr);
+  arrival->buffer(gpu_);
+  flow_control_.charge(*arrival);
+  offer_to_next_receive(arrival);
+}
+
+void Inbox::offer_to_next_receive(const ArrivalPtr& arrival) {
+  unexpected_.add(arrival);
+  if (Request* next = take_posted(arrival->source, arrival->header)) bind(arrival, *next);
+}
+
 void Inbox::bind(const ArrivalPtr& arrival, Request& request) {
   try {
-    map_source(*arrival);
-    if (arrival->gpu_storage) {
-      // It ends its way there, and is then copied.
-    } else if (request.side && arrival->stage == Arrival::Stage::held &&
-               arrival->offer.ticket == Offer::kOnGpu) {
-      choose_pipe(*arrival);
-      arrival->target = request.data;
-      arrival->stream = *request.side;
-    } else if (request.dtype != DType::object && !request.side) {
-      // What was buffered so far moves over, and the rest goes straight to the receiver.
-      copy_bytes(request.data.data(), arrival->target.data(), arrival->received);
-      arrival->target = request.data;
-      arrival->storage = {};
-    } else if (arrival->storage.size() != arrival->bytes) {
-      arrival->storage = Bytes(arrival->bytes);
-      arrival->target = arrival->storage.block();
-    }
+    arrival->aim_at(request);
   } catch (const Error& error) {
-    unexpected_.emplace(arrival->key(), arrival);
-    if (arrival->stage == Arrival::Stage::held) sources_[arrival->source].held.push_back(arrival);
+    if (arrival->stage == Stage::announced) list_announced(arrival);
     completions_.fail(request, error);
-    if (Request* next = take_posted(arrival->source, arrival->header)) bind(arrival, *next);
-    return;
+    return offer_to_next_receive(arrival);
   }
-  unexpected_.erase(arrival->key());
-  refund(*arrival);
+  unexpected_.remove(*arrival);
+  flow_control_.refund(*arrival);
   arrival->receive = &request;
-  if (arrival->stage == Arrival::Stage::held) start(arrival);
-  if (arrival->stage == Arrival::Stage::complete) hand_over(arrival);
+  request.arrival = arrival.get();
+  if (arrival->stage == Stage::announced) start(arrival);
+  if (arrival->stage == Stage::complete) hand_over(arrival);
 }
 
-void Inbox::buffer(Arrival& arrival) {
-  if (arrival.on_gpu) {
-    buffer_on_gpu(arrival);
-  } else if (arrival.storage.size() != arrival.bytes) {
-    arrival.storage = Bytes(arrival.bytes);
-    copy_bytes(arrival.storage.data(), arrival.target.data(), arrival.received);
-    arrival.target = arrival.storage.block();
-  }
-  charge(arrival);
-}
-
-// A copy that has begun cannot be taken back, so a lack of address space must show before that.
-void Inbox::map_source(const Arrival& arrival) {
-  if (arrival.stage == Arrival::Stage::held && arrival.direct())
-    peers_[arrival.source]->direct->map(arrival.offer.source, arrival.bytes);
+Request* Inbox::unbind(Arrival& arrival) {
+  Request* request = std::exchange(arrival.receive, nullptr);
+  if (request) request->arrival = nullptr;
+  return request;
 }
 
 void Inbox::start(const ArrivalPtr& arrival) {
-  arrival->stage = Arrival::Stage::moving;
-  --held_count_;
-  Outbox& outbox = *outboxes_[arrival->source];
-  if (!arrival->direct()) {
-    return outbox.notify(
-        {.kind = FrameKind::clear_to_send, .tag = arrival->on_gpu, .count = arrival->offer.id});
-  }
+  arrival->stage = Stage::moving;
+  Peer& peer = *arrival->peer;
+  const uint64_t id = arrival->rendezvous.id;
+  if (!arrival->is_direct())
+    return peer.outbox.notify(
+        {.kind = FrameKind::clear_to_send, .tag = arrival->on_gpu, .count = id});
   pulling_.push_back(arrival);
   // A buffered message gets no help, because a receive may redirect it at any moment.
   if (!arrival->receive || arrival->receive->has_timeout) return;
-  const DirectAccess& access = *peers_[arrival->source]->direct;
-  const Location target = access.locate(arrival->target);
-  if (access.reaches(target)) {
-    outbox.notify({.kind = FrameKind::help, .count = arrival->offer.id}, &target, sizeof target);
-  }
+  const ShmConnection& local = *peer.connection->local();
+  if (const Location target = local.locate(arrival->target); local.reaches(target))
+    peer.outbox.notify({.kind = FrameKind::help, .count = id}, &target, sizeof target);
 }
 
 bool Inbox::take_in() {
   bool moved = false;
-  for (Source& source : sources_) {
-    for (; !source.held.empty(); source.held.pop_front()) {
-      const ArrivalPtr& arrival = source.held.front();
-      if (arrival->stage != Arrival::Stage::held) continue;
-      const bool within_limit = buffered_bytes_ + arrival->bytes <= settings_.buffer_limit;
-      if (!within_limit && source.buffered_messages != 0) break;
-      if (arrival->offer.ticket == Offer::kOnGpu) try_buffering_on_gpu(*arrival);
-      map_source(*arrival);
-      buffer(*arrival);
+  for (size_t i = announcing_peers_.size(); i-- > 0;) {
+    std::deque<ArrivalPtr>& announced = announcing_peers_[i]->announced;
+    for (; !announced.empty(); announced.pop_front()) {
+      const ArrivalPtr& arrival = announced.front();
+      if (arrival->stage != Stage::announced) continue;
+      if (!flow_control_.admits(*arrival)) break;
+      arrival->buffer_announced(gpu_);
+      flow_control_.charge(*arrival);
       arrival->taken_in = true;
       ++taking_in_;
       start(arrival);
       moved = true;
     }
+    if (announced.empty()) announcing_peers_.erase(announcing_peers_.begin() + i);
   }
   return moved;
 }
 
-bool Inbox::progress() {
-  if (pulling_.empty()) return false;
-  bool moved = false;
-  // Oldest first, one chunk a call. Pulling may append to the list, so no iterator is kept.
-  for (size_t i = 0; i < pulling_.size() && !moved; ++i) moved = pull(ArrivalPtr(pulling_[i]));
-  return moved;
+bool Inbox::pull() {
+  for (ArrivalPtr arrival : pulling_) {
+    switch (pull_chunk(*arrival, tuning_)) {
+      case Pull::waiting: continue;
+      case Pull::moved: break;
+      case Pull::complete: complete(arrival); break;
+      case Pull::failed:
+        if (Request* request = unbind(*arrival))
+          completions_.fail(*request, direct_copy_error(arrival->source, arrival->copy_error));
+        [[fallthrough]];
+      case Pull::withdrawn: drop(arrival);
+    }
+    return true;  // The list may have changed, so the loop cannot go on.
+  }
+  return false;
 }
 
-bool Inbox::pull(const ArrivalPtr& arrival) {
-  Peer& peer = *peers_[arrival->source];
-  Ticket& ticket = peer.in.shared().tickets[arrival->offer.ticket];
-  const Chunks chunks(arrival->bytes, settings_.tuning);
-  if (ticket.state.load(std::memory_order_acquire) != Ticket::open) return drop(arrival), true;
-
-  if (!arrival->all_claimed) {
-    if (ticket.claimed.fetch_add(1, std::memory_order_relaxed) < chunks.count) {
-      const Block piece = clip(arrival->target, arrival->received, chunks.bytes);
-      arrival->copy_error = peer.direct->read(arrival->offer.source, arrival->received, piece);
-      arrival->received += piece.size();
-      ++arrival->pulled;
-      if (arrival->copy_error == 0) return true;
-      // Claim the rest, so that the sender stops writing before we give up.
-      const uint64_t claimed = ticket.claimed.fetch_add(chunks.count, std::memory_order_relaxed);
-      arrival->pulled += chunks.count - std::min(claimed, chunks.count);
-    }
-    arrival->all_claimed = true;
-  }
-  // Acquire: the sender's chunks are in our buffer.
-  if (arrival->pulled + ticket.pushed.load(std::memory_order_acquire) < chunks.count) return false;
-
-  if (const int code = arrival->copy_error) {
-    if (code == ESRCH) return false;  // The messenger is about to hear of the sender's death.
-    // A withdrawal is no fault of this receive, which goes back to waiting.
-    const bool withdrawn = ticket.state.load(std::memory_order_acquire) != Ticket::open;
-    if (!withdrawn && arrival->receive) {
-      completions_.fail(*std::exchange(arrival->receive, nullptr),
-                        direct_copy_error(arrival->source, code));
-    }
-    return drop(arrival), true;
-  }
-  // Release: our reads are over before the sender can see `taken` and reuse its buffer.
-  auto state = Ticket::open;
-  if (ticket.state.compare_exchange_strong(state, Ticket::taken, std::memory_order_acq_rel)) {
-    arrival->received = arrival->bytes;
-    complete(arrival);
-  } else {
-    drop(arrival);
-  }
-  return true;
-}
-
-void Inbox::end_transfer(Arrival& arrival, Arrival::Stage stage) {
-  const Arrival::Stage before = std::exchange(arrival.stage, stage);
-  if (before >= Arrival::Stage::complete) return;
-  if (before == Arrival::Stage::held) --held_count_;
+void Inbox::end_transfer(Arrival& arrival, Stage stage) {
+  if (std::exchange(arrival.stage, stage) >= Stage::complete || !arrival.peer) return;
   if (arrival.taken_in) --taking_in_;
-  auto& incomplete = sources_[arrival.source].incomplete;
-  const auto found = incomplete.find(arrival.offer.id);
+  auto& incomplete = arrival.peer->incomplete;
+  const auto found = incomplete.find(arrival.rendezvous.id);
   if (found != incomplete.end() && found->second.get() == &arrival) incomplete.erase(found);
-  if (arrival.direct()) {
+  if (arrival.is_direct()) {
     std::erase_if(pulling_, [&](const ArrivalPtr& other) { return other.get() == &arrival; });
-    outboxes_[arrival.source]->notify({.kind = FrameKind::finished, .count = arrival.offer.id});
+    arrival.peer->outbox.notify({.kind = FrameKind::finished, .count = arrival.rendezvous.id});
   }
 }
 
 void Inbox::complete(const ArrivalPtr& arrival) {
-  end_transfer(*arrival, Arrival::Stage::complete);
+  end_transfer(*arrival, Stage::complete);
   if (arrival->receive) hand_over(arrival);
 }
 
 void Inbox::hand_over(const ArrivalPtr& arrival) {
-  Request& request = *std::exchange(arrival->receive, nullptr);
+  Request& request = *unbind(*arrival);
   try {
-    if (arrival->gpu_storage || (request.side && !arrival->on_gpu)) copy_across(*arrival, request);
+    arrival->copy_across(request, gpu_);
   } catch (const Error& error) {
-    charge(*arrival);
-    unexpected_.emplace(arrival->key(), arrival);
+    flow_control_.charge(*arrival);
     completions_.fail(request, error);
-    if (Request* next = take_posted(arrival->source, arrival->header)) bind(arrival, *next);
-    return;
+    return offer_to_next_receive(arrival);
   }
   request.source = arrival->source;
   if (request.dtype == DType::object) request.object = std::move(arrival->storage);
@@ -404,28 +300,73 @@ void Inbox::hand_over(const ArrivalPtr& arrival) {
   completions_.finish(request);
 }
 
-void Inbox::charge(Arrival& arrival) {
-  if (is_step(arrival.header.tag)) return;
-  constexpr size_t kBookkeeping = 256;  // So that empty messages count too.
-  Source& source = sources_[arrival.source];
-  arrival.charged = arrival.bytes + kBookkeeping;
-  buffered_bytes_ += arrival.charged;
-  source.buffered_messages += arrival.header.tag >= 0;  // An object and its GPU tensors are one.
-  if (buffered_bytes_ > settings_.buffer_limit && !source.throttled && peers_[arrival.source]) {
-    source.throttled = throttling_ = true;
-    peers_[arrival.source]->throttle(true);
+bool Inbox::cancel(Request& request, std::exception_ptr reason) {
+  if (!request.arrival) {
+    if (request.is_listed) posted_.remove(request);
+    return completions_.finish(request, std::move(reason)), true;
+  }
+  if (request.arrival->is_direct()) return false;
+  const ArrivalPtr arrival = request.arrival->shared_from_this();
+  unbind(*arrival);
+  if (is_discarded(arrival->scope))
+    return drop(arrival), completions_.finish(request, std::move(reason)), true;
+  try {
+    arrival->buffer(gpu_);
+  } catch (const Error& error) {
+    drop(arrival);
+    return completions_.fail(request, error.followed_by("; the message is lost")), true;
+  }
+  flow_control_.charge(*arrival);
+  completions_.finish(request, std::move(reason));
+  offer_to_next_receive(arrival);
+  return true;
+}
+
+// A receive that had matched the message goes back to waiting.
+void Inbox::drop(ArrivalPtr arrival) {
+  end_transfer(*arrival, Stage::dropped);
+  unexpected_.remove(*arrival);
+  flow_control_.refund(*arrival);
+  arrival->storage = {};
+  arrival->gpu_storage.reset();
+  if (Request* request = unbind(*arrival)) match(*request);
+}
+
+void Inbox::discard(const ArrivalPtr& arrival) {
+  if (arrival->stage == Stage::announced && !arrival->is_direct())
+    arrival->peer->outbox.notify({.kind = FrameKind::finished, .count = arrival->rendezvous.id});
+  drop(arrival);
+}
+
+void Inbox::discard_scope(uint64_t scope) {
+  discarded_scopes_.insert(scope);
+  for (const ArrivalPtr& arrival : unexpected_.all()) {
+    if (arrival->scope == scope) discard(arrival);
   }
 }
 
-void Inbox::refund(Arrival& arrival) {
-  if (arrival.charged == 0) return;
-  buffered_bytes_ -= std::exchange(arrival.charged, 0);
-  sources_[arrival.source].buffered_messages -= arrival.header.tag >= 0;
-  if (!throttling_ || buffered_bytes_ > settings_.buffer_limit) return;
-  throttling_ = false;
-  for (size_t rank = 0; rank < sources_.size(); ++rank) {
-    if (std::exchange(sources_[rank].throttled, false)) peers_[rank]->throttle(false);
+void Inbox::drop_incomplete(Peer& peer) {
+  peer.pieces.clear();
+  while (!peer.incomplete.empty()) {
+    const ArrivalPtr arrival = peer.incomplete.begin()->second;
+    unexpected_.has_successor(*arrival) ? mark_lost(*arrival) : drop(arrival);
   }
+}
+
+// The message keeps its place, so that a later one cannot pass for it.
+void Inbox::mark_lost(Arrival& arrival) {
+  end_transfer(arrival, Stage::dropped);
+  flow_control_.refund(arrival);
+  arrival.gpu_storage.reset();
+  if (Request* request = unbind(arrival)) fail_lost(*request, arrival);
+}
+
+void Inbox::fail_lost(Request& request, const Arrival& arrival) {
+  if (arrival.loss) return completions_.finish(request, arrival.loss);
+  completions_.fail(request, Error(Failure::peer_died,
+                                   concat(request.describe(), " failed: rank ", arrival.source,
+                                          " left or died half-way through sending its message"),
+                                   arrival.source));
 }
 
 }  // namespace mesh

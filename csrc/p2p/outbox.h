@@ -1,9 +1,7 @@
 #pragma once
 
-#include <array>
 #include <bitset>
 #include <deque>
-#include <functional>
 #include <unordered_map>
 
 #include "base/settings.h"
@@ -12,93 +10,100 @@
 
 namespace mesh {
 
-// Everything on its way to one peer. Used under the messenger's lock.
+// The sending half of the eager and rendezvous protocols, for one peer. It is used under the
+// engine's lock.
 class Outbox {
  public:
-  static constexpr size_t kLongestNotice = 192;
+  // What all the outboxes of a rank share.
+  struct Context {
+    const Tuning& tuning;
+    Completions& completions;
+    GpuAccess& gpu;
+    std::vector<Outbox*>& busy;  // An outbox adds itself when it needs calls of progress().
+  };
 
-  Outbox(Peer& peer, const Tuning& tuning, Completions& completions, GpuLine gpu);
+  static constexpr size_t kLongestText = 192;  // This much fits into a frame of any ring.
+
+  Outbox(int rank, Connection& connection, const Context& context);
 
   void send(Request& request);
-  // For a peer that has shut down: ends the request, unless it would have had to wait for that
-  // peer.
-  bool try_discard(Request& request);
-  // Sends a frame with at most kLongestNotice bytes, after all that was sent before it.
+  // Sends a frame that is no message. It may overtake sends that still wait for room.
   void notify(const FrameHeader& header, const void* payload = nullptr, size_t bytes = 0);
-  // Handles the peer's `request`, `help` or `done`.
+  // Handles the peer's `clear_to_send`, `help` or `finished`.
   void on_reply(const Frame& frame);
-
-  // Does a bounded amount of the pending work; true if anything moved.
-  bool progress();
-  bool busy() const {
-    return !backlog_.empty() || !streams_.empty() || !helping_.empty() || !leaving_.empty();
-  }
-  bool flushed() const {
-    return backlog_.empty() && sends().empty() && peer_.flushed() &&
-           (!gpu.made || gpu.made->flushed());
-  }
-  bool owes_frames() const { return !backlog_.empty(); }
-  std::vector<Request*> sends() const;
-
   // Ends the request: with `reason` if the message can still be taken back, else with success.
   void cancel(Request& request, std::exception_ptr reason);
   // Forgets what is left for a peer that is gone. Its sends must have been cancelled.
-  void clear();
-  bool has_unread_messages() const { return peer_.out.frames_read() < last_message_frame_; }
+  void close();
 
-  // Payloads that lie on the GPU. These throw when the GPU or the pipe fails.
+  // Does a bounded amount of the pending work. Returns whether anything moved.
+  bool progress();
+  bool owes_frames() const { return !queued_.empty() || connection_.has_backlog(); }
+  bool busy() const {
+    return owes_frames() || !streams_.empty() || !helping_.empty() || !leaving_.empty();
+  }
+  // Whether all that was sent has been taken, or no longer depends on this process.
+  bool is_flushed() const;
+  bool has_sends_in(uint64_t context) const;
+  std::vector<Request*> sends() const;
+  bool has_unread_messages() const { return connection_.out.frames_read() < last_message_frame_; }
+
+  // These are for payloads that lie on the GPU. They throw when the GPU or the pipe fails.
   void open_pipe() { pipe_address_ = gpu.pipe(*this).open(); }
   bool progress_on_gpu();
   bool busy_on_gpu() const { return !gpu_streams_.empty() || (gpu.made && gpu.made->busy()); }
 
-  GpuLine gpu;
+  Connection& connection() const { return connection_; }
+
+  GpuLink gpu;
+  bool is_listed = false;  // It is in Context::busy.
 
  private:
-  struct Queued {
-    Request* request;  // Null for a notification.
-    FrameHeader header;
-    std::array<std::byte, kLongestNotice> payload;
-    size_t bytes;
-  };
-
-  struct Offered {
-    Request* request;  // Null once withdrawn, while the peer may still touch the ticket.
-    uint64_t ticket;
-    uint64_t moved = 0;  // Bytes streamed, or chunks pushed.
+  struct Rendezvous {
+    Request* request;  // This is null once withdrawn, while the peer may still touch `copy`.
+    uint64_t copy;
+    uint64_t moved = 0;  // These are the bytes streamed, or the chunks pushed.
     Location target{};
     bool to_gpu = false;
   };
 
+  void list_if_busy();
   bool try_send(Request& request);
+  bool try_name_scope(const Request& request);
   bool try_bounce(Request& request);
   bool try_send_eagerly(Request& request);
+  bool try_announce(Request& request);
+  uint64_t take_copy_state();
+  CopyState& copy_state(uint64_t index) const { return connection_.out.shared().copies[index]; }
   void all_written(Request& request);
   bool finish_departed();
-  bool try_offer(Request& request);
-  bool flush_backlog();
+  bool send_queued();
   bool stream();
-  bool push_piece(uint64_t id, Offered& offered);
-  bool push_downloaded(uint64_t id, Offered& offered);
   bool help();
-  uint64_t take_ticket();
+  bool push_piece(uint64_t id, Rendezvous& rendezvous);
+  bool push_downloaded(uint64_t id, Rendezvous& rendezvous);
 
-  Peer& peer_;
+  Connection& connection_;
   const Tuning& tuning_;
   Completions& completions_;
-  size_t frame_bytes_;
-  size_t eager_bytes_;
+  std::vector<Outbox*>& busy_;
+  const size_t frame_bytes_;
+  const size_t eager_bytes_;
+  bool is_ready_ = false;
+  bool is_closed_ = false;
+  uint64_t scope_ = 0;  // The peer takes our next message to be of this scope.
   uint64_t next_id_ = 0;
   uint64_t last_message_frame_ = 0;
-  std::deque<Queued> backlog_;  // Waiting for room in the ring.
-  std::unordered_map<uint64_t, Offered> offers_;
+  RequestList queued_;  // These wait for room in the ring, or for the handshake.
+  std::unordered_map<uint64_t, Rendezvous> rendezvous_;
   std::deque<uint64_t> streams_;
   std::deque<uint64_t> helping_;
   std::deque<uint64_t> gpu_streams_;
   uint64_t pipe_address_ = 0;
   std::unique_ptr<GpuDownload> download_;
-  // Sends to another host, with the number of their last frame.
+  // These sends to another host end when their last frame, whose number follows, has left.
   std::deque<std::pair<Request*, uint64_t>> leaving_;
-  std::bitset<Ring::kTickets> tickets_in_use_;
+  std::bitset<Ring::kCopies> copies_in_use_;
 };
 
 }  // namespace mesh

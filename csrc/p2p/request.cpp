@@ -1,37 +1,28 @@
 #include "p2p/request.h"
 
-#include "runtime/messenger.h"
-
 namespace mesh {
 
-// Closing a messenger ends all its requests, so one that has lost its messenger is done.
+// Shutting down ends all requests, so one that has lost its driver is done.
 
 void Request::wait(Caller& caller) try {
-  if (const auto owner = done() ? nullptr : messenger.lock()) {
-    owner->require_own_process();
-    Monitor::note_user_thread();
-    if (!owner->wait(caller, *this)) throw owner->timeout_error(*this, caller.timeout());
-  }
+  if (const auto owner = done() ? nullptr : driver.lock()) owner->wait(caller, *this);
   settle(&caller);
   rethrow();
 } catch (const Error& error) {
-  if (const auto owner = messenger.lock(); owner && !owner->inherited()) {
-    if (is_send() && done()) owner->note_reported(*this);
-    if (peer != kAnySource) owner->pass_on(error);
-  }
+  if (const auto owner = driver.lock()) owner->note_reported(*this, &error);
   throw;
 }
 
 bool Request::poll(Caller& caller) {
-  if (const auto owner = done() ? nullptr : messenger.lock()) owner->poll(caller);
+  if (const auto owner = done() ? nullptr : driver.lock()) owner->poll(caller);
   return done();
 }
 
 void Request::cancel(std::exception_ptr reason) {
-  const auto owner = messenger.lock();
+  const auto owner = driver.lock();
   if (!owner) return;
   owner->cancel(*this, std::move(reason));
-  if (is_send()) owner->note_reported(*this);
+  owner->note_reported(*this, nullptr);
 }
 
 std::string Request::describe() const {

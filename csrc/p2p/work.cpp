@@ -2,13 +2,15 @@
 
 #include <utility>
 
+#include "diagnostics/monitor.h"
+
 namespace mesh {
 
 void Work::then(std::function<void()> callback) {
   {
     const std::lock_guard lock(mutex_);
     if (!done()) {
-      pending_callbacks.fetch_add(1);
+      Monitor::pending_callbacks.fetch_add(1);
       return callbacks_.push_back(std::move(callback));
     }
   }
@@ -43,7 +45,7 @@ void Work::settle(Caller* caller) {
   const auto released = std::move(attachment);
   lock.unlock();
   if (released) released->conclude(error_);
-  for (const auto& callback : callbacks) callback(), pending_callbacks.fetch_sub(1);
+  for (const auto& callback : callbacks) callback(), Monitor::pending_callbacks.fetch_sub(1);
 }
 
 }  // namespace mesh

@@ -60,9 +60,6 @@ class Work {
   std::unique_ptr<Attachment> attachment;
   std::function<void()> check_result;
 
-  // Over all work. A callback may send something, and so end what looks like a deadlock.
-  static inline std::atomic<int> pending_callbacks{0};
-
  private:
   std::atomic<bool> done_{false};
   std::exception_ptr error_;

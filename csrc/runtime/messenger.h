@@ -8,7 +8,7 @@
 #include "base/descriptor.h"
 #include "base/doorbell.h"
 #include "base/function_ref.h"
-#include "base/progress_thread.h"
+#include "base/threads.h"
 #include "collective/collective.h"
 #include "diagnostics/monitor.h"
 #include "p2p/inbox.h"

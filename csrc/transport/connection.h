@@ -75,6 +75,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   ShmConnection* local_ = nullptr;
   uint64_t peer_id_ = 0;
+  uint32_t bucket_ = 0;  // The bit of this process's Signals::news that stands for this connection.
 
  private:
   friend class Poller;
@@ -87,9 +88,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::deque<Waiting> backlog_;
   std::atomic<bool> established_{false};
   std::atomic<PeerState> state_{PeerState::alive};
-
- protected:
-  uint32_t bucket_ = 0;  // The bit of this process's Signals::news that stands for this connection.
 };
 
 }  // namespace mesh

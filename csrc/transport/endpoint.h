@@ -98,14 +98,14 @@ class Endpoint {
   void watch(int socket, bool is_local);
   void unwatch(int socket);
   void accept_all();
-  void refuse_next(const Listener& listener);
+  bool refuse_next(const Listener& listener);
+  void send_refusal(int socket) const;
   void read_pending_hellos();
   void serve(int socket);
   bool is_valid(const Watched& watched) const;
-  void on_call(int socket);
-  void on_answer(int socket);
+  void on_call(Watched& watched, bool has_hello);
+  void on_answer(Watched& watched, bool has_hello);
   void establish(const ConnectionPtr& connection, IncomingHello& incoming);
-  void refuse(const ConnectionPtr& connection);
   void report_if_ended(const ConnectionPtr& connection);
   void run_timers(Instant now);
   void start_pulse();

@@ -68,11 +68,8 @@ class Poller {
       Connection& connection = *polled_[i].load(std::memory_order_relaxed);
       if (connection.in.has_frame()) last_used_[i] = ++uses_, read(connection);
     }
-    for (; !overflow_.empty(); overflow_.pop_back()) {
-      // The bit is set first, so that frames are not forgotten if `read` throws or leaves some.
-      flag(*overflow_.back());
-      read(*overflow_.back());
-    }
+    // Their bits are still set, so no frame is forgotten if `read` throws or leaves some.
+    for (; !overflow_.empty(); overflow_.pop_back()) read(*overflow_.back());
   }
 
   // Before sleeping on the endpoint's descriptor, set this and then look for frames once more.

@@ -19,7 +19,8 @@ class SocketConnection : public Connection {
   // Does all that can be done on the sockets, and appends the notices that have come.
   virtual void on_sockets_ready(std::vector<Notice>& notices) = 0;
   // Passes a notice to the peer's Endpoint, which reads it even while its process computes.
-  virtual void send_notice(Notice notice) = 0;
+  // Returns false if it has to wait for a pulse.
+  virtual bool send_notice(Notice notice) = 0;
   // Is called about once a second for as long as it returns true.
   virtual bool on_pulse() = 0;
 
@@ -31,7 +32,7 @@ class SocketConnection : public Connection {
 
   explicit SocketConnection(Descriptor socket) : first_socket_(std::move(socket)) {}
 
-  const Descriptor first_socket_;  // There is none if nobody listened.
+  Descriptor first_socket_;  // There is none if nobody listened.
   Descriptor second_socket_;
   bool is_end_reported_ = false;
 };

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "base/progress_thread.h"
+#include "base/threads.h"
 
 namespace mesh {
 namespace {

@@ -1,30 +1,142 @@
 #include "transport/shm/shm_connection.h"
 
 #include <poll.h>
+#include <sys/socket.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
+#include <bit>
 #include <cerrno>
+#include <random>
 
 namespace mesh {
+namespace {
 
-ShmConnection::ShmConnection(Connection connection, std::shared_ptr<Arena> own_heap,
-                             std::shared_ptr<Arena::Allocation> own_state,
-                             std::unique_ptr<Arena::Allocation> inbound_ring)
-    : socket_(std::move(connection.socket)),
-      arena_(std::move(connection.arena)),
-      heap_(std::move(connection.heap)),
-      pid_(connection.pid),
-      state_(reinterpret_cast<RankState*>(
-          arena_.at(round_down(connection.state_offset, kPage), sizeof(RankState)))),
+// As a packet, this says nothing. It only makes the peer's endpoint look at the connection.
+constexpr Notice kWakeUp{0, PeerState::alive};
+
+// Peers read and write this word to find out whether the system lets them.
+const uint64_t* probe_word() {
+  static const uint64_t* const word =
+      new uint64_t(uint64_t{std::random_device()()} << 32 | std::random_device()());
+  return word;
+}
+
+}  // namespace
+
+ShmConnection::ShmConnection(Descriptor socket, Options options,
+                             std::shared_ptr<Signals> own_signals, std::shared_ptr<Arena> own_arena,
+                             std::shared_ptr<Arena> own_heap)
+    : SocketConnection(std::move(socket)),
+      options_(options),
+      own_signals_(std::move(own_signals)),
+      own_arena_(std::move(own_arena)),
       own_heap_(std::move(own_heap)),
-      own_state_(std::move(own_state)),
-      inbound_ring_(std::move(inbound_ring)) {
-  direct = this;
+      outbound_file_(create_shared_file("mesh-ring", ring_bytes(options.ring_capacity))),
+      outbound_(outbound_file_, ring_bytes(options.ring_capacity)) {
+  local_ = this;
+  out = RingWriter(outbound_.data(), options.ring_capacity);
+}
+
+size_t ShmConnection::ring_bytes(size_t capacity) const {
+  const size_t buffers = BounceBuffers::kEach * BounceBuffers::bytes_for(capacity);
+  return round_up(sizeof(Ring) + capacity + (options_.bounce_buffers ? buffers : 0), kPage);
+}
+
+void ShmConnection::greet(Hello hello) {
+  const Descriptor ring_file = std::move(outbound_file_);
+  if (!first_socket_) return;
+  hello.ring_capacity = out.capacity();
+  hello.probe_address = reinterpret_cast<uintptr_t>(probe_word());
+  hello.probe_value = *probe_word();
+  hello.bucket = bucket_;
+  hello.pid = getpid();
+  errno = send_hello(write_socket(), hello,
+                     {ring_file.get(), own_arena_->segment().fd(), own_heap_->segment().fd()});
+  // A peer that has gone meanwhile is noticed by reading.
+  if (errno != 0 && errno != EPIPE && errno != ECONNRESET)
+    fail_system("pass shared memory to a peer");
+}
+
+void ShmConnection::establish(IncomingHello& incoming) {
+  const Hello& hello = incoming.hello;
+  if (incoming.files.size() != kHelloFiles) errno = EMFILE, fail_system("receive shared memory");
+  if (!std::has_single_bit(hello.ring_capacity) || hello.ring_capacity > (uint64_t{1} << 40))
+    fail(Failure::other, "a peer's ring has an impossible size");
+  inbound_ = Mapping(incoming.files[0], ring_bytes(hello.ring_capacity));
+  peer_arena_ = Segment::of_peer(std::move(incoming.files[1]));
+  peer_heap_ = Segment::of_peer(std::move(incoming.files[2]));
+  peer_signals_ = reinterpret_cast<Signals*>(peer_arena_->at(0, sizeof(Signals)));
+  peer_bucket_ = hello.bucket;
+  pid_ = hello.pid;
+  in = RingReader(inbound_.data(), hello.ring_capacity);
+  if (options_.bounce_buffers && in.capacity() == out.capacity())
+    bounce_buffers = BounceBuffers(out, in);
+  may_access_peer_ = options_.direct_copy && probe(hello.probe_address, hello.probe_value);
+  in.shared().reader_access.store(may_access_peer_ ? Ring::direct : Ring::shared_only);
+  mark_established();
+  wake();  // The peer may be waiting for that answer, or sleeping over frames that we wrote.
+}
+
+void ShmConnection::wake() {
+  // Either the peer sees what we wrote before it sleeps, or we see that it sleeps.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (!is_established()) [[unlikely]] {
+    // A peer that has not had our hello yet will look at the ring when it does.
+    if (out.shared().reader_access.load(std::memory_order_relaxed) != Ring::unknown)
+      send_packet(kWakeUp);
+    return;
+  }
+  peer_signals_->notify(out.shared(), peer_bucket_);
+  const uint32_t sleep = peer_signals_->socket_sleeps.load(std::memory_order_relaxed);
+  if (sleep % 2 != 0 && sleep_woken_.exchange(sleep, std::memory_order_relaxed) != sleep)
+    send_packet(kWakeUp);
+}
+
+void ShmConnection::close(PeerState own_state) {
+  out.shared().writer_state.store(own_state);
+  // Our last look at the ring follows, so a late frame is seen by us, or our state by its writer.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  send_packet(kWakeUp);
+}
+
+// Returns false only if the socket is full. Its reader has then been woken already.
+bool ShmConnection::send_packet(Notice notice) const {
+  const uint64_t words[] = {notice.peer, static_cast<uint64_t>(notice.state)};
+  return send(write_socket(), words, sizeof words, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0 ||
+         errno != EAGAIN;
+}
+
+bool ShmConnection::send_notice(Notice notice) {
+  pending_notices_.push_back(notice);
+  return !on_pulse();
+}
+
+bool ShmConnection::on_pulse() {
+  while (!pending_notices_.empty() && send_packet(pending_notices_.front()))
+    pending_notices_.pop_front();
+  return !pending_notices_.empty();
+}
+
+void ShmConnection::on_sockets_ready(std::vector<Notice>& notices) {
+  if (!is_established()) return;
+  for (;;) {
+    uint64_t words[2] = {};
+    const ssize_t got = recv(read_socket(), words, sizeof words, MSG_DONTWAIT);
+    // A reset is reported once, ahead of what the peer had sent before it.
+    if (got < 0 && (errno == EINTR || errno == ECONNRESET)) continue;
+    if (got < 0 && errno == EAGAIN) break;
+    if (got <= 0) return end(PeerState::died);
+    const auto state = static_cast<PeerState>(words[1]);
+    if (concerns_others(state)) notices.push_back({words[0], state});
+  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  own_signals_->notify(in.shared(), bucket_);
 }
 
 bool ShmConnection::process_exists() const {
-  pollfd lifeline{socket_.get(), POLLRDHUP, 0};
-  return poll(&lifeline, 1, 0) <= 0;
+  pollfd socket{read_socket(), POLLRDHUP, 0};
+  return poll(&socket, 1, 0) <= 0;
 }
 
 // A pid is not given out again within a millisecond, so a burst of copies shares one system call.
@@ -36,18 +148,6 @@ bool ShmConnection::pid_is_the_peers() {
   return true;
 }
 
-PeerState ShmConnection::state() {
-  // In this order: a peer that shuts down states its fate before its socket closes.
-  const bool exists = process_exists();
-  const PeerState stated = state_->fate.load();
-  return stated == PeerState::alive && !exists ? PeerState::died : stated;
-}
-
-void ShmConnection::hang_up(PeerState own_state) {
-  reinterpret_cast<RankState*>(own_state_->block.data())->fate.store(own_state);
-  std::atomic_thread_fence(std::memory_order_seq_cst);  // Before our last look at the rings.
-}
-
 Location ShmConnection::locate(Block own) const {
   return {reinterpret_cast<uintptr_t>(own.data()),
           own_heap_->segment().find(own).value_or(Location::kPrivate)};
@@ -55,7 +155,7 @@ Location ShmConnection::locate(Block own) const {
 
 // Callers have claimed a chunk, so they need an errno, and no exception.
 std::byte* ShmConnection::map_shared(const Location& location, size_t offset, size_t bytes) try {
-  return heap_.at(location.heap_offset + offset, bytes);
+  return peer_heap_->at(location.heap_offset + offset, bytes);
 } catch (const Error&) {
   return nullptr;
 }
@@ -96,6 +196,7 @@ int ShmConnection::transfer(bool writing, uint64_t address, Block local) {
   return 0;
 }
 
+// Returns whether the system lets us read and write this word, and it holds `expected`.
 bool ShmConnection::probe(uint64_t address, uint64_t expected) {
   // The word also proves the pid, which means another process if we are in different containers.
   uint64_t word = 0;

@@ -33,7 +33,7 @@ class ShmConnection final : public SocketConnection {
   void greet(Hello hello) override;
   void establish(IncomingHello& incoming) override;
   void on_sockets_ready(std::vector<Notice>& notices) override;
-  void send_notice(Notice notice) override;
+  bool send_notice(Notice notice) override;
   bool on_pulse() override;
 
   // Where the peer finds a buffer of ours.
@@ -64,7 +64,6 @@ class ShmConnection final : public SocketConnection {
  private:
   size_t ring_bytes(size_t capacity) const;
   bool send_packet(Notice notice) const;
-  bool send_pending_notices();
   bool probe(uint64_t address, uint64_t expected);
   bool pid_is_the_peers();
   std::byte* map_shared(const Location& location, size_t offset, size_t bytes);

@@ -2,83 +2,71 @@
 
 #include <mutex>
 #include <optional>
-#include <thread>
 
-#include "base/descriptor.h"
-#include "base/doorbell.h"
-#include "transport/connection.h"
+#include "memory/mapping.h"
+#include "transport/poller.h"
+#include "transport/socket_connection.h"
 
 namespace mesh {
 
-// A rank of another host. Its rings are private memory, and a TCP connection carries their frames.
+// A connection to a process of another host. Its rings are private memory, and TCP carries their
+// frames.
 //
-// The thread that fills the outbound ring writes it to the socket at once. The pump takes over when
-// the socket is full, and does the reading.
-class TcpConnection final : public Peer {
+// The thread that fills the outbound ring writes it to the socket at once. The endpoint takes over
+// when the socket is full, and does the reading.
+class TcpConnection final : public SocketConnection {
  public:
-  TcpConnection(Descriptor socket, size_t ring_capacity, std::shared_ptr<Doorbell> own_doorbell);
-
-  void wake() override;
-  PeerState state() override { return state_.load(std::memory_order_acquire); }
-  void hang_up(PeerState own_state) override;
-  bool flushed() override;
-
-  int socket() const { return socket_.get(); }
-  // The socket has become readable or writable.
-  void pump();
-  // Called about once a second, to notice a cut connection.
-  void check_pulse();
-
- private:
-  struct Unmap {
-    size_t bytes;
-    void operator()(void* memory) const;
+  // This precedes each frame's payload on the wire.
+  struct WireHeader {
+    FrameHeader header;
+    uint64_t bytes;
   };
 
+  TcpConnection(Descriptor socket, size_t ring_capacity, std::shared_ptr<Signals> own_signals);
+
+  void wake() override;
+  void close(PeerState own_state) override;
+  bool is_flushed() override;
+
+  void greet(Hello hello) override;
+  void establish(IncomingHello& incoming) override;
+  void on_sockets_ready(std::vector<Notice>& notices) override;
+  bool send_notice(Notice notice) override;
+  bool on_pulse() override;
+
+ private:
   bool transmit();
+  bool transmit_hello();
   bool next_outgoing();
   bool receive();
   bool deliver_frames();
-  void end(PeerState fate);
+  bool handle_own_frame(const FrameHeader& header);
+  void notify_owner();
 
-  Descriptor socket_;
-  std::shared_ptr<Doorbell> own_doorbell_;
-  std::unique_ptr<void, Unmap> rings_;
-  std::atomic<PeerState> state_{PeerState::alive};
+  const std::shared_ptr<Signals> own_signals_;
+  const Mapping rings_;
 
   std::mutex mutex_;
   RingReader outbound_;
   RingWriter inbound_;
 
+  std::optional<Hello> unsent_hello_;  // It waits for the socket to connect.
+  std::deque<Notice> unsent_notices_;
   std::optional<Frame> sending_;
-  size_t sent_ = 0;  // Of that frame's header and payload.
+  bool sending_from_ring_ = false;
+  size_t sent_ = 0;  // This counts that frame's header and payload.
   bool told_throttled_ = false;
   std::optional<PeerState> goodbye_;
-  bool write_ended_ = false;
+  bool can_write_ = false;
 
   Bytes received_;
   size_t parsed_ = 0;
   size_t filled_ = 0;
   bool waits_for_room_ = false;
+  std::vector<Notice> notices_;
 
   uint32_t segments_seen_ = 0;
-  int silent_checks_ = 0;
-};
-
-// The thread that serves all the links of a rank.
-class TcpPump {
- public:
-  explicit TcpPump(std::vector<std::shared_ptr<TcpConnection>> links);
-  TcpPump(const TcpPump&) = delete;
-  ~TcpPump();
-
- private:
-  void run();
-
-  std::vector<std::shared_ptr<TcpConnection>> links_;
-  Descriptor events_;
-  Descriptor stop_;
-  std::thread thread_;
+  int silent_pulses_ = 0;
 };
 
 }  // namespace mesh

@@ -38,7 +38,24 @@ class ProgressThread {
   std::thread thread_;
 };
 
-// Starts a thread that has a name and receives no signals.
+// Counts the living threads of the user's that have called mesh. Any of them might end what looks
+// like a deadlock.
+class UserThreads {
+ public:
+  static void note_this_thread() {
+    if (!is_known_) count_this_thread();
+  }
+  static void exclude_this_thread() { is_known_ = true; }
+  static int count() { return count_.load(); }
+
+ private:
+  static void count_this_thread();
+
+  static inline thread_local bool is_known_ = false;
+  static inline std::atomic<int> count_{0};
+};
+
+// Starts a thread that has a name, receives no signals and is in no cancel scope.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 // Joins the thread, or lets it go if it is the calling one.

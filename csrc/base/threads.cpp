@@ -1,14 +1,23 @@
-#include "base/progress_thread.h"
+#include "base/threads.h"
 
 #include <pthread.h>
 
 #include <csignal>
 
+#include "base/cancel_scope.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "diagnostics/monitor.h"
 
 namespace mesh {
+
+void UserThreads::count_this_thread() {
+  struct Counted {
+    Counted() { count_.fetch_add(1); }
+    ~Counted() { count_.fetch_sub(1); }
+  };
+  static thread_local const Counted counted;
+  is_known_ = true;
+}
 
 void ProgressThread::unpark() {
   const std::lock_guard lock(mutex_);
@@ -55,7 +64,8 @@ std::thread start_thread(const char* name, std::function<void()> body) try {
     for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     pthread_setname_np(pthread_self(), name);
-    Monitor::note_own_thread();
+    UserThreads::exclude_this_thread();
+    set_scope_of_thread(nullptr);
     body();
   });
 } catch (const std::system_error& error) {
