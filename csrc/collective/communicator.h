@@ -64,32 +64,28 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   }
 
   void run(Caller& caller, Request& request, Request* second = nullptr) {
-    admit(caller);
+    admit();
     messenger_.run(caller, request, second);
   }
   void start(Caller& caller, const std::shared_ptr<Request>& request) {
-    admit(caller);
-    messenger_.start(caller, request, group_);
+    admit();
+    request->held_group = group_;
+    request->driver = driver_;
+    messenger_.start(caller, request);
   }
   int probe(Caller& caller, int source, int tag) {
-    admit(caller);
+    admit();
     return messenger_.probe(caller, *group_, source, tag);
   }
 
   void run(Caller& caller, Procedure& procedure);
   std::shared_ptr<Work> start(Caller& caller, std::unique_ptr<Procedure> procedure);
 
-  // Every call starts with this.
-  void admit(Caller& caller) const {
-    messenger_.require_own_process();
-    Monitor::note_user_thread();
-    if (const char* why = stopped_.load(std::memory_order_acquire)) fail(Failure::other, why);
-    engine_->await_release(caller);
-  }
   // Throws if the GPU's part of an earlier collective was cut short.
   void require_gpu_results() const { gpu_group_.require_intact(); }
-  // How often the group has been put back in step.
-  uint64_t renewals() const { return renewals_.load(); }
+  // Returns the generation in which the caller's next collective will run. It changes when a
+  // cancellation has left the members with different histories.
+  uint32_t await_generation(Caller& caller, const Signature& call, bool after_other_scopes);
   const char* gpu_route() const { return gpu_group_.route_name(); }
 
  private:
@@ -101,16 +97,23 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // For the engine's use in closing. stop() returns how many asynchronous calls it cut short.
   void finish_pending(Caller& caller);
   size_t stop(const char* why);
-  // For the engine's use after an actor call has failed. wind_down() ends the asynchronous calls,
-  // and returns whether the group is out of step.
-  bool wind_down(uint16_t call, Caller& caller);
-  bool has_jobs_of(uint16_t call) const;
-  void renew();
-  std::shared_ptr<void> shared_memory() const { return workspace_.memory(); }
+  void leave() { control_.leave(workspace_.memory()); }
+  // Ends the collectives of a scope that has been cancelled on this rank.
+  void cancel(const ScopePtr& scope);
 
+  // Every call starts with this.
+  void admit() const {
+    messenger_.require_own_process();
+    UserThreads::note_this_thread();
+    if (const char* why = stopped_.load(std::memory_order_acquire)) fail(Failure::other, why);
+  }
   void execute(Caller& caller, Procedure& procedure);
+  bool prepare_to_repeat(Caller& caller, const Signature& call);
+  void follow_cancellations(Caller& caller, const Signature& call);
+  void renew(Caller& caller, uint32_t generation);
   void give_up(const Signature& call, const Error* error);  // Null for an interrupt.
   void require_in_step() const;
+  void require_in_step_or_renewal();
 
   void await_turn(Caller& caller, std::unique_lock<std::mutex>& lock, const Signature& call);
   bool await_jobs(Caller& caller);
@@ -119,7 +122,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, Ready ready,
                    const Signature* call = nullptr);
   bool front_job_can_run() const {
-    return runner_ == std::thread::id() && !line_.empty() && line_.front();
+    return runner_ == std::thread::id() && !queue_.empty() && queue_.front();
   }
   std::shared_ptr<Job> run_front_job(std::unique_lock<std::mutex>& lock, Caller* waiting);
   void announce_change();
@@ -127,26 +130,29 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   const std::shared_ptr<Engine> engine_;
   Messenger& messenger_;
+  const std::weak_ptr<RequestDriver> driver_;
   const std::shared_ptr<const Group> group_;
   std::vector<int> members_;
   std::atomic<Duration> timeout_;
+  GroupControl control_;
   Workspace workspace_;
   std::optional<Hierarchical> hierarchical_;
   GpuGroup gpu_group_;
-  std::atomic<uint64_t> renewals_{0};
   std::atomic<const char*> stopped_{nullptr};
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::condition_variable worker_needed_;
-  std::list<std::shared_ptr<Job>>
-      line_;                // Calls that wait for their turn; null for a blocking one.
+  // These calls wait for their turn. A blocking one is null.
+  std::list<std::shared_ptr<Job>> queue_;
   std::thread::id runner_;  // The thread whose turn it is.
   std::list<std::shared_ptr<Job>> unsettled_;  // Run by the worker, and waiting for its callbacks.
   bool running_job_ = false;
-  uint16_t call_of_running_job_ = 0;
+  uint64_t latest_scope_ = 0;  // This is the scope of the running collective, or of the last.
   int sleepers_ = 0;
   std::optional<Error> out_of_step_;
+  Departure reason_out_of_step_{};
+  bool is_forgiven_ = false;  // A cancellation has come since, whose renewal clears that error.
   std::thread worker_;
 };
 

@@ -20,53 +20,78 @@ void linger_then(Linger linger, TearDown tear_down) {
   tear_down();
 }
 
-std::map<int, Descriptor> take_local_sockets(int rank, const std::vector<int>& hosts,
-                                             std::map<int, Descriptor>& sockets) {
-  std::map<int, Descriptor> local;
-  if (const size_t count = std::ranges::count(hosts, hosts[rank]); count > kMostLocalRanks)
-    fail(Failure::other, "this host has ", count, " ranks, but mesh's limit is ", kMostLocalRanks);
-  for (int peer = 0; peer < std::ssize(hosts); ++peer) {
-    if (peer != rank && hosts[peer] == hosts[rank]) local.insert(sockets.extract(peer));
-  }
-  return local;
+RankStatus& start_status(const Arena::Allocation& memory, const World& world) {
+  if (memory.offset != RankStatus::kOffset)
+    fail(Failure::other, "a rank's status is not where its readers look for it");
+  auto& status = *reinterpret_cast<RankStatus*>(memory.block.data());
+  status.job = static_cast<uint32_t>(world.generation);
+  status.rank = world.rank;
+  status.world_size = world.size();
+  status.layout = sizeof status;
+  return status;
 }
 
 }  // namespace
 
-Engine::Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller)
-    : make_bridge(std::move(wiring.make_bridge)),
-      rank_(rank),
-      hosts_(std::move(wiring.hosts)),
-      host_(shared_heap(), take_local_sockets(rank, hosts_, wiring.sockets), settings, caller),
-      doorbell_(host_.doorbell()),
-      gpu_(std::make_shared<GpuTransport>(rank, host_, settings, std::move(wiring.gpu_kernel),
-                                          std::move(wiring.reduce_in_torch))) {
-  Peers peers(hosts_.size());
-  RankStatus& status = host_.status();
-  status.job = wiring.job;
-  status.rank = rank;
-  status.world_size = world_size();
-  status.layout = sizeof status;
-  std::map<int, RankStatus*> statuses{{rank, &status}};
-  for (const auto& [peer, local] : host_.peers())
-    peers.at(peer) = local, statuses[peer] = &local->status();
-  std::vector<std::shared_ptr<TcpConnection>> links;
-  for (auto& [peer, socket] : wiring.sockets) {
-    links.push_back(std::make_shared<TcpConnection>(std::move(socket),
-                                                    ring_capacity(settings.tuning, 1), doorbell_));
-    peers.at(peer) = links.back();
-  }
-  if (!links.empty()) pump_ = std::make_unique<TcpPump>(std::move(links));
-  messenger_ = std::make_shared<Messenger>(rank, std::move(peers), doorbell_, std::move(statuses),
-                                           settings, gpu_);
+Engine::Engine(World world, std::vector<Descriptor> listeners, const Settings& settings,
+               GpuOptions gpu)
+    : settings_(settings),
+      peers_(std::move(world), std::move(listeners), settings_),
+      status_(arena().allocate(round_up(sizeof(RankStatus), kPage))),
+      monitor_(rank(), start_status(*status_, peers_.world()), settings.warn_after,
+               [this](int rank, bool may_connect) { return find_status(rank, may_connect); }),
+      gpu_(peers_, settings_, std::move(gpu.kernel_file), std::move(gpu.reduce_in_torch)),
+      runtime_(peers_, settings_, gpu_),
+      progress_(runtime_, monitor_, settings_),
+      messenger_(progress_) {
+  peers_.start();
+}
+
+RankStatus* Engine::find_status(int other, bool may_connect) try {
+  if (other < 0 || other >= world_size() || !world().is_local(other)) return nullptr;
+  const auto local = peers_.find_local(other);
+  if (!local && may_connect) peers_.connect(other);
+  if (!local) return nullptr;
+  return reinterpret_cast<RankStatus*>(local->arena().at(RankStatus::kOffset, sizeof(RankStatus)));
+} catch (const Error&) {
+  return nullptr;  // A diagnosis is not worth an error of its own.
+}
+
+std::vector<int> Engine::await_neighbours(Caller& caller) {
+  std::set<int> missing{peers_.previous_rank(), peers_.next_rank()};
+  missing.erase(rank());
+  caller.release();
+  RelayCaller modest(caller.timeout(), &caller, nullptr);
+  modest.yields = true;
+  progress_.wait(modest, [&] {
+    std::erase_if(missing, [&](int other) {
+      // The state is read first, since a rank that connects does so before it ends.
+      const PeerState state = peers_.state(other);
+      const auto connection = peers_.endpoint().find(other);
+      if (connection && connection->is_established()) return true;
+      if (state == PeerState::alive) return false;
+      const Progress::Lock lock(progress_);
+      lock->read_notices();
+      throw lock->membership.absence({0, {rank()}, 0}, other, "its start-up");
+    });
+    return missing.empty();
+  });
+  return {missing.begin(), missing.end()};
+}
+
+std::shared_ptr<ShmConnection> Engine::await_local(Caller& caller, int other) {
+  const auto connection = peers_.connect(other);
+  const auto has_ended = [&] { return !connection || connection->state() != PeerState::alive; };
+  progress_.wait(caller, [&] { return has_ended() || connection->is_ready(); });
+  return peers_.find_local(other);
 }
 
 std::shared_ptr<Communicator> Engine::open(uint64_t context, std::vector<int> ranks,
                                            Duration timeout) {
-  messenger_->require_own_process();
-  const auto me = std::ranges::find(ranks, rank_) - ranks.begin();
+  messenger_.require_own_process();
+  const auto me = std::ranges::find(ranks, rank()) - ranks.begin();
   if (me == std::ssize(ranks))
-    fail(Failure::bad_value, "rank ", rank_, " is not a member of this group");
+    fail(Failure::bad_value, "rank ", rank(), " is not a member of this group");
   const std::lock_guard lock(mutex_);
   if (shut_down_) fail(Failure::other, "mesh has been shut down");
   if (communicators_.contains(context)) fail(Failure::bad_value, "this group exists already");
@@ -75,7 +100,7 @@ std::shared_ptr<Communicator> Engine::open(uint64_t context, std::vector<int> ra
 }
 
 void Engine::close(Communicator& communicator, Caller& caller) {
-  if (messenger_->inherited()) return;
+  if (messenger_.inherited()) return;
   caller.release();
   std::unique_lock lock(mutex_);
   const auto kept = communicators_.extract(communicator.group().context);
@@ -84,68 +109,74 @@ void Engine::close(Communicator& communicator, Caller& caller) {
   linger_then(
       [&] {
         communicator.finish_pending(caller);
-        messenger_->flush(caller, &communicator.group());
+        messenger_.flush(caller, &communicator.group());
       },
       [&] {
         communicator.stop("this group has been destroyed");
-        messenger_->leave(communicator.group(), communicator.shared_memory());
-        gpu_->free_retired();
+        communicator.leave();
+        gpu_.free_retired();
       });
 }
 
-void Engine::hold(bool held) {
-  held_.store(held, std::memory_order_release);
-  doorbell_->ring();
-}
-
-void Engine::wait_while_held(Caller& caller) {
-  const auto released = [&] { return !held_.load(std::memory_order_acquire); };
-  if (messenger_->wait(caller, released, [] {}, [] { return Awaiting{}; })) return;
-  fail(Failure::timeout, "rank ", rank_, " timed out after ", to_seconds(caller.timeout()),
-       " s, waiting for the other ranks to leave an earlier actor call, which failed here");
-}
-
-std::map<uint64_t, std::shared_ptr<Communicator>> Engine::open_groups() {
-  const std::lock_guard lock(mutex_);
-  return communicators_;
-}
-
-bool Engine::has_jobs_of(uint16_t call) {
-  return std::ranges::any_of(open_groups(),
-                             [&](const auto& entry) { return entry.second->has_jobs_of(call); });
-}
-
-std::vector<Group> Engine::wind_down(uint16_t call, const std::set<int>& participants,
-                                     Caller& caller) {
-  caller.release();
-  messenger_->cancel_call(call);
-  std::vector<Group> out_of_step;
-  for (const auto& [context, communicator] : open_groups()) {
-    const Group& group = communicator->group();
-    const auto takes_part = [&](int rank) { return participants.contains(rank); };
-    if (std::ranges::all_of(group.ranks, takes_part) && communicator->wind_down(call, caller))
-      out_of_step.push_back({context, group.ranks, group.me});
+void Engine::cancel(const ScopePtr& scope, const std::string& reason) {
+  if (scope->id == 0 || messenger_.inherited()) return;
+  std::vector<int> participants;
+  {
+    const Progress::Lock lock(progress_);
+    for (int other = 0; other < world_size(); ++other) {
+      if (scope->includes(world().peers[other].process) &&
+          lock->membership.state(other) == PeerState::alive)
+        participants.push_back(other);
+    }
+    if (lock->closed || !lock->cancellation.begin(scope->id, participants)) return;
   }
-  return out_of_step;
-}
+  messenger_.cancel_all([&](const Request& request) { return request.scope == scope->id; },
+                        Failure::cancelled, "the call that started it has failed");
+  std::unique_lock groups_lock(mutex_);
+  const auto communicators = communicators_;
+  groups_lock.unlock();
+  for (const auto& [context, communicator] : communicators) communicator->cancel(scope);
 
-void Engine::recover(uint16_t call, const std::vector<uint64_t>& contexts) {
-  const auto groups = open_groups();
-  std::vector<const Group*> renewed;
-  for (const auto& [context, communicator] : groups) {
-    if (std::ranges::count(contexts, context) == 0) continue;
-    communicator->renew();
-    renewed.push_back(&communicator->group());
+  const Progress::Lock lock(progress_);
+  for (const int other : participants) {
+    if (Peer* peer = lock->try_connect(other)) lock->cancellation.announce(scope->id, reason, *peer);
   }
-  messenger_->forget_call(call, renewed);
+  lock->cancellation.note_left(scope->id, rank());
 }
 
-std::vector<std::string> Engine::shutdown(Caller& caller, PeerState fate) {
-  if (messenger_->inherited()) return {};
+bool Engine::is_cancelled(uint64_t scope) {
+  return !messenger_.inherited() && progress_.has_cancellations() &&
+         Progress::QuietLock(progress_)->cancellation.is_cancelled(scope);
+}
+
+void Engine::note_left(const CancelScope& scope, uint64_t process) {
+  const auto found = std::ranges::find(world().peers, process, &PeerInfo::process);
+  const auto other = static_cast<int>(found - world().peers.begin());
+  if (scope.id != 0 && other != world_size() && other != rank() && !messenger_.inherited())
+    Progress::Lock(progress_)->cancellation.note_left(scope.id, other);
+}
+
+uint32_t Engine::count_name(Caller& caller, uint64_t name, bool advance) {
+  messenger_.require_own_process();
+  const auto awaited = [&] {
+    const Progress::QuietLock lock(progress_, &caller);
+    return lock->closed ? std::set<int>() : lock->cancellation.winding_down(caller.scope_id());
+  };
+  const auto describe_wait = [&] {
+    std::set<int> ranks = awaited();
+    ranks.erase(rank());
+    return Awaiting{"making a group, after a call that failed", {ranks.begin(), ranks.end()}};
+  };
+  progress_.wait(caller, [&] { return awaited().empty(); }, [] {}, describe_wait);
+  return Progress::QuietLock(progress_, &caller)
+      ->cancellation.count_name(name, advance, caller.scope_id());
+}
+
+std::vector<std::string> Engine::shutdown(Caller& caller, PeerState own_state) {
+  if (messenger_.inherited()) return {};
   caller.release();
   std::unique_lock lock(mutex_);
   shut_down_ = true;
-  hold(false);
   const auto communicators = std::exchange(communicators_, {});
   lock.unlock();
 
@@ -154,18 +185,18 @@ std::vector<std::string> Engine::shutdown(Caller& caller, PeerState fate) {
   linger_then(
       [&] {
         for (const auto& entry : communicators) entry.second->finish_pending(caller);
-        messenger_->flush(caller);
+        messenger_.flush(caller);
       },
       [&] {
-        host_.arena().keep_contents();
+        arena().keep_contents();
+        monitor_.own().has_left.store(true);
         for (const auto& entry : communicators)
           dropped += entry.second->stop("mesh has been shut down");
-        warnings = messenger_->close(fate);
-        pump_.reset();
-        gpu_->close();
+        warnings = messenger_.close(own_state);
+        gpu_.close();
       });
   if (dropped != 0)
-    warnings.push_back(concat("rank ", rank_, " dropped ", dropped,
+    warnings.push_back(concat("rank ", rank(), " dropped ", dropped,
                               " collective(s) that the other members never joined"));
   return warnings;
 }

@@ -6,70 +6,66 @@
 
 #include "collective/gpu/gpu_transport.h"
 #include "runtime/messenger.h"
-#include "transport/shm/host.h"
-#include "transport/tcp/bridge.h"
-#include "transport/tcp/tcp_connection.h"
 
 namespace mesh {
 
 class Communicator;
 
-// One rank's part in one world, from init() to shutdown().
+// One rank's part in one world, from init() to shutdown(). It owns the other parts.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  struct Wiring {
-    std::vector<int> hosts;             // A number for each rank's host.
-    std::map<int, Descriptor> sockets;  // To each other rank: a Unix one on this host, else TCP.
-    BridgeFactory make_bridge;
+  struct GpuOptions {
     GpuReduce reduce_in_torch{};
-    std::string gpu_kernel{};  // The file of the fused reduce kernel, if there is one.
-    uint64_t job = 0;          // Tells jobs apart in `mesh status`.
+    std::string kernel_file{};  // This has the fused reduce kernel, if there is one.
   };
 
-  Engine(int rank, Wiring wiring, const Settings& settings, Caller& caller);
+  // Waits for nobody. Other ranks connect through `listeners`.
+  Engine(World world, std::vector<Descriptor> listeners, const Settings& settings, GpuOptions gpu);
+
+  // Waits until the ranks before and after this one are connected, after which the end of any rank
+  // is noticed. Returns those that are still missing at the caller's timeout.
+  std::vector<int> await_neighbours(Caller& caller);
+  // Connects a rank of this host, and waits until both know which routes are open.
+  std::shared_ptr<ShmConnection> await_local(Caller& caller, int rank);
 
   // Waits for nobody. The engine keeps the communicator until it is closed.
   std::shared_ptr<Communicator> open(uint64_t context, std::vector<int> ranks, Duration timeout);
-  // Lets the group's pending work finish, for as long as the caller's timeout allows, and leaves
-  // it.
+  // Lets the group's pending work finish, as far as the caller's timeout allows, and leaves it.
   void close(Communicator& communicator, Caller& caller);
-  // The same for all groups and messages. Returns a warning for each kind of thing that was
-  // dropped.
-  std::vector<std::string> shutdown(Caller& caller, PeerState fate);
+  // Does the same for all groups and messages. Returns a warning for each kind of dropped work.
+  std::vector<std::string> shutdown(Caller& caller, PeerState own_state);
 
-  // After an actor call has failed on this rank. While the engine is held, new calls wait.
-  void hold(bool held);
-  void await_release(Caller& caller) {
-    if (held_.load(std::memory_order_acquire)) wait_while_held(caller);
-  }
-  bool has_jobs_of(uint16_t call);
-  // Ends what the call left pending among `participants`. Returns the groups that are out of step.
-  std::vector<Group> wind_down(uint16_t call, const std::set<int>& participants, Caller& caller);
-  // Once all participants have wound down: drops the call's messages, and renews these groups.
-  void recover(uint16_t call, const std::vector<uint64_t>& contexts);
+  // This rank leaves the scope unfinished. runtime/cancellation.h says what follows.
+  void cancel(const ScopePtr& scope, const std::string& reason);
+  bool is_cancelled(uint64_t scope);
+  // Says that a process has left the scope, and will not tell this engine by itself.
+  void note_left(const CancelScope& scope, uint64_t process);
+  // Returns how often the name has been used, once cancelled scopes have wound down.
+  uint32_t count_name(Caller& caller, uint64_t name, bool advance);
 
-  int rank() const { return rank_; }
-  int world_size() const { return static_cast<int>(hosts_.size()); }
-  int host_of(int rank) const { return hosts_[rank]; }
-  const std::shared_ptr<Doorbell>& doorbell() const { return doorbell_; }
-  const Host& host() const { return host_; }
-  GpuTransport& gpu() const { return *gpu_; }
-  Messenger& messenger() const { return *messenger_; }
-
-  const BridgeFactory make_bridge;
+  const World& world() const { return peers_.world(); }
+  int rank() const { return world().rank; }
+  int world_size() const { return world().size(); }
+  int host_of(int rank) const { return world().peers[rank].host; }
+  const Settings& settings() const { return settings_; }
+  PeerTable& peers() { return peers_; }
+  Arena& arena() { return *peers_.endpoint().arena(); }
+  GpuTransport& gpu() { return gpu_; }
+  Progress& progress() { return progress_; }
+  Messenger& messenger() { return messenger_; }
 
  private:
-  void wait_while_held(Caller& caller);
-  std::map<uint64_t, std::shared_ptr<Communicator>> open_groups();
+  RankStatus* find_status(int rank, bool may_connect);
 
-  const int rank_;
-  const std::vector<int> hosts_;
-  Host host_;
-  const std::shared_ptr<Doorbell> doorbell_;
-  const std::shared_ptr<GpuTransport> gpu_;
-  std::atomic<bool> held_{false};
-  std::unique_ptr<TcpPump> pump_;
-  std::shared_ptr<Messenger> messenger_;
+  const Settings settings_;
+  PeerTable peers_;
+  const std::unique_ptr<Arena::Allocation> status_;
+  Monitor monitor_;
+  GpuTransport gpu_;
+  Runtime runtime_;
+  Progress progress_;
+  Messenger messenger_;
+
   std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Communicator>> communicators_;
   bool shut_down_ = false;

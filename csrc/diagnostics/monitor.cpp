@@ -4,19 +4,19 @@
 #include <utility>
 
 #include "base/error.h"
-#include "p2p/work.h"
+#include "base/threads.h"
 
 namespace mesh {
 namespace {
 
 constexpr Duration kShowAfter = 200ms;
 constexpr Duration kPeriod = 1500ms;
+// Each search connects one more link of a chain of waits.
+constexpr Duration kSearchEvery = 100ms;
 // The last look may have begun before the period did.
 constexpr uint64_t kLooksPerPeriod = 3;
 // A wait with a shorter timeout is left to it, since the program may be counting on that.
 constexpr Duration kShortTimeout = 60s;
-
-std::atomic<int> user_threads{0};
 
 template <size_t kSize>
 void copy_text(char (&to)[kSize], std::string_view text) {
@@ -36,21 +36,9 @@ bool is_blocked(const ShownWait& wait, size_t waits_of_its_rank, const std::set<
 
 }  // namespace
 
-Monitor::Monitor(int rank, std::map<int, RankStatus*> statuses, Duration warn_after)
-    : rank_(rank),
-      statuses_(std::move(statuses)),
-      own_(*statuses_.at(rank)),
-      warn_after_(warn_after) {
-  note_user_thread();
-}
-
-void Monitor::note_new_thread() {
-  struct Counted {
-    Counted() { user_threads.fetch_add(1); }
-    ~Counted() { user_threads.fetch_sub(1); }
-  };
-  static thread_local const Counted counted;
-  thread_noted_ = true;
+Monitor::Monitor(int rank, RankStatus& own, Duration warn_after, Lookup lookup)
+    : rank_(rank), own_(own), warn_after_(warn_after), lookup_(std::move(lookup)) {
+  UserThreads::note_this_thread();
 }
 
 std::string Monitor::describe(std::span<const int> ranks) const {
@@ -58,10 +46,10 @@ std::string Monitor::describe(std::span<const int> ranks) const {
   std::string text;
   int listed = 0;
   for (const int rank : ranks) {
-    const auto found = statuses_.find(rank);
-    if (found == statuses_.end() || rank == rank_) continue;
+    const RankStatus* status = rank == rank_ ? nullptr : status_of(rank);
+    if (!status) continue;
     if (++listed > kMostListed) return text + "\n  ... `mesh status` shows the others";
-    text += concat("\n  rank ", rank, " ", found->second->describe());
+    text += concat("\n  rank ", rank, " ", status->describe());
   }
   return text;
 }
@@ -79,8 +67,8 @@ void Monitor::Watch::look(Instant now) {
   const Awaiting awaiting = describe_();
   if (awaiting.call.empty()) return;
   if (!slot_ || awaiting.ranks != shown_ranks_) show(awaiting);
-  monitor_.own_.user_threads.store(user_threads.load());
-  monitor_.own_.has_callbacks.store(Work::pending_callbacks.load() != 0);
+  monitor_.own_.user_threads.store(UserThreads::count());
+  monitor_.own_.has_callbacks.store(pending_callbacks.load() != 0);
   if (slot_) slot_->looks.fetch_add(1), slot_->looked_at.store(now);
   if (awaiting.needs == Awaiting::own_thread) return;
 
@@ -119,11 +107,40 @@ void Monitor::Watch::hide() {
   slot_->taken.store(false);
 }
 
+std::set<int> Monitor::find_awaited_ranks() const {
+  std::set<int> found{rank_};
+  for (std::vector<const RankStatus*> unvisited{&own_}; !unvisited.empty();) {
+    const std::vector<ShownWait> waits = unvisited.back()->waits();
+    unvisited.pop_back();
+    for (const ShownWait& wait : waits) {
+      for (const int rank : wait.awaited()) {
+        if (found.contains(rank)) continue;
+        const RankStatus* status = lookup_(rank, true);
+        if (status && !status->waits().empty()) {
+          found.insert(rank);
+          unvisited.push_back(status);
+        } else if (status && wait.needs == Awaiting::any) {
+          break;  // This rank might still send, so the others need not be connected.
+        }
+      }
+    }
+  }
+  return found;
+}
+
 std::string Monitor::examine(Instant now) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || now - sampled_at_ < kPeriod) return {};
+  if (!lock || now - searched_at_ < kSearchEvery) return {};
+  searched_at_ = now;
+  const std::set<int> awaited = find_awaited_ranks();
+  // A first sample that lacks a rank is taken again, and so costs no whole period.
+  const auto is_new = [&](int rank) { return !sampled_ranks_.contains(rank); };
+  if (std::ranges::any_of(awaited, is_new)) earlier_.clear(), sampled_at_ = {};
+  if (now - sampled_at_ < kPeriod) return {};
+  sampled_ranks_ = awaited;
   Samples latest;
-  for (const auto& [rank, status] : statuses_) {
+  for (const int rank : awaited) {
+    const RankStatus* status = status_of(rank);
     Sample sample{status->activity.load(), {}, {}, false};
     int of_users = 0, in_background = 0;
     for (const WaitSlot& slot : status->slots) {
@@ -142,7 +159,7 @@ std::string Monitor::examine(Instant now) {
   const Samples earlier = std::exchange(earlier_, latest);
 
   if (const auto sure = find_deadlock(earlier, latest, true); sure.contains(rank_)) {
-    if (rank_ == *sure.begin()) report_deadlock(sure, latest);
+    report_deadlock(sure, latest);
     return {};
   }
   const auto possible = find_deadlock(earlier, latest, false);
@@ -150,7 +167,7 @@ std::string Monitor::examine(Instant now) {
   std::string text =
       "these ranks wait for each other, and only another thread or a callback could free them:";
   for (const int rank : possible)
-    text += concat("\n  rank ", rank, " ", statuses_.at(rank)->describe());
+    text += concat("\n  rank ", rank, " ", status_of(rank)->describe());
   return text;
 }
 
@@ -188,14 +205,20 @@ void Monitor::report_deadlock(const std::set<int>& ranks, const Samples& samples
       "deadlock: each of these calls waits for a rank that is in one of them. Make the ranks' "
       "calls match, in the same order:";
   for (const int rank : ranks)
-    text += concat("\n  rank ", rank, " ", statuses_.at(rank)->describe());
-  for (const int rank : ranks) copy_text(statuses_.at(rank)->deadlock_report, text);
+    text += concat("\n  rank ", rank, " ", status_of(rank)->describe());
   for (const int rank : ranks) {
-    for (WaitSlot& slot : statuses_.at(rank)->slots) {
+    RankStatus& status = *status_of(rank);
+    // Several ranks may find the deadlock. The first one's text must stay as it is read.
+    if (status.is_being_reported.exchange(true)) continue;
+    bool is_written = false;
+    for (WaitSlot& slot : status.slots) {
       const auto wait = slot.read();
-      if (wait && samples.at(rank).looks.contains(wait->serial))
-        slot.deadlocked.store(wait->serial);
+      if (!wait || !samples.at(rank).looks.contains(wait->serial)) continue;
+      if (slot.deadlocked.load() == wait->serial) break;
+      if (!std::exchange(is_written, true)) copy_text(status.deadlock_report, text);
+      slot.deadlocked.store(wait->serial);
     }
+    status.is_being_reported.store(false);
   }
 }
 

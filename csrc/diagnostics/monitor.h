@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <set>
@@ -14,21 +15,22 @@ namespace mesh {
 //
 // A rank is stuck if, for a whole period, nothing has moved there although its waits kept looking.
 // One that computes has no wait, and one that is stopped does not look. A deadlock is a set of
-// stuck ranks in which every wait needs a rank of the set.
+// stuck ranks in which every wait needs a rank of the set. Each rank looks only at those that it
+// waits for, directly or through others.
 class Monitor {
  public:
-  // `statuses` has every rank of this host.
-  Monitor(int rank, std::map<int, RankStatus*> statuses, Duration warn_after);
+  // Returns the status of a rank of this host, or null if that is not connected. With the second
+  // argument it starts to connect, so that a later call succeeds.
+  using Lookup = std::function<RankStatus*(int, bool)>;
+
+  Monitor(int rank, RankStatus& own, Duration warn_after, Lookup lookup);
 
   RankStatus& own() const { return own_; }
   // What these ranks are doing, as far as they are on this host. Starts with a line break.
   std::string describe(std::span<const int> ranks) const;
 
-  // Counts the calling thread, for as long as it lives, as one that could end a deadlock.
-  static void note_user_thread() {
-    if (!thread_noted_) note_new_thread();
-  }
-  static void note_own_thread() { thread_noted_ = true; }
+  // This counts over all work. A callback may send something, and so end what looks like a deadlock.
+  static inline std::atomic<int> pending_callbacks{0};
 
   // One wait.
   class Watch {
@@ -69,22 +71,23 @@ class Monitor {
   };
   using Samples = std::map<int, Sample>;
 
-  static void note_new_thread();
+  RankStatus* status_of(int rank) const { return rank == rank_ ? &own_ : lookup_(rank, false); }
+  std::set<int> find_awaited_ranks() const;
   // Reports a deadlock, or returns a warning about a possible one.
   std::string examine(Instant now);
   std::set<int> find_deadlock(const Samples& earlier, const Samples& latest, bool only_sure) const;
   void report_deadlock(const std::set<int>& ranks, const Samples& samples);
 
-  static inline thread_local bool thread_noted_ = false;
-
   const int rank_;
-  const std::map<int, RankStatus*> statuses_;
   RankStatus& own_;
   const Duration warn_after_;
+  const Lookup lookup_;
   std::atomic<uint64_t> next_serial_{1};
   std::mutex mutex_;
   Samples earlier_;
+  std::set<int> sampled_ranks_;
   Instant sampled_at_{};
+  Instant searched_at_{};
 };
 
 }  // namespace mesh

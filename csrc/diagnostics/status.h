@@ -64,6 +64,7 @@ class WaitSlot {
 };
 
 struct RankStatus {
+  static constexpr uint64_t kOffset = kPage;  // It lies here in the rank's arena.
   static constexpr size_t kSlots = 8;
   static constexpr uint64_t kSend = 0xfe, kReceive = 0xff;  // Beside the collectives' kinds.
 
@@ -90,6 +91,7 @@ struct RankStatus {
   alignas(kCacheLine) uint64_t layout;
   uint64_t job;
   int32_t rank, world_size;
+  std::atomic<bool> has_left;
 
   alignas(kCacheLine) std::atomic<uint64_t> activity;
   std::atomic<uint64_t> last_call;
@@ -101,7 +103,8 @@ struct RankStatus {
   std::atomic<bool> has_callbacks;
 
   WaitSlot slots[kSlots];
-  char deadlock_report[4096];  // Published by a slot's `deadlocked`.
+  std::atomic<bool> is_being_reported;  // Another rank is writing the report.
+  char deadlock_report[4096];  // A slot's `deadlocked` publishes this.
 };
 
 }  // namespace mesh

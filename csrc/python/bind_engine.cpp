@@ -5,7 +5,6 @@
 
 #include "python/arguments.h"
 #include "python/bindings.h"
-#include "torch/gloo_bridge.h"
 #include "torch/gpu_reduce.h"
 #include "torch/python_caller.h"
 
@@ -28,6 +27,7 @@ void set_python_error(const Error& error) {
       : error.failure == Failure::deadlock ? errors.attr("DeadlockError")(text)
       : error.failure == Failure::timeout  ? errors.attr("MeshTimeoutError")(text)
                                            : errors.attr("MeshError")(text);
+  if (error.peer_left_in_order) raised.attr("_left_in_order") = true;
   PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());
 }
 
@@ -101,18 +101,22 @@ Settings to_settings(py::handle settings, bool crowded) {
           crowded};
 }
 
-std::shared_ptr<Engine> start_engine(uint64_t job, int rank, std::vector<int> hosts,
-                                     const std::map<int, py::object>& sockets,
-                                     py::handle connect_gloo, std::string gpu_kernel,
-                                     py::handle settings, bool crowded, double timeout) {
-  Engine::Wiring wiring{
-      std::move(hosts),      {}, gloo_bridges(connect_gloo.ptr()), reduce_in_torch,
-      std::move(gpu_kernel), job};
-  for (const auto& [peer, socket] : sockets)
-    wiring.sockets[peer] = Descriptor(socket.attr("detach")().cast<int>());
-  const Settings converted = to_settings(settings, crowded);
-  PythonCaller caller(from_seconds(timeout));
-  return std::make_shared<Engine>(rank, std::move(wiring), converted, caller);
+PeerInfo to_peer_info(int host, uint64_t process, std::string socket_name, std::string ip,
+                      uint16_t port, const std::string& key) {
+  PeerInfo info{host, process, {std::move(socket_name), std::move(ip), port}};
+  if (key.size() != sizeof(Key)) fail(Failure::bad_value, "a key has ", sizeof(Key), " bytes");
+  std::memcpy(static_cast<void*>(&info.address.key), key.data(), sizeof(Key));
+  return info;
+}
+
+std::shared_ptr<Engine> start_engine(uint64_t generation, int rank, std::vector<PeerInfo> peers,
+                                     const std::vector<int>& listeners, std::string gpu_kernel,
+                                     py::handle settings, bool crowded) {
+  std::vector<Descriptor> owned;
+  for (const int listener : listeners) owned.emplace_back(listener);
+  return std::make_shared<Engine>(World{generation, rank, std::move(peers)}, std::move(owned),
+                                  to_settings(settings, crowded),
+                                  Engine::GpuOptions{reduce_in_torch, std::move(gpu_kernel)});
 }
 
 }  // namespace
@@ -179,6 +183,19 @@ void bind_work(py::module_& module) {
            "The global rank whose message a finished irecv got.");
 }
 
+void bind_scopes(py::module_& module) {
+  using Handle = std::shared_ptr<CancelScope>;
+  py::class_<CancelScope, Handle>(module, "CancelScope")
+      .def(py::init([](uint64_t id, std::vector<uint64_t> processes) {
+        std::ranges::sort(processes);
+        return std::make_shared<CancelScope>(CancelScope{id, std::move(processes), Clock::now()});
+      }))
+      .def_readonly("id", &CancelScope::id)
+      .def_readonly("processes", &CancelScope::processes);
+  module.def("set_scope_of_thread", [](Handle scope) { set_scope_of_thread(std::move(scope)); });
+  module.def("set_default_scope", [](Handle scope) { set_default_scope(std::move(scope)); });
+}
+
 void bind_engine(py::module_& module) {
   py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
       .def_property_readonly("ranks", [](const Communicator& self) { return self.group().ranks; })
@@ -199,43 +216,63 @@ void bind_engine(py::module_& module) {
         self.engine().close(self, caller);
       });
 
+  using namespace py::literals;
+  py::class_<PeerInfo>(module, "PeerInfo")
+      .def(py::init(&to_peer_info), "host"_a, "process"_a, "socket_name"_a, "ip"_a, "port"_a, "key"_a);
+
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
-      .def(py::init(&start_engine))
+      .def(py::init(&start_engine), "generation"_a, "rank"_a, "peers"_a, "listeners"_a,
+           "gpu_kernel"_a, "settings"_a, "crowded"_a)
+      .def_property_readonly("generation", [](const Engine& self) { return self.world().generation; })
+      .def("await_neighbours",
+           [](Engine& self, double seconds) {
+             PythonCaller caller(from_seconds(seconds));
+             return self.await_neighbours(caller);
+           })
+      .def("gone",
+           [](Engine& self) {
+             std::set<uint64_t> ranks;
+             for (size_t i = 0; i < self.peers().notice_count(); ++i)
+               ranks.insert(self.peers().notice(i).peer);
+             return std::vector(ranks.begin(), ranks.end());
+           })
       .def("open",
            [](Engine& self, uint64_t context, std::vector<int> ranks, double timeout) {
              return self.open(context, std::move(ranks), from_seconds(timeout));
            })
       .def("copies_directly",
-           [](const Engine& self, int rank) {
-             return self.host().peers().at(rank)->copies_directly;
+           [](Engine& self, int rank) {
+             PythonCaller caller;
+             const auto local = self.await_local(caller, rank);
+             return local && local->copies_directly();
            })
       .def("use_gpu", [](Engine& self, int ordinal) { self.gpu().use(ordinal); })
       .def_property_readonly(
           "gpu",
-          [](const Engine& self) {
+          [](Engine& self) {
             return self.gpu().in_use() ? std::optional(self.gpu().gpu().ordinal()) : std::nullopt;
           })
       .def_property_readonly(
           "has_fused_kernel",
-          [](const Engine& self) { return self.gpu().in_use() && self.gpu().reducer().is_fused(); })
-      .def("set_call", [](Engine& self, uint16_t call) { self.messenger().set_call(call); })
-      .def("excuse",
-           [](Engine& self, Messenger::Excuses reasons) {
-             self.messenger().excuse(std::move(reasons));
+          [](Engine& self) { return self.gpu().in_use() && self.gpu().reducer().is_fused(); })
+      .def("poll",
+           [](Engine& self) {
+             PythonCaller caller;
+             if (!self.messenger().inherited()) self.progress().poll(caller);
            })
-      .def("take_setback",
-           [](Engine& self, uint16_t call) { return self.messenger().take_setback(call); })
-      .def("has_jobs_of", &Engine::has_jobs_of)
-      .def("hold", &Engine::hold)
-      .def("wind_down",
-           [](Engine& self, uint16_t call, const std::set<int>& participants, double patience) {
-             PythonCaller caller(from_seconds(patience));
-             std::map<uint64_t, std::vector<int>> members;
-             for (Group& group : self.wind_down(call, participants, caller))
-               members[group.context] = std::move(group.ranks);
-             return members;
+      .def("cancel_scope",
+           [](Engine& self, std::shared_ptr<CancelScope> scope, const std::string& reason) {
+             PythonCaller caller;
+             caller.release();
+             self.cancel(scope, reason);
            })
-      .def("recover", &Engine::recover, py::call_guard<py::gil_scoped_release>())
+      .def("is_cancelled", &Engine::is_cancelled)
+      .def("note_left", &Engine::note_left)
+      .def("count_name",
+           [](Engine& self, uint64_t name, bool advance) {
+             PythonCaller caller;
+             return self.count_name(caller, name, advance);
+           }, "name"_a, "advance"_a)
       .def("shutdown", [](Engine& self, double linger, bool crashed) {
         PythonCaller caller(from_seconds(linger));
         auto warnings = self.shutdown(caller, crashed ? PeerState::crashed : PeerState::shut_down);
@@ -247,7 +284,6 @@ void bind_engine(py::module_& module) {
   module.def("communicator", [](py::handle group, const char* function) {
     return to_communicator(group.ptr(), function);
   });
-  module.def("set_call_of_thread", [](uint16_t call) { Messenger::call_of_thread = call; });
   module.def("note_exit", [] { exiting = true; });
   module.def("simd", [] { return name_of(best_simd()); });
 }

@@ -1,8 +1,8 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include "diagnostics/status.h"
 #include "python/bindings.h"
-#include "transport/shm/shm_connection.h"
 
 namespace mesh {
 namespace {
@@ -17,11 +17,11 @@ py::object decode(const std::string& text) {
 
 // None for a rank that is starting, has shut down, or runs a mesh with another layout.
 py::object read_status(int fd) {
-  const auto state = std::make_unique<RankState>();
-  if (pread(fd, static_cast<void*>(state.get()), sizeof *state, 0) != sizeof *state)
+  const auto copy = std::make_unique<RankStatus>();
+  const RankStatus& status = *copy;
+  if (pread(fd, static_cast<void*>(copy.get()), sizeof status, RankStatus::kOffset) != sizeof status ||
+      status.layout != sizeof status || status.has_left.load())
     return py::none();
-  const RankStatus& status = state->status;
-  if (status.layout != sizeof status || state->fate.load() != PeerState::alive) return py::none();
   py::list waits;
   for (const ShownWait& wait : status.waits()) {
     waits.append(py::dict("description"_a = decode(wait.describe()), "for"_a = wait.awaited(),

@@ -11,11 +11,12 @@ namespace mesh {
 // Each adds one part of the module mesh._C.
 void bind_errors(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
+void bind_scopes(pybind11::module_& module);
 void bind_work(pybind11::module_& module);
 void bind_messages(pybind11::module_& module);
 void bind_collectives(pybind11::module_& module);
 void bind_tensors(pybind11::module_& module);
-void bind_channels(pybind11::module_& module);
+void bind_connections(pybind11::module_& module);
 void bind_gpu(pybind11::module_& module);
 void bind_status(pybind11::module_& module);
 void bind_backend(pybind11::module_& module);

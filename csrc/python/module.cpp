@@ -2,12 +2,13 @@
 
 PYBIND11_MODULE(_C, module) {
   mesh::bind_errors(module);
+  mesh::bind_scopes(module);
   mesh::bind_engine(module);
   mesh::bind_work(module);
   mesh::bind_messages(module);
   mesh::bind_collectives(module);
   mesh::bind_tensors(module);
-  mesh::bind_channels(module);
+  mesh::bind_connections(module);
   mesh::bind_gpu(module);
   mesh::bind_status(module);
   mesh::bind_backend(module);

@@ -4,131 +4,105 @@
 #include <utility>
 
 namespace mesh {
+namespace {
 
-void Membership::note_gone(int rank, PeerState fate) {
-  states_[rank] = fate;
-  ++gone_;
-  for (const auto& [context, state] : groups_) changed_.insert(context);
+std::string cannot_finish(int own_rank, const std::string& call, int rank) {
+  return concat("rank ", own_rank, " cannot finish ", call, ": rank ", rank);
 }
 
-void Membership::note_departure(uint64_t context, int rank, Departure departure) {
-  GroupState& state = groups_[context];
-  if (departure.cause == Departure::destroyed) {
-    state.destroyed.insert(rank);
-    changed_.insert(context);
-  } else if (!state.first_to_give_up) {
-    state.first_to_give_up = {rank, departure};
+const char* explain(PeerState state) {
+  switch (state) {
+    case PeerState::shut_down:
+      return " has shut down or exited. Check that it makes the matching call first";
+    case PeerState::vanished:
+      return " has exited or died. Check that it makes the matching call first, and see its output";
+    case PeerState::crashed: return " exited with an exception; see its traceback";
+    case PeerState::unreachable:
+      return " can no longer be reached. Its host is down, the network is cut or a firewall is in "
+             "the way, or it needs MESH_ADDRESS set to another of its addresses";
+    case PeerState::garbled: return " sent data that breaks mesh's protocol, and was cut off";
+    case PeerState::refused:
+      return " could not be connected, because one of the two ran out of file descriptors or "
+             "memory. Raise the limit on open files (ulimit -n)";
+    default: return " died. It was killed, crashed or ran out of memory; see its output";
   }
 }
 
-void Membership::forget_abandonment(uint64_t context) {
-  const auto found = groups_.find(context);
-  if (found == groups_.end()) return;
-  found->second.first_to_give_up.reset();
-  if (found->second.destroyed.empty() && found->second.reported_dead.empty()) groups_.erase(found);
-}
+}  // namespace
 
-void Membership::note_own_departure(const Group& group, std::shared_ptr<void> memory) {
-  note_departure(group.context, group.ranks[group.me], {Departure::destroyed, -1});
-  GroupState& state = groups_[group.context];
-  state.members = group.ranks;
-  state.memory = std::move(memory);
-}
-
-std::vector<uint64_t> Membership::take_dissolved() {
-  std::vector<uint64_t> dissolved;
-  for (const uint64_t context : std::exchange(changed_, {})) {
-    const std::vector<int>& members = groups_[context].members;
-    if (!members.empty() &&
-        std::ranges::all_of(members, [&](int rank) { return is_absent(context, rank); })) {
-      groups_.erase(context);
-      dissolved.push_back(context);
-    }
-  }
-  return dissolved;
+Departure departure_for(const Error& error) {
+  return {error.failure == Failure::peer_died ? Departure::lost_peer
+          : error.failure == Failure::timeout ? Departure::timed_out
+                                              : Departure::failed,
+          error.rank};
 }
 
 bool Membership::is_absent(uint64_t context, int rank) const {
   if (states_[rank] != PeerState::alive) return true;
-  const auto found = groups_.find(context);
+  const auto found = destroyed_ == 0 ? groups_.end() : groups_.find(context);
   return found != groups_.end() && found->second.destroyed.contains(rank);
 }
 
-std::optional<Error> Membership::absence(const Group& group, int rank,
-                                         const std::string& call) const {
-  if (!is_absent(group.context, rank)) return std::nullopt;
-  const std::string stuck =
-      concat("rank ", group.ranks[group.me], " cannot finish ", call, ": rank ", rank);
-  if (const auto blame = blames_.find(rank); blame != blames_.end()) {
-    const auto [culprit, died] = blame->second;
-    const bool crashed = states_[rank] == PeerState::crashed;
-    if (!was_told(culprit) && (crashed || (died && states_[rank] == PeerState::shut_down))) {
+Error Membership::absence(const Group& group, int rank, const std::string& call) const {
+  const std::string stuck = cannot_finish(group.ranks[group.me], call, rank);
+  const PeerState state = states_[rank];
+  if (state == PeerState::alive)
+    return Error(Failure::other, stuck + " has destroyed this group", rank);
+  if (const auto notices = failure_notices_.find(rank); notices != failure_notices_.end()) {
+    const FailureNotice& last = notices->second.back();
+    const bool crashed = state == PeerState::crashed;
+    if (!reported_.contains(last.culprit) &&
+        (crashed || (last.died && state == PeerState::shut_down))) {
       return Error(Failure::peer_died,
                    concat(stuck, crashed ? " exited with an exception" : " has shut down",
-                          " after it lost rank ", culprit),
-                   culprit);
+                          " after it lost rank ", last.culprit),
+                   last.culprit);
     }
   }
-  switch (states_[rank]) {
-    case PeerState::alive: return Error(Failure::other, stuck + " has destroyed this group", rank);
-    case PeerState::shut_down:
-      return Error(Failure::peer_died,
-                   stuck + " has shut down or exited. Check that it makes the matching call first",
-                   rank);
-    case PeerState::crashed:
-      return Error(Failure::peer_died, stuck + " exited with an exception; see its traceback",
-                   rank);
-    case PeerState::unreachable:
-      return Error(Failure::peer_died,
-                   stuck + " can no longer be reached. Its host is down, or the network is cut",
-                   rank);
-    case PeerState::garbled:
-      return Error(Failure::peer_died,
-                   stuck + " sent data that breaks mesh's protocol, and was cut off", rank);
-    default:
-      return Error(Failure::peer_died,
-                   stuck + " died. It was killed, crashed or ran out of memory; see its output",
-                   rank);
+  Error error(Failure::peer_died, stuck + explain(state), rank);
+  error.peer_left_in_order = state == PeerState::shut_down;
+  return error;
+}
+
+void Membership::on_gone(int rank, PeerState state) {
+  if (states_[rank] == PeerState::alive) {
+    if (Peer* peer = protocol_.find(rank); peer && state != PeerState::garbled) {
+      protocol_.drain(*peer);
+      if (!is_death(state)) protocol_.gpu_messages.progress();
+      if (states_[rank] != PeerState::alive) return;  // Its last frames were garbled.
+    }
+    ++gone_;
+  } else if (states_[rank] != PeerState::vanished) {
+    return;
+  }
+  states_[rank] = state;
+  // Dropping sends receives back to waiting, so it must come between the sends and the receives.
+  fail_sends_to(rank);
+  protocol_.drop(rank);
+  fail_unmatchable_receives();
+  std::vector<uint64_t> contexts;
+  for (const auto& [context, group] : groups_) contexts.push_back(context);
+  for (const uint64_t context : contexts) forget_if_dissolved(context);
+}
+
+void Membership::fail_sends_to(int rank) {
+  const Peer* peer = protocol_.find(rank);
+  if (!peer) return;
+  for (Request* send : peer->outbox.sends()) {
+    if (is_absent(send->group->context, rank))
+      protocol_.cancel(*send, absence(*send->group, rank, send->describe()));
   }
 }
 
-std::optional<Error> Membership::abandonment(const Group& group, const std::string& call) const {
-  const auto found = groups_.find(group.context);
-  if (found == groups_.end() || !found->second.first_to_give_up) return std::nullopt;
-  const auto [rank, departure] = *found->second.first_to_give_up;
-  const std::string stuck =
-      concat("rank ", group.ranks[group.me], " cannot finish ", call, ": rank ", rank);
-  if (departure.cause == Departure::lost_peer && departure.culprit == group.ranks[group.me]) {
-    return Error(Failure::peer_died, stuck + " gave up because it lost its connection to this rank",
-                 rank);
-  }
-  if (departure.cause == Departure::lost_peer) {
-    return Error(Failure::peer_died,
-                 concat(stuck, " gave up because rank ", departure.culprit, " is gone"),
-                 departure.culprit);
-  }
-  if (departure.cause == Departure::closed) {
-    return Error(Failure::other,
-                 stuck + " shut down or destroyed the group in the middle of a collective", rank);
-  }
-  if (departure.cause == Departure::set_back) {
-    Error error(Failure::other, stuck + " gave up, because an endpoint raised on another rank",
-                rank);
-    error.is_setback = true;
-    return error;
-  }
-  const bool timed_out = departure.cause == Departure::timed_out;
-  const char* what = timed_out                                   ? " timed out"
-                     : departure.cause == Departure::interrupted ? " was interrupted"
-                                                                 : " failed";
-  return Error(timed_out ? Failure::timeout : Failure::other,
-               concat(stuck, what,
-                      " in a collective of this group, which is now out of step. "
-                      "Make a new group, or shut down and init again"),
-               rank);
+void Membership::fail_unmatchable_receives() {
+  for (Request* receive : protocol_.inbox.posted().all()) fail_if_unmatchable(*receive);
 }
 
-std::optional<Error> Membership::hopeless(const Request& receive) {
+void Membership::fail_if_unmatchable(Request& receive) {
+  if (const auto error = why_unmatchable(receive)) protocol_.cancel(receive, *error);
+}
+
+std::optional<Error> Membership::why_unmatchable(const Request& receive) {
   const Group& group = *receive.group;
   if (receive.peer != kAnySource) {
     if (!is_absent(group.context, receive.peer)) return std::nullopt;
@@ -142,12 +116,134 @@ std::optional<Error> Membership::hopeless(const Request& receive) {
     ++absent;
     last_absent = rank;
     if (is_death(states_[rank]) && groups_[group.context].reported_dead.insert(rank).second) {
-      note_told(rank);
+      reported_.insert(rank);
       return absence(group, rank, receive.describe());
     }
   }
   if (absent == 0 || absent < group.size() - 1) return std::nullopt;
   return absence(group, last_absent, receive.describe() + ", with nobody left to send");
+}
+
+void Membership::on_departure(uint64_t context, int rank, Departure departure) {
+  GroupState& state = groups_[context];
+  const Abandonment abandonment{rank, departure, Clock::now()};
+  if (departure.cause == Departure::destroyed) {
+    destroyed_ += state.destroyed.insert(rank).second;
+    fail_sends_to(rank);
+    fail_unmatchable_receives();
+    forget_if_dissolved(context);
+  } else if (departure.cause == Departure::closed) {
+    if (!state.closed) state.closed = abandonment;
+  } else {
+    Abandonment& first = state.abandoned.emplace(departure.generation, abandonment).first->second;
+    if (departure.cause == Departure::cancelled && first.departure.cause != Departure::cancelled)
+      first = abandonment;
+  }
+}
+
+void Membership::on_own_departure(const Group& group, std::shared_ptr<void> memory) {
+  GroupState& state = groups_[group.context];
+  state.members = group.ranks;
+  state.memory = std::move(memory);
+  discard_messages_of(group.context);
+  on_departure(group.context, group.ranks[group.me], {Departure::destroyed});
+}
+
+void Membership::discard_messages_of(uint64_t context) {
+  for (const ArrivalPtr& arrival : protocol_.inbox.unexpected().in_group(context))
+    protocol_.inbox.discard(arrival);
+}
+
+void Membership::forget_if_dissolved(uint64_t context) {
+  const GroupState& state = groups_.at(context);
+  if (state.members.empty() ||
+      !std::ranges::all_of(state.members, [&](int rank) { return is_absent(context, rank); }))
+    return;
+  destroyed_ -= state.destroyed.size();
+  groups_.erase(context);
+  discard_messages_of(context);
+}
+
+const Membership::Abandonment* Membership::abandonment(const Group& group,
+                                                       uint32_t generation) const {
+  const auto state = groups_.find(group.context);
+  if (state == groups_.end()) return nullptr;
+  const auto& [abandoned, closed] = std::tie(state->second.abandoned, state->second.closed);
+  const auto found = abandoned.find(generation);
+  if (found == abandoned.end()) return closed ? &*closed : nullptr;
+  // A group that a member has closed is never renewed.
+  return closed && found->second.departure.cause == Departure::cancelled ? &*closed
+                                                                         : &found->second;
+}
+
+void Membership::forget_generation(const Group& group) {
+  auto& abandoned = groups_.at(group.context).abandoned;
+  abandoned.erase(abandoned.begin(), abandoned.upper_bound(group.generation));
+  // A member that was quicker may have sent the first steps of a later generation already.
+  for (const ArrivalPtr& arrival : protocol_.inbox.unexpected().in_group(group.context)) {
+    if (is_step(arrival->header.tag) &&
+        static_cast<int16_t>(arrival->header.generation - group.generation) <= 0)
+      protocol_.inbox.discard(arrival);
+  }
+}
+
+Error Membership::describe(const Group& group, const Abandonment& abandonment,
+                           const std::string& call) const {
+  const int rank = abandonment.rank, own_rank = group.ranks[group.me];
+  const Departure& departure = abandonment.departure;
+  const std::string stuck = cannot_finish(own_rank, call, rank);
+  const auto out_of_step = [&](Failure failure, const char* what) {
+    return Error(failure,
+                 concat(stuck, what,
+                        " in a collective of this group, which is now out of step. Make a new "
+                        "group, or shut down and init again"),
+                 rank);
+  };
+  switch (departure.cause) {
+    case Departure::lost_peer: {
+      if (departure.culprit == own_rank)
+        return Error(Failure::peer_died,
+                     stuck + " gave up because it lost its connection to this rank", rank);
+      return Error(Failure::peer_died,
+                   concat(stuck, " gave up because rank ", departure.culprit, " is gone"),
+                   departure.culprit);
+    }
+    case Departure::closed:
+      return Error(Failure::other,
+                   stuck + " shut down or destroyed the group in the middle of a collective", rank);
+    case Departure::cancelled:
+      return Error(Failure::cancelled,
+                   stuck + " gave up, because the call that it was in had failed on another rank",
+                   rank);
+    case Departure::timed_out: return out_of_step(Failure::timeout, " timed out");
+    case Departure::interrupted: return out_of_step(Failure::other, " was interrupted");
+    default: return out_of_step(Failure::other, " failed");
+  }
+}
+
+void Membership::on_failure_notice(int rank, int culprit, bool died) {
+  if (culprit < 0 || culprit >= std::ssize(states_))
+    throw ProtocolError("a failure notice names a rank that does not exist");
+  std::vector<FailureNotice>& notices = failure_notices_[rank];
+  if (std::ranges::count(notices, culprit, &FailureNotice::culprit) == 0)
+    notices.push_back({culprit, died, Clock::now()});
+}
+
+std::optional<Error> Membership::passed_on_death(const Awaiting& awaiting, Instant started) const {
+  if (awaiting.needs != Awaiting::all) return std::nullopt;
+  for (const int rank : awaiting.ranks) {
+    const auto notices = failure_notices_.find(rank);
+    if (notices == failure_notices_.end()) continue;
+    for (const FailureNotice& notice : notices->second) {
+      // A wait that began after the other rank had raised, or this one had, is the survivors'.
+      if (!notice.died || notice.heard <= started || reported_.contains(notice.culprit)) continue;
+      return Error(Failure::peer_died,
+                   concat(cannot_finish(protocol_.rank(), awaiting.call, rank),
+                          " was waiting for rank ", notice.culprit, ", which died"),
+                   notice.culprit);
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace mesh

@@ -1,68 +1,110 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <optional>
 #include <set>
-#include <unordered_map>
 
-#include "p2p/request.h"
-#include "transport/connection.h"
+#include "diagnostics/status.h"
+#include "p2p/protocol.h"
 
 namespace mesh {
 
-// Which ranks are gone, and which have left which group. Used under the messenger's lock.
+// Why a member has left a group, or one of its collectives. It is the payload of a frame.
+struct Departure {
+  enum Cause : int32_t {
+    destroyed,  // It has left the group for good. All other causes are about collectives.
+    closed,     // It has shut down, or destroyed the group, in the middle of one.
+    timed_out,
+    interrupted,
+    lost_peer,
+    failed,
+    cancelled,  // Only this cause lets the group go on, in its next generation.
+  };
+
+  Cause cause;
+  int32_t culprit = -1;  // For lost_peer, this is the global rank that is gone.
+  uint32_t generation = 0;
+  // The rest is for `cancelled`.
+  uint32_t includes_receiver = false;  // The scope includes the rank that reads this.
+  uint64_t scope = 0;
+  uint64_t position = 0;  // This many collectives of the generation had finished.
+};
+
+Departure departure_for(const Error& error);
+
+// Knows which ranks are gone and which have left which group, and ends the requests that need them.
+// It is used under the engine's lock.
 class Membership {
  public:
-  explicit Membership(size_t world_size) : states_(world_size, PeerState::alive) {}
+  struct Abandonment {
+    int rank;
+    Departure departure;
+    Instant heard;
+  };
 
-  // True while nobody is gone and nobody has left a group.
-  bool complete() const { return gone_ == 0 && groups_.empty(); }
+  Membership(Protocol& protocol, int world_size)
+      : protocol_(protocol), states_(world_size, PeerState::alive) {}
+
+  // This is false while nobody is gone and nobody has destroyed a group.
+  bool has_absences() const { return gone_ != 0 || destroyed_ != 0; }
   PeerState state(int rank) const { return states_[rank]; }
-
-  void note_gone(int rank, PeerState fate);
-  // A call of `rank` has failed because `culprit` is gone.
-  void note_blame(int rank, int culprit, bool died) {
-    blames_.insert_or_assign(rank, Blame{culprit, died});
-  }
-  // A call of this rank's has raised because `culprit` is gone.
-  void note_told(int culprit) { told_.insert(culprit); }
-  bool was_told(int culprit) const { return told_.contains(culprit); }
-  // The group has been put back in step.
-  void forget_abandonment(uint64_t context);
-  void note_departure(uint64_t context, int rank, Departure departure);
-  // `memory`, which other members may be reading, is kept until all have left.
-  void note_own_departure(const Group& group, std::shared_ptr<void> memory);
-  // Forgets the groups that all members have left, and returns their contexts.
-  std::vector<uint64_t> take_dissolved();
-
-  // Why `rank` will never again act in the group, as an error for the caller of `call`.
-  std::optional<Error> absence(const Group& group, int rank, const std::string& call) const;
   bool is_absent(uint64_t context, int rank) const;
-  // Why no collective of the group can finish, if a member has given up on one.
-  std::optional<Error> abandonment(const Group& group, const std::string& call) const;
-  // Why a receive that has no message should stop waiting. Reports each death once to any-source.
-  std::optional<Error> hopeless(const Request& receive);
+  // Says why `rank` will never again act in the group, as an error for the caller of `call`.
+  Error absence(const Group& group, int rank, const std::string& call) const;
+
+  // Takes what the rank had finished sending, and fails the requests that need more of it.
+  void on_gone(int rank, PeerState state);
+  // Fails a receive that has no message, if none can come. A receive from any source is told of
+  // each death once.
+  void fail_if_unmatchable(Request& receive);
+
+  void on_departure(uint64_t context, int rank, Departure departure);
+  // `memory`, which other members may be reading, is kept until all have left.
+  void on_own_departure(const Group& group, std::shared_ptr<void> memory);
+  // Returns the first member to give up on a collective of the group's present generation, or the
+  // first to cancel one.
+  const Abandonment* abandonment(const Group& group, uint32_t generation) const;
+  Error describe(const Group& group, const Abandonment& abandonment, const std::string& call) const;
+  void forget_generation(const Group& group);
+
+  // A failure notice says that a call of `rank` has raised because `culprit` is gone. It lets a
+  // death be named along a chain of ranks that wait for each other.
+  void on_failure_notice(int rank, int culprit, bool died);
+  bool has_failure_notices() const { return !failure_notices_.empty(); }
+  // Returns the death that ends a wait which began at `started`, if one was passed on since.
+  std::optional<Error> passed_on_death(const Awaiting& awaiting, Instant started) const;
+  // A call of this rank's has raised because `culprit` is gone. Returns true the first time.
+  bool note_reported(int culprit) {
+ reported_.insert(culprit);
+ return passed_on_.insert(culprit).second; }
 
  private:
   struct GroupState {
     std::set<int> destroyed;
-    std::optional<std::pair<int, Departure>> first_to_give_up;
+    std::map<uint32_t, Abandonment> abandoned;  // These are by generation.
+    std::optional<Abandonment> closed;
     std::set<int> reported_dead;
-    std::vector<int> members;  // Known once this rank has left.
+    std::vector<int> members;  // These are known once this rank has left.
     std::shared_ptr<void> memory;
   };
-
-  std::vector<PeerState> states_;
-  size_t gone_ = 0;
-  struct Blame {
+  struct FailureNotice {
     int culprit;
     bool died;
+    Instant heard;
   };
-  std::map<int, Blame> blames_;
-  std::set<int> told_;
+
+  std::optional<Error> why_unmatchable(const Request& receive);
+  void fail_sends_to(int rank);
+  void fail_unmatchable_receives();
+  void discard_messages_of(uint64_t context);
+  void forget_if_dissolved(uint64_t context);
+
+  Protocol& protocol_;
+  std::vector<PeerState> states_;
+  size_t gone_ = 0, destroyed_ = 0;
   std::unordered_map<uint64_t, GroupState> groups_;
-  std::set<uint64_t> changed_;  // Groups that may have dissolved.
+  std::map<int, std::vector<FailureNotice>> failure_notices_;  // These are by their sender.
+  std::set<int> reported_, passed_on_;
 };
 
 }  // namespace mesh

@@ -47,7 +47,7 @@ uint64_t hash_sizes(const Reducer::Tensors& tensors) {
 }
 
 size_t choose_bucket_bytes(const Communicator& group) {
-  const Tuning& tuning = group.engine().messenger().settings().tuning;
+  const Tuning& tuning = group.engine().settings().tuning;
   return group.spans_hosts() ? tuning.network_bytes : tuning.bucket_bytes;
 }
 
@@ -119,13 +119,15 @@ void Reducer::set_parameters(const Tensors& parameters,
 
 size_t Reducer::bucket_bytes(c10::Device device) const {
   return device.is_cpu() ? bucket_bytes_
-                         : group_->engine().messenger().settings().tuning.gpu_bucket_bytes;
+                         : group_->engine().settings().tuning.gpu_bucket_bytes;
 }
 
-// After a failed actor call the members have started different numbers of buckets.
+// After a cancellation the members have started different numbers of buckets.
 void Reducer::follow_renewals(Caller& caller) {
-  group_->admit(caller);
-  const uint64_t renewals = group_->renewals() + (background_ ? background_->renewals() : 0);
+  const Signature call{.kind = Kind::all_reduce, .purpose = Purpose::gradient_sync};
+  uint64_t renewals = group_->await_generation(caller, call, true);
+  // A bucket that was withdrawn may wait for any time, so those of other scopes are not awaited.
+  if (background_) renewals += background_->await_generation(caller, call, false);
   if (std::exchange(renewals_, renewals) == renewals) return;
   predicted_.clear();
   passes_ = buckets_started_ = averaged_in_vain_ = 0;
@@ -237,7 +239,7 @@ void Reducer::start_bucket(Caller& caller, const Tensors* parameters) {
   }
   auto call = std::make_unique<WithdrawableCall>(
       make_average(bucket, gradients, 0, packed_in_background_), buckets_started_ - started_.size(),
-      background_->engine().messenger().settings());
+      background_->engine().settings());
   auto state = call->state();
   started_.push_back(
       {bucket, start_procedure(*background_, caller, std::move(call)), std::move(state)});

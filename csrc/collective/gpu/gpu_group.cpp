@@ -5,8 +5,8 @@
 
 namespace mesh {
 
-struct GpuGroup::Progress {
-  Progress(Gpu& gpu, Arena& arena)
+struct GpuGroup::Completion {
+  Completion(Gpu& gpu, Arena& arena)
       : gpu(gpu), page(arena.allocate(kPage)), pinned(gpu, page->block), ended(gpu) {}
 
   std::atomic<uint32_t>& word() const {
@@ -33,7 +33,7 @@ struct GpuGroup::Progress {
 class GpuGroup::HostRound final : public GpuCall {
  public:
   HostRound(GpuGroup& owner, Caller& caller, const Collective& call)
-      : GpuCall(owner.group_, owner.engine_.messenger(), caller, call), owner_(owner) {}
+      : GpuCall(owner.control_, caller, call), owner_(owner) {}
 
   std::span<const Signature> gather(const Signature& own) override {
     if (!owner_.hierarchical_) return owner_.workspace_.gather(own);
@@ -55,9 +55,10 @@ class GpuGroup::HostRound final : public GpuCall {
   std::vector<Signature> gathered_;
 };
 
-GpuGroup::GpuGroup(const Group& group, Engine& engine, Workspace& workspace,
+GpuGroup::GpuGroup(GroupControl& control, Engine& engine, Workspace& workspace,
                    std::optional<Hierarchical>& hierarchical)
-    : group_(group),
+    : group_(control.group()),
+      control_(control),
       engine_(engine),
       workspace_(workspace),
       hierarchical_(hierarchical),
@@ -72,32 +73,33 @@ void GpuGroup::run(Caller& caller, const Collective& call) {
   caller.release();  // The driver may block, as when its queue is full.
   HostRound gpu_call(*this, caller, call);
   const bool agrees = !route_ || !route_->runs_ahead_of_members() ||
-                      engine_.messenger().settings().agree_between_hosts;
+                      engine_.settings().agree_between_hosts;
   if (agrees) gpu_call.agree();
+  control_.has_agreed = true;
   if (call.signature.count == 0 && call.signature.kind != Kind::all_to_all) return;
   try {
     if (!route_) {
-      std::shared_ptr<Progress> progress;
+      std::shared_ptr<Completion> completion;
       gpu_call.together([&] {
-        progress = std::make_shared<Progress>(engine_.gpu().gpu(), engine_.host().arena());
+        completion = std::make_shared<Completion>(engine_.gpu().gpu(), engine_.arena());
       });
       auto chosen = choose_route(gpu_call);
       const std::lock_guard lock(mutex_);
-      progress_ = std::move(progress);
+      completion_ = std::move(completion);
       route_ = std::move(chosen);
     }
     launch(gpu_call);
   } catch (const Error& error) {
     require_intact();  // If the watcher has ended this call, it knows why.
-    throw error.may_be_a_death ? engine_.messenger().explain(error, group_.ranks) : error;
+    throw error.may_be_a_death ? control_.prefer_death_to(error) : error;
   }
 }
 
 void GpuGroup::launch(GpuCall& gpu_call) {
   const Collective& call = gpu_call.call;
   // The route's buffers serve one call after another, whatever their streams.
-  if (std::exchange(progress_->stream, call.stream) != call.stream)
-    progress_->ended.hold_up(call.stream);
+  if (std::exchange(completion_->stream, call.stream) != call.stream)
+    completion_->ended.hold_up(call.stream);
   const auto set_deadline = [&](Duration allowance) {
     const std::lock_guard lock(mutex_);
     if (!in_flight_.empty())
@@ -107,18 +109,18 @@ void GpuGroup::launch(GpuCall& gpu_call) {
   {
     // Watched from now on, since this thread may block behind its own stream.
     const std::lock_guard lock(mutex_);
-    in_flight_.push_back({++progress_->launched, call.signature, kNever});
+    in_flight_.push_back({++completion_->launched, call.signature, kNever});
   }
   set_deadline(1s);  // So that the host's own timeout, which names the late ranks, comes first.
   watcher_.kick();
   try {
     route_->run(gpu_call);
   } catch (...) {
-    progress_->mark_end();
+    completion_->mark_end();
     throw;
   }
   set_deadline(0s);
-  progress_->mark_end();
+  completion_->mark_end();
 }
 
 std::unique_ptr<GpuRoute> GpuGroup::choose_route(GpuCall& gpu_call) {
@@ -128,15 +130,15 @@ std::unique_ptr<GpuRoute> GpuGroup::choose_route(GpuCall& gpu_call) {
     uint64_t nccl_host;  // NCCL takes ranks with different NCCL_HOSTIDs for different hosts.
   };
   const char* host_id = std::getenv("NCCL_HOSTID");
-  const std::vector<PeerInfo> cards = gpu_call.share(
+  const std::vector<PeerInfo> infos = gpu_call.share(
       PeerInfo{transport.gpu().uuid(), std::hash<std::string>()(host_id ? host_id : "")});
   std::map<std::string, int> users;
   for (int member = 0; member < group_.size(); ++member) {
-    const std::string card(reinterpret_cast<const char*>(&cards[member]), sizeof(PeerInfo));
-    const auto [first, is_new] = users.emplace(card, group_.ranks[member]);
+    const std::string identity(reinterpret_cast<const char*>(&infos[member]), sizeof(PeerInfo));
+    const auto [first, is_new] = users.emplace(identity, group_.ranks[member]);
     if (is_new) continue;
-    if (!hierarchical_ && engine_.messenger().settings().cuda_ipc)
-      return std::make_unique<IpcRoute>(transport.gpu(), transport.reducer(), engine_.host(),
+    if (!hierarchical_ && engine_.settings().cuda_ipc)
+      return std::make_unique<IpcRoute>(transport.gpu(), transport.reducer(), 
                                         gpu_call);
     Error error(
         Failure::other,
@@ -160,21 +162,21 @@ bool GpuGroup::watch() {
     route_->cut_short();  // Again, in case a slow member has since set its counter back.
   } else if (!in_flight_.empty() && Clock::now() >= next_look_) {
     next_look_ = Clock::now() + kTick;
-    if (const auto obstacle = find_failure(in_flight_.front()))
-      cut_short(in_flight_.front().signature, *obstacle);
+    if (const auto failure = find_failure(in_flight_.front()))
+      cut_short(in_flight_.front().signature, *failure);
   }
   if (had_failed || !failure_) return true;
   const Error failure = *failure_;
   lock.unlock();
-  engine_.messenger().give_up(group_, departure_for(failure));
-  engine_.messenger().pass_on(failure);
+  // After a cancellation the members know already, and may be in the next generation.
+  if (failure.failure != Failure::cancelled) control_.give_up(departure_for(failure), &failure);
   return true;
 }
 
 void GpuGroup::retire_finished() {
   if (in_flight_.empty()) return;
   const Signature oldest = in_flight_.front().signature;
-  while (!in_flight_.empty() && progress_->has_finished(in_flight_.front().number)) {
+  while (!in_flight_.empty() && completion_->has_finished(in_flight_.front().number)) {
     in_flight_.pop_front();
     abandoned_since_ = kNever;
   }
@@ -182,8 +184,8 @@ void GpuGroup::retire_finished() {
     // Afterwards, because work also ends by being cut short.
     if (!failure_) route_->check();
   } catch (const Error& error) {
-    const Error cause = engine_.messenger().explain(error, group_.ranks);
-    cut_short(oldest, engine_.messenger().trouble(group_, oldest).value_or(cause));
+    const Error cause = control_.prefer_death_to(error);
+    cut_short(oldest, control_.find_failure(oldest).value_or(cause));
   }
 }
 
@@ -193,14 +195,14 @@ std::optional<Error> GpuGroup::find_failure(const Operation& oldest) {
                           [&](const Operation& operation) { return now >= operation.deadline; })) {
     return Error(Failure::timeout, "its timeout passed before every member's GPU had got that far");
   }
-  const auto trouble = engine_.messenger().trouble(group_, oldest.signature);
-  if (!trouble || trouble->failure == Failure::peer_died) return trouble;
+  const auto failure = control_.find_failure(oldest.signature);
+  if (!failure || failure->failure == Failure::peer_died) return failure;
   // A member has given up, but perhaps only on a later call than this.
   abandoned_since_ = std::min(abandoned_since_, now);
-  const auto has_left = [&](int rank) { return engine_.messenger().has_left(rank); };
-  const bool hopeless =
+  const auto has_left = [&](int rank) { return control_.has_left(rank); };
+  const bool may_never_end =
       route_->runs_ahead_of_members() || std::ranges::any_of(group_.ranks, has_left);
-  return hopeless && now - abandoned_since_ > 1s ? trouble : std::nullopt;
+  return may_never_end && now - abandoned_since_ > 1s ? failure : std::nullopt;
 }
 
 void GpuGroup::cut_short(const Signature& call, const Error& cause) {
@@ -234,11 +236,11 @@ void GpuGroup::finish(Caller& caller) {
     std::unique_lock lock(mutex_);
     if (!route_ || failure_) return true;
     if (in_flight_.empty()) return route_->is_flushed();
-    const auto progress = progress_;
+    const auto completion = completion_;
     lock.unlock();
-    return progress->ended.has_failed();  // Then the GPU will never get there.
+    return completion->ended.has_failed();  // Then the GPU will never get there.
   };
-  engine_.messenger().wait(caller, finished, [] {}, [] { return Awaiting{}; });
+  engine_.progress().wait(caller, finished);
 }
 
 void GpuGroup::reset() {
@@ -248,7 +250,7 @@ void GpuGroup::reset() {
   if (!in_flight_.empty() && !failure_)
     cut_short(in_flight_.front().signature,
               Error(Failure::other, "the group was closed before its GPU had finished"));
-  const auto is_idle = [progress = std::move(progress_)] { return progress->ended.over(); };
+  const auto is_idle = [completion = std::move(completion_)] { return completion->ended.over(); };
   route_->retire(is_idle);
   engine_.gpu().gpu().retire(nullptr, is_idle);  // It holds the page that the stream writes to.
   route_.reset();

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "collective/engine.h"
 #include "collective/gpu/route.h"
 #include "collective/hierarchical/hierarchical.h"
 
@@ -14,13 +15,14 @@ namespace mesh {
 // lets the streams go on, says that the results are void, and has every later call raise.
 class GpuGroup {
  public:
-  GpuGroup(const Group& group, Engine& engine, Workspace& workspace,
+  GpuGroup(GroupControl& control, Engine& engine, Workspace& workspace,
            std::optional<Hierarchical>& hierarchical);
 
   void run(Caller& caller, const Collective& call);
   void require_intact() const {
     if (failed_.load(std::memory_order_acquire)) throw_failure();
   }
+  bool has_failed() const { return failed_.load(std::memory_order_acquire); }
   bool is_busy() const;
   // Null before the first call.
   const char* route_name() const;
@@ -39,7 +41,7 @@ class GpuGroup {
   };
   // How far the GPU has got. The watcher reads it from memory, because a call of the driver's could
   // block behind the very work that it has to free.
-  struct Progress;
+  struct Completion;
 
   [[noreturn]] void throw_failure() const;
   std::unique_ptr<GpuRoute> choose_route(GpuCall& gpu_call);
@@ -50,13 +52,14 @@ class GpuGroup {
   void cut_short(const Signature& call, const Error& cause);
 
   const Group& group_;
+  GroupControl& control_;
   Engine& engine_;
   Workspace& workspace_;
   std::optional<Hierarchical>& hierarchical_;
 
   mutable std::mutex mutex_;
   std::unique_ptr<GpuRoute> route_;
-  std::shared_ptr<Progress> progress_;
+  std::shared_ptr<Completion> completion_;
   std::deque<Operation> in_flight_;
   std::optional<Error> failure_;
   std::atomic<bool> failed_{false};

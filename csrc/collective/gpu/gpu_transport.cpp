@@ -2,6 +2,7 @@
 
 #include "device/cuda/ipc_pipe.h"
 #include "device/nccl/nccl_pipe.h"
+#include "p2p/outbox.h"
 
 namespace mesh {
 
@@ -31,9 +32,10 @@ std::unique_ptr<GpuDownload> GpuTransport::make_download() {
 
 std::unique_ptr<GpuPipe> GpuTransport::make_pipe(int peer, Outbox& outbox) {
   const size_t piece_bytes = settings_.tuning.gpu_piece_bytes;
-  const auto local = host_.peers().find(peer);
-  if (local != host_.peers().end() && settings_.cuda_ipc)
-    return std::make_unique<IpcPipe>(*gpu_, host_.arena(), local->second, peer, piece_bytes);
+  if (Connection& connection = outbox.connection(); connection.local() && settings_.cuda_ipc) {
+    const std::shared_ptr<ShmConnection> local(connection.shared_from_this(), connection.local());
+    return std::make_unique<IpcPipe>(*gpu_, *peers_.endpoint().arena(), local, peer, piece_bytes);
+  }
   return std::make_unique<NcclPipe>(*gpu_, order_, outbox, piece_bytes);
 }
 

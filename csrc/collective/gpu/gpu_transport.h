@@ -2,20 +2,20 @@
 
 #include "collective/gpu/gpu_reducer.h"
 #include "device/nccl/launch_order.h"
-#include "transport/shm/host.h"
+#include "transport/peer_table.h"
 
 namespace mesh {
 
 // One rank's GPU, and the choice of route for its messages. Until use(), CUDA is left alone.
 class GpuTransport final : public GpuAccess {
  public:
-  GpuTransport(int rank, const Host& host, const Settings& settings, std::string kernel_file,
+  GpuTransport(PeerTable& peers, const Settings& settings, std::string kernel_file,
                GpuReduce reduce_in_torch)
-      : host_(host),
+      : peers_(peers),
         settings_(settings),
         kernel_file_(std::move(kernel_file)),
         reduce_in_torch_(std::move(reduce_in_torch)),
-        order_(rank) {}
+        order_(peers.world().rank) {}
 
   // The first call chooses this rank's GPU. A later one throws if it names another.
   Gpu& use(int ordinal);
@@ -31,7 +31,7 @@ class GpuTransport final : public GpuAccess {
   void close();
 
  private:
-  const Host& host_;
+  PeerTable& peers_;
   const Settings settings_;
   const std::string kernel_file_;
   const GpuReduce reduce_in_torch_;

@@ -7,20 +7,22 @@ constexpr int kFilledRound = 0, kFinishedRound = 1;
 
 }  // namespace
 
-IpcRoute::IpcRoute(Gpu& gpu, const GpuReducer& reducer, const Host& host, GpuCall& gpu_call)
+IpcRoute::IpcRoute(Gpu& gpu, const GpuReducer& reducer, GpuCall& gpu_call)
     : gpu_(gpu),
       reducer_(reducer),
       group_(gpu_call.group),
-      capacity_(std::max<size_t>(gpu_call.messenger.settings().tuning.gpu_stage_bytes,
+      capacity_(std::max<size_t>(gpu_call.control.settings().tuning.gpu_stage_bytes,
                                  group_.size() * kCacheLine)),
       peers_(group_.size()),
       others_(group_.size()) {
+  PeerTable& table = gpu_call.control.progress().peers();
+  // The members have met in the workspace, so they are connected.
   for (int member = 0; member < group_.size(); ++member) {
-    if (member != group_.me) peers_[member] = host.peers().at(group_.ranks[member]);
+    if (member != group_.me) peers_[member] = table.find_local(group_.ranks[member]);
   }
   try {
     gpu_call.together(
-        [&] { own_ = std::make_shared<OwnStaging>(gpu, host.arena(), 2 * capacity_, peers_); });
+        [&] { own_ = std::make_shared<OwnStaging>(gpu, *table.endpoint().arena(), 2 * capacity_, peers_); });
     const std::vector<uint64_t> addresses = gpu_call.share(own_->address());
     gpu_call.together([&] {
       for (int member = 0; member < group_.size(); ++member) {

@@ -3,7 +3,6 @@
 #include "collective/gpu/gpu_reducer.h"
 #include "collective/gpu/route.h"
 #include "device/cuda/staging.h"
-#include "transport/shm/host.h"
 
 namespace mesh {
 
@@ -15,7 +14,7 @@ namespace mesh {
 // enqueued, and nothing but a member's death can leave it stuck.
 class IpcRoute final : public GpuRoute {
  public:
-  IpcRoute(Gpu& gpu, const GpuReducer& reducer, const Host& host, GpuCall& gpu_call);
+  IpcRoute(Gpu& gpu, const GpuReducer& reducer, GpuCall& gpu_call);
   ~IpcRoute() override {
     retire([] { return true; });
   }

@@ -51,7 +51,7 @@ void NcclRoute::run(GpuCall& gpu_call) {
   const Collective& call = gpu_call.call;
   const auto native = call.kernel ? find_native(call) : std::nullopt;
   if (call.kernel && !native && !scratch_) {
-    const size_t bytes = std::max<size_t>(gpu_call.messenger.settings().tuning.gpu_stage_bytes,
+    const size_t bytes = std::max<size_t>(gpu_call.control.settings().tuning.gpu_stage_bytes,
                                           group_.size() * kCacheLine);
     std::shared_ptr<DeviceMemory> scratch;
     gpu_call.together([&] { scratch = std::make_shared<DeviceMemory>(gpu_, bytes); });
@@ -62,7 +62,7 @@ void NcclRoute::run(GpuCall& gpu_call) {
   uint64_t highest = 0;
   // Members whose blocks lie differently must still make the same NCCL call.
   equal_parts_ = call.in_one_buffer;
-  if (gpu_call.messenger.settings().agree_between_hosts) {
+  if (gpu_call.control.settings().agree_between_hosts) {
     Signature own = call.signature;
     own.digest = turn.number();
     own.flags = equal_parts_;

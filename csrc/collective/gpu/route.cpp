@@ -31,10 +31,10 @@ void GpuCall::poll_until(FunctionRef<bool> ready) {
   } const polling{caller};
   caller.polls = true;
   caller.release();
-  messenger.wait_for_members(caller, group, call.signature, ready, [&] {
+  control.wait(caller, call.signature, ready, [&] {
     // Whoever has failed. As long as nobody has, this is no wait for a rank.
     std::vector<int> absent = group.ranks;
-    std::erase_if(absent, [&](int rank) { return !messenger.has_died(rank); });
+    std::erase_if(absent, [&](int rank) { return !control.has_died(rank); });
     return absent;
   });
 }

@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "runtime/messenger.h"
+#include "collective/group_control.h"
 
 namespace mesh {
 
 // The hosts of a group's members, during one collective on their GPUs.
 class GpuCall {
  public:
-  GpuCall(const Group& group, Messenger& messenger, Caller& caller, const Collective& call)
-      : group(group), messenger(messenger), caller(caller), call(call) {}
+  GpuCall(GroupControl& control, Caller& caller, const Collective& call)
+      : group(control.group()), control(control), caller(caller), call(call) {}
 
   // Waits for every member's `own`.
   virtual std::span<const Signature> gather(const Signature& own) = 0;
@@ -19,12 +19,12 @@ class GpuCall {
   template <class Plain>
   std::vector<Plain> share(const Plain& own) {
     std::vector<Plain> all(group.size(), own);
-    std::vector<Messenger::Swap> swaps;
+    std::vector<GroupControl::Swap> swaps;
     for (int member = 0; member < group.size(); ++member) {
       if (member != group.me)
         swaps.push_back({group.ranks[member], bytes_of(all[group.me]), bytes_of(all[member])});
     }
-    messenger.swap_with_members(caller, group, call.signature, kBlockTag, swaps);
+    control.swap(caller, call.signature, kBlockTag, swaps);
     return all;
   }
 
@@ -34,7 +34,7 @@ class GpuCall {
   void poll_until(FunctionRef<bool> ready);
 
   const Group& group;
-  Messenger& messenger;
+  GroupControl& control;
   Caller& caller;
   const Collective& call;
   size_t largest_block = 0;  // Of all members, once they have agreed.

@@ -56,14 +56,8 @@ void Hierarchical::broadcast() {
   const size_t step = workspace_.tuning().network_bytes;
   for (size_t offset = 0; offset < whole.size(); offset += step) {
     const Block piece = clip(whole, offset, step);
-    const Block buffer = buffers(piece.size(), 0).first;
-    if (leads()) {
-      if (at_source) copy_bytes(buffer.data(), piece.data(), piece.size());
-      transfer([&](Bridge& bridge, Bridge::Done done) {
-        bridge.broadcast(scratch_, buffer, host_of_[root], std::move(done));
-      });
-    }
-    if (!at_source) broadcast_locally(0, buffer, piece);
+    if (leads()) broadcast_between_hosts(piece, host_of_[root]);
+    if (!at_source) broadcast_locally(0, piece, piece);
   }
 }
 
@@ -89,8 +83,7 @@ void Hierarchical::all_reduce() {
   }
 }
 
-// Gloo only moves the bytes. With our own kernels every dtype works, and all hosts get the same
-// bits.
+// Every element is reduced in the order of the hosts, so all hosts get the same bits.
 Block Hierarchical::reduce_between_hosts(size_t bytes, Block outgoing, Block incoming,
                                          Block output) {
   const int me = leaders_.me;

@@ -3,35 +3,35 @@
 #include "collective/hierarchical/hierarchical.h"
 
 #include <algorithm>
-#include <numeric>
+#include <bit>
 
 #include "collective/shm/algorithms.h"
 
 namespace mesh {
 
-Group local_part(const Group& group, const Engine& engine) {
+Group local_part(const Group& group, const World& world) {
   Group part{group.context, {}, 0};
   for (const int rank : group.ranks) {
-    if (rank == engine.rank()) part.me = part.size();
-    if (engine.host_of(rank) == engine.host_of(engine.rank())) part.ranks.push_back(rank);
+    if (rank == world.rank) part.me = part.size();
+    if (world.is_local(rank)) part.ranks.push_back(rank);
   }
   return part;
 }
 
-Hierarchical::Hierarchical(const Group& group, Engine& engine, Workspace& workspace)
-    : group_(group),
-      engine_(engine),
-      messenger_(engine.messenger()),
+Hierarchical::Hierarchical(GroupControl& control, Workspace& workspace)
+    : group_(control.group()),
+      control_(control),
       workspace_(workspace),
-      leaders_{group.context, {}, 0} {
+      leaders_{group_.context, {}, 0} {
+  const World& world = control.progress().peers().world();
   std::map<int, int> indices;
-  for (int member = 0; member < group.size(); ++member) {
-    const auto [entry, is_new] = indices.emplace(engine.host_of(group.ranks[member]), host_count());
-    if (is_new) hosts_.emplace_back(), leaders_.ranks.push_back(group.ranks[member]);
+  for (int member = 0; member < group_.size(); ++member) {
+    const auto [entry, is_new] = indices.emplace(world.peers[group_.ranks[member]].host, host_count());
+    if (is_new) hosts_.emplace_back(), leaders_.ranks.push_back(group_.ranks[member]);
     hosts_[entry->second].push_back(member);
     host_of_.push_back(entry->second);
   }
-  leaders_.me = host_of_[group.me];
+  leaders_.me = host_of_[group_.me];
 }
 
 void Hierarchical::run(Caller& caller, const Collective& call) {
@@ -40,9 +40,9 @@ void Hierarchical::run(Caller& caller, const Collective& call) {
   caller.release();
   const YieldingScope yielding(caller);
   const Kind kind = call.signature.kind;
-  if (messenger_.settings().agree_between_hosts || kind == Kind::barrier)
+  if (control_.settings().agree_between_hosts || kind == Kind::barrier)
     require_agreement(gather(caller, call, call.signature), group_);
-  used_bridge_ = false;
+  control_.has_agreed = true;
   switch (kind) {
     case Kind::barrier: break;
     case Kind::broadcast: broadcast(); break;
@@ -52,13 +52,6 @@ void Hierarchical::run(Caller& caller, const Collective& call) {
     case Kind::all_gather: all_gather(); break;
     default: as_messages();
   }
-  if (!used_bridge_) return;
-  // Gloo discards unsent bytes when it closes. So no leader returns, and perhaps exits, before all
-  // have their data.
-  std::vector<std::byte> receipts(host_count());
-  std::vector<Block> blocks;
-  for (std::byte& receipt : receipts) blocks.emplace_back(&receipt, 1);
-  swap_with_leaders(blocks[leaders_.me], blocks);
 }
 
 std::vector<Signature> Hierarchical::gather(Caller& caller, const Collective& call, Signature own) {
@@ -92,7 +85,7 @@ void Hierarchical::as_messages() {
     if (std::ssize(blocks) == group_.size()) return blocks[member];
     return !blocks.empty() && member == call_->signature.root ? blocks[0] : Block{};
   };
-  std::vector<Messenger::Swap> swaps;
+  std::vector<GroupControl::Swap> swaps;
   for (int member = 0; member < group_.size(); ++member) {
     const Block outgoing = block_for(call_->inputs, member);
     const Block incoming = block_for(call_->outputs, member);
@@ -102,7 +95,7 @@ void Hierarchical::as_messages() {
       copy_bytes(incoming.data(), outgoing.data(), std::min(incoming.size(), outgoing.size()));
     }
   }
-  messenger_.swap_with_members(*caller_, group_, call_->signature, kBlockTag, swaps);
+  control_.swap(*caller_, call_->signature, kBlockTag, swaps);
 }
 
 void Hierarchical::locally(Signature signature, std::span<const Block> inputs,
@@ -136,84 +129,54 @@ void Hierarchical::hand_out(std::span<const Block> parts, Block own) {
   locally({Kind::all_to_all}, leads() ? parts : nothing, outputs);
 }
 
-// mesh's own memory, because a transfer that was given up may go on for long.
 std::pair<Block, Block> Hierarchical::buffers(size_t outgoing_bytes, size_t incoming_bytes) {
   if (!leads()) return {};
   const size_t second = round_up(outgoing_bytes + 1, kCacheLine);
-  if (!scratch_ || scratch_->size() < second + incoming_bytes)
-    scratch_ = std::make_shared<Bytes>(second + incoming_bytes);
-  return {scratch_->block().first(outgoing_bytes),
-          scratch_->block().subspan(second, incoming_bytes)};
+  if (scratch_.size() < second + incoming_bytes) scratch_ = Bytes(second + incoming_bytes);
+  return {scratch_.block().first(outgoing_bytes), scratch_.block().subspan(second, incoming_bytes)};
 }
 
-void Hierarchical::all_to_all(Block outgoing, std::vector<int64_t> outgoing_sizes, Block incoming,
-                              std::vector<int64_t> incoming_sizes) {
-  outgoing = outgoing.first(std::reduce(outgoing_sizes.begin(), outgoing_sizes.end()));
-  incoming = incoming.first(std::reduce(incoming_sizes.begin(), incoming_sizes.end()));
-  transfer([&](Bridge& bridge, Bridge::Done done) {
-    bridge.all_to_all(scratch_, outgoing, std::move(outgoing_sizes), incoming,
-                      std::move(incoming_sizes), std::move(done));
-  });
+void Hierarchical::all_to_all(Block outgoing, std::span<const int64_t> outgoing_sizes,
+                              Block incoming, std::span<const int64_t> incoming_sizes) {
+  std::vector<GroupControl::Swap> swaps;
+  for (int host = 0; host < host_count(); ++host) {
+    const Block sent = outgoing.first(outgoing_sizes[host]);
+    const Block received = incoming.first(incoming_sizes[host]);
+    outgoing = outgoing.subspan(sent.size());
+    incoming = incoming.subspan(received.size());
+    if (host == leaders_.me) {
+      copy_bytes(received.data(), sent.data(), sent.size());
+    } else {
+      swaps.push_back({leaders_.ranks[host], sent, received});
+    }
+  }
+  control_.swap(*caller_, call_->signature, kLeaderTag, swaps);
+}
+
+// This is a binomial tree. A host's parent is found by clearing the lowest bit of its distance from
+// the root.
+void Hierarchical::broadcast_between_hosts(Block data, int root_host) {
+  const int hosts = host_count();
+  const int distance = (leaders_.me - root_host + hosts) % hosts;
+  const auto leader_at = [&](int other) { return leaders_.ranks[(root_host + other) % hosts]; };
+  const int lowest_bit = distance == 0 ? std::bit_ceil<unsigned>(hosts) : distance & -distance;
+  if (distance != 0) {
+    const GroupControl::Swap from_parent{leader_at(distance - lowest_bit), {}, data};
+    control_.swap(*caller_, call_->signature, kLeaderTag, {&from_parent, 1});
+  }
+  std::vector<GroupControl::Swap> to_children;
+  for (int bit = lowest_bit / 2; bit > 0; bit /= 2) {
+    if (distance + bit < hosts) to_children.push_back({leader_at(distance + bit), data, {}});
+  }
+  control_.swap(*caller_, call_->signature, kLeaderTag, to_children);
 }
 
 void Hierarchical::swap_with_leaders(Block own, std::span<const Block> by_host) {
-  std::vector<Messenger::Swap> swaps;
+  std::vector<GroupControl::Swap> swaps;
   for (int host = 0; host < host_count(); ++host) {
     if (host != leaders_.me) swaps.push_back({leaders_.ranks[host], own, by_host[host]});
   }
-  messenger_.swap_with_members(*caller_, group_, call_->signature, kLeaderTag, swaps);
-}
-
-std::vector<std::string> Hierarchical::introduce(std::string own) {
-  std::vector<uint32_t> sizes(host_count(), own.size());
-  std::vector<Block> blocks;
-  for (uint32_t& size : sizes) blocks.push_back(bytes_of(size));
-  swap_with_leaders(blocks[leaders_.me], blocks);
-  std::vector<std::string> texts(host_count(), own);
-  for (int host = 0; host < host_count(); ++host) {
-    texts[host].resize(sizes[host]);
-    blocks[host] = std::as_writable_bytes(std::span(texts[host]));
-  }
-  swap_with_leaders(blocks[leaders_.me], blocks);
-  return texts;
-}
-
-void Hierarchical::transfer(const std::function<void(Bridge&, Bridge::Done)>& start) {
-  if (!bridge_)
-    bridge_ = engine_.make_bridge(leaders_,
-                                  [this](std::string own) { return introduce(std::move(own)); });
-  used_bridge_ = true;
-  struct Outcome {
-    std::exception_ptr error;
-    std::atomic<bool> ended{false};
-  };
-  const auto outcome = std::make_shared<Outcome>();
-  start(*bridge_,
-        [outcome, doorbell = std::weak_ptr(engine_.doorbell())](std::exception_ptr error) {
-          outcome->error = std::move(error);
-          outcome->ended.store(true, std::memory_order_release);
-          if (const auto bell = doorbell.lock()) bell->ring();
-        });
-
-  // When Gloo fails, the links will in a moment say who died, which is the better error.
-  Instant explained_by = kNever;
-  const auto ended = [&] {
-    if (!outcome->ended.load(std::memory_order_acquire)) return false;
-    if (outcome->error && explained_by == kNever) explained_by = Clock::now() + 1s;
-    return !outcome->error || Clock::now() > explained_by;
-  };
-  const auto awaited = [&] {
-    std::vector<int> ranks = leaders_.ranks;
-    std::erase(ranks, engine_.rank());
-    return ranks;
-  };
-  messenger_.wait_for_members(*caller_, group_, call_->signature, ended, awaited);
-  try {
-    if (outcome->error) std::rethrow_exception(outcome->error);
-  } catch (const std::exception& error) {
-    fail(Failure::other, describe(call_->signature, group_), " failed between the hosts of ",
-         name_ranks(leaders_.ranks), ": ", error.what());
-  }
+  control_.swap(*caller_, call_->signature, kLeaderTag, swaps);
 }
 
 }  // namespace mesh

@@ -1,8 +1,6 @@
 #pragma once
 
-#include "collective/engine.h"
 #include "collective/shm/workspace.h"
-#include "transport/tcp/bridge.h"
 
 namespace mesh {
 
@@ -13,12 +11,12 @@ namespace mesh {
 // nothing from that, and go as messages.
 class Hierarchical {
  public:
-  Hierarchical(const Group& group, Engine& engine, Workspace& workspace);
+  Hierarchical(GroupControl& control, Workspace& workspace);
 
   void run(Caller& caller, const Collective& call);
-  // Every member's `own`, as a step of `call`. It crosses the links only.
+  // Every member's `own`, as a step of `call`.
   std::vector<Signature> gather(Caller& caller, const Collective& call, Signature own);
-  void disconnect() { bridge_.reset(); }
+  void free_buffers() { scratch_ = {}; }
 
  private:
   bool leads() const { return workspace_.me() == 0; }
@@ -40,31 +38,28 @@ class Hierarchical {
 
   // Steps of the leaders.
   std::pair<Block, Block> buffers(size_t outgoing_bytes, size_t incoming_bytes);
-  void all_to_all(Block outgoing, std::vector<int64_t> outgoing_sizes, Block incoming,
-                  std::vector<int64_t> incoming_sizes);
+  // The parts of both buffers lie one after another, by host.
+  void all_to_all(Block outgoing, std::span<const int64_t> outgoing_sizes, Block incoming,
+                  std::span<const int64_t> incoming_sizes);
+  void broadcast_between_hosts(Block data, int root_host);
   void swap_with_leaders(Block own, std::span<const Block> by_host);
-  std::vector<std::string> introduce(std::string own);
-  void transfer(const std::function<void(Bridge&, Bridge::Done)>& start);
   // Returns where the result is, which may be `output` if this leader has one.
   Block reduce_between_hosts(size_t bytes, Block outgoing, Block incoming, Block output);
   void reduce(std::vector<const std::byte*> sources, std::vector<std::byte*> targets,
               size_t bytes) const;
 
   const Group& group_;
-  Engine& engine_;
-  Messenger& messenger_;
+  GroupControl& control_;
   Workspace& workspace_;
   std::vector<std::vector<int>> hosts_;  // The members of each host.
   std::vector<int> host_of_;             // By member.
   Group leaders_;                        // Its `me` is this rank's host.
-  std::unique_ptr<Bridge> bridge_;
-  std::shared_ptr<Bytes> scratch_;
-  bool used_bridge_ = false;  // In the current call.
+  Bytes scratch_;
   Caller* caller_ = nullptr;
   const Collective* call_ = nullptr;
 };
 
 // The members of the group that are on this rank's host.
-Group local_part(const Group& group, const Engine& engine);
+Group local_part(const Group& group, const World& world);
 
 }  // namespace mesh

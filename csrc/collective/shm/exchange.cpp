@@ -61,7 +61,7 @@ class Exchange {
     const bool one_reader = personal_ || workspace_.size() == 2;
     if (size < workspace_.tuning().direct_bytes || !one_way || !one_reader) return false;
     for (int member = 0; member < workspace_.size(); ++member) {
-      if (member != workspace_.me() && !workspace_.peer(member).copies_directly) return false;
+      if (member != workspace_.me() && !workspace_.peer(member).copies_directly()) return false;
     }
     return true;
   }

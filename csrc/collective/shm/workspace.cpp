@@ -9,46 +9,52 @@ namespace mesh {
 
 static_assert(offsetof(Workspace::Post, payload) + Workspace::Post::kInline == kCacheLine);
 
-Workspace::Workspace(const Group& whole, Group members, const Host& host, Messenger& messenger)
+Workspace::Workspace(GroupControl& control, Group members)
     : sources(members.size()),
       targets(members.size()),
       buffers(members.size()),
-      whole_(whole),
+      control_(control),
       members_(std::move(members)),
-      host_(host),
-      messenger_(messenger),
       // Every member needs a lane of at least a cache line.
       capacity_(round_up(std::max<size_t>(tuning().stage_bytes, size() * kCacheLine), kCacheLine)),
       lane_capacity_(round_down(capacity_ / std::max(size() - 1, 1), kCacheLine)),
+      peers_(size()),
       headers_(size()),
-      signatures_(size()) {
-  for (int member = 0; member < size(); ++member) {
-    peers_.push_back(member == me() ? nullptr : host.peers().at(rank_of(member)).get());
-  }
-}
+      signatures_(size()) {}
 
 void Workspace::connect() {
+  PeerTable& table = control_.progress().peers();
   const size_t bytes = round_up(sizeof(Header) + 3 * capacity_, kPage);
-  memory_ = host_.arena().allocate(bytes);
-  headers_[me()] = reinterpret_cast<Header*>(memory_->block.data());
-  std::vector<uint64_t> offsets(size(), memory_->offset);
+  memory_.push_back(table.endpoint().arena()->allocate(bytes));
+  headers_[me()] = reinterpret_cast<Header*>(memory_.back()->block.data());
+  std::vector<uint64_t> offsets(size(), memory_.back()->offset);
   const auto offset_of = [&](int member) { return bytes_of(offsets[member]); };
 
-  std::vector<Messenger::Swap> swaps;
+  std::vector<GroupControl::Swap> swaps;
   for (int member = 0; member < size(); ++member) {
     if (member != me()) swaps.push_back({rank_of(member), offset_of(me()), offset_of(member)});
   }
   swap(swaps, kWorkspaceTag);
+  memory_.erase(memory_.begin(), memory_.end() - 1);
   for (int member = 0; member < size(); ++member) {
     if (member == me()) continue;
+    peers_[member] = table.find_local(rank_of(member)).get();
     headers_[member] = reinterpret_cast<Header*>(
         peer(member).arena().at(round_down(offsets[member], kPage), bytes));
   }
+  // The members choose an algorithm by the routes that are open, so both sides must know them.
+  const auto unready = [&] {
+    std::vector<int> ranks;
+    for (int member = 0; member < size(); ++member) {
+      if (member != me() && !peer(member).is_ready()) ranks.push_back(rank_of(member));
+    }
+    return ranks;
+  };
+  control_.wait(*caller_, *reported_, [&] { return unready().empty(); }, unready);
   connected_ = true;
 }
 
 void Workspace::reset() {
-  memory_.reset();
   connected_ = wrote_lane_ = false;
   round_ = trades_ = 0;
 }
@@ -58,6 +64,7 @@ void Workspace::open(const Signature& signature) { require_agreement(gather(sign
 std::span<const Signature> Workspace::gather(const Signature& signature) {
   headers_[me()]->posts[(round_ + 1) & 1].signature = signature;
   sync();
+  control_.has_agreed |= size() == control_.group().size();
   for (int member = 0; member < size(); ++member) {
     signatures_[member] =
         member == me() ? signature : headers_[member]->posts[round_ & 1].signature;
@@ -84,7 +91,7 @@ void Workspace::sync() {
     }
     return true;
   };
-  messenger_.wait_for_members(*caller_, whole_, *reported_, all_arrived,
+  control_.wait(*caller_, *reported_, all_arrived,
                               [&] { return late_ranks(); });
   trades_ += trade;
 }
@@ -138,8 +145,7 @@ void Workspace::fail_copy(int member, int code) {
 void Workspace::fail_because_of(int member) {
   // The member's own account, or the news of its death, is about to arrive.
   for (;;) {
-    messenger_.wait_for_members(
-        *caller_, whole_, *reported_, [] { return false; },
+    control_.wait(*caller_, *reported_, [] { return false; },
         [&] { return std::vector{rank_of(member)}; });
   }
 }

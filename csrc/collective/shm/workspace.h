@@ -2,9 +2,8 @@
 
 #include <vector>
 
-#include "collective/collective.h"
-#include "runtime/messenger.h"
-#include "transport/shm/host.h"
+#include "collective/group_control.h"
+#include "transport/shm/shm_connection.h"
 
 namespace mesh {
 
@@ -42,12 +41,12 @@ class Workspace {
     alignas(2 * kCacheLine) std::atomic<bool> writing;
   };
 
-  // `members` has the context of `whole`, the group, and those of its ranks that are on this host.
-  Workspace(const Group& whole, Group members, const Host& host, Messenger& messenger);
+  // `members` has the group's context, and those of its ranks that are on this host.
+  Workspace(GroupControl& control, Group members);
 
   int size() const { return members_.size(); }
   int me() const { return members_.me; }
-  const Tuning& tuning() const { return messenger_.settings().tuning; }
+  const Tuning& tuning() const { return control_.settings().tuning; }
   size_t capacity() const { return capacity_; }
   ShmConnection& peer(int member) const { return *peers_[member]; }
   int rank_of(int member) const { return members_.ranks[member]; }
@@ -92,8 +91,8 @@ class Workspace {
   void sync_after_direct_reads();
 
   // A message to or from each of these members, as part of the current call.
-  void swap(std::span<const Messenger::Swap> swaps, int tag) {
-    messenger_.swap_with_members(*caller_, whole_, *reported_, tag, swaps);
+  void swap(std::span<const GroupControl::Swap> swaps, int tag) {
+    control_.swap(*caller_, *reported_, tag, swaps);
   }
 
   // Brackets writes into the other members' own buffers. Throws if one has given up on them.
@@ -105,9 +104,10 @@ class Workspace {
   // Call when leaving a collective half-way. On return no member touches this one's user buffers.
   void abandon();
 
-  // Starts afresh. Every member must, at a time when none is in a call.
+  // Starts afresh, for the group's next generation.
   void reset();
-  std::shared_ptr<void> memory() const { return memory_; }
+  // Returns the memory that other members may still be reading.
+  std::shared_ptr<void> memory() const { return std::make_shared<decltype(memory_)>(memory_); }
 
   // Whether the current call lets other members write into this one's user buffers.
   bool open_to_writes = false;
@@ -138,14 +138,13 @@ class Workspace {
   [[noreturn]] void fail_because_of(int member);
   std::vector<int> late_ranks() const;
 
-  const Group& whole_;
+  GroupControl& control_;
   const Group members_;
-  const Host& host_;
-  Messenger& messenger_;
   const size_t capacity_;
   const size_t lane_capacity_;
   std::vector<ShmConnection*> peers_;  // Null for this member.
-  std::shared_ptr<Arena::Allocation> memory_;
+  // The last is in use. Those of earlier generations stay until all members have moved on.
+  std::vector<std::shared_ptr<Arena::Allocation>> memory_;
   std::vector<Header*> headers_;
   std::vector<Signature> signatures_;
   bool connected_ = false;

@@ -1,0 +1,270 @@
+#include "collective/group_control.h"
+
+#include <algorithm>
+#include <deque>
+
+namespace mesh {
+namespace {
+
+using QuietLock = Progress::QuietLock;
+
+bool is_cancellation(const Membership::Abandonment* abandonment) {
+  return abandonment && abandonment->departure.cause == Departure::cancelled;
+}
+
+}  // namespace
+
+void GroupControl::wait(Caller& caller, const Signature& call, FunctionRef<bool> ready,
+                        FunctionRef<std::vector<int>> awaited) {
+  const auto check = [&] {
+    const std::vector<int> ranks = awaited();
+    const auto error = find_failure(caller.scope_id(), ranks, call);
+    // A member may have done its part, and then left, since we listed it.
+    if (error && !ready() && awaited() == ranks) throw *error;
+  };
+  const auto describe_wait = [&] { return Awaiting{describe(call, group_), awaited()}; };
+  if (progress_.wait(caller, ready, check, describe_wait)) return;
+  const std::vector<int> ranks = awaited();
+  if (!ready()) throw timeout_error(caller, call, ranks);
+}
+
+Error GroupControl::timeout_error(Caller& caller, const Signature& call,
+                                  std::span<const int> ranks) const {
+  return Error(Failure::timeout,
+               concat("rank ", group_.ranks[group_.me], " timed out after ",
+                      to_seconds(caller.timeout()), " s in ", describe(call, group_),
+                      ", waiting for ", ranks.empty() ? "NCCL" : name_ranks(ranks),
+                      ". Check that every member makes this call, or raise the timeout",
+                      progress_.monitor().describe(ranks)),
+               ranks.empty() ? -1 : ranks.front());
+}
+
+void GroupControl::swap(Caller& caller, const Signature& call, int tag,
+                        std::span<const Swap> swaps) {
+  std::deque<Request> requests;
+  for (const Swap& swap : swaps) {
+    if (!swap.incoming.empty())
+      requests.emplace_back(Request::Direction::receive, group_, swap.rank, tag, DType::uint8,
+                            swap.incoming);
+    if (!swap.outgoing.empty())
+      requests.emplace_back(Request::Direction::send, group_, swap.rank, tag, DType::uint8,
+                            swap.outgoing);
+  }
+  // A failed request stays awaited, so that the error speaks of the collective.
+  const auto succeeded = [](const Request& request) { return request.done() && !request.error(); };
+  const auto awaited = [&] {
+    std::vector<int> ranks;
+    for (const Request& request : requests) {
+      if (request.error() && !is_explained(request.peer)) request.rethrow();
+      if (succeeded(request) || (!ranks.empty() && ranks.back() == request.peer)) continue;
+      ranks.push_back(request.peer);
+    }
+    return ranks;
+  };
+  try {
+    {
+      const Lock lock(progress_, &caller);
+      for (Request& request : requests) messenger_.post(lock, caller, request);
+    }
+    wait(caller, call, [&] { return std::ranges::all_of(requests, succeeded); }, awaited);
+  } catch (...) {
+    for (Request& request : requests) messenger_.cancel(request, std::current_exception());
+    throw;
+  }
+}
+
+// Whether find_failure() has a better error than that of a message to or from this rank.
+bool GroupControl::is_explained(int rank) {
+  const QuietLock lock(progress_);
+  return lock->membership.is_absent(group_.context, rank) ||
+         is_cancellation(find_abandonment(lock));
+}
+
+const Membership::Abandonment* GroupControl::find_abandonment(const Lock& lock) const {
+  const auto* abandonment = lock->membership.abandonment(group_, group_.generation);
+  // The member that cancelled had done its part in all earlier collectives, so those can finish.
+  const bool is_later = is_cancellation(abandonment) && abandonment->departure.position > finished_;
+  return is_later ? nullptr : abandonment;
+}
+
+std::optional<Error> GroupControl::find_failure(uint64_t scope, std::span<const int> awaited,
+                                                const Signature& signature) {
+  const auto call = [&] { return describe(signature, group_); };
+  const QuietLock lock(progress_);
+  const Membership& membership = lock->membership;
+  if (lock->closed)
+    return Error(Failure::other, concat(call(), " did not finish: mesh has been shut down"));
+  if (group_.left)
+    return Error(Failure::other, concat(call(), " did not finish: its group was destroyed"));
+  // A cause is named before the departures that it has led to.
+  const auto is_dead = [&](int rank) { return membership.state(rank) >= PeerState::died; };
+  if (const auto dead = std::ranges::find_if(awaited, is_dead); dead != awaited.end())
+    return membership.absence(group_, *dead, call());
+  if (auto error = lock->cancellation.failure(scope, awaited, call)) return error;
+  if (const auto* abandonment = find_abandonment(lock))
+    return membership.describe(group_, *abandonment, call());
+  for (const int rank : awaited) {
+    if (membership.is_absent(group_.context, rank)) return membership.absence(group_, rank, call());
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> GroupControl::find_failure(const Signature& call) {
+  for (const int rank : group_.ranks) {
+    if (!has_died(rank)) continue;
+    return Error(Failure::peer_died,
+                 concat("rank ", rank, " died before ", describe(call, group_), " had finished"),
+                 rank);
+  }
+  if (!progress_.try_lock()) return std::nullopt;
+  Lock lock(progress_, std::adopt_lock);
+  lock.changed = !lock->closed && lock->protocol.drain_all();
+  const auto* abandonment = lock->membership.abandonment(group_, group_.generation);
+  if (!abandonment) return std::nullopt;
+  return lock->membership.describe(group_, *abandonment, describe(call, group_));
+}
+
+Error GroupControl::prefer_death_to(const Error& error) const {
+  const Instant end = Clock::now() + (error.may_be_a_death ? 1s : 0s);
+  for (;; std::this_thread::sleep_for(5ms)) {
+    for (const int rank : group_.ranks) {
+      if (has_died(rank)) return Error(Failure::peer_died, concat("rank ", rank, " died"), rank);
+    }
+    if (Clock::now() >= end) return error;
+  }
+}
+
+void GroupControl::notify_members(const Lock& lock, Departure departure, const CancelScope* scope) {
+  for (const int rank : group_.ranks) {
+    Peer* peer = lock->try_connect(rank);
+    if (!peer) continue;
+    departure.includes_receiver = scope && scope->includes(lock->peers.world().peers[rank].process);
+    peer->outbox.notify({.kind = FrameKind::departure, .context = group_.context}, &departure,
+                        sizeof departure);
+  }
+}
+
+void GroupControl::give_up(Departure departure, const Error* error) {
+  const Lock lock(progress_);
+  departure.generation = group_.generation;
+  lock->membership.on_departure(group_.context, lock->rank(), departure);
+  notify_members(lock, departure);
+  if (error) lock->pass_on(*error);
+}
+
+void GroupControl::leave(std::shared_ptr<void> memory) {
+  {
+    const Lock lock(progress_);
+    group_.left = true;
+  }
+  messenger_.cancel_all(
+      [&](const Request& request) { return request.group->context == group_.context; },
+      Failure::other, "its group was destroyed");
+  const Lock lock(progress_);
+  notify_members(lock, {Departure::destroyed});
+  if (!lock->closed) lock->protocol.drain_all();
+  lock->membership.on_own_departure(group_, std::move(memory));
+}
+
+std::optional<Error> GroupControl::cancellation(uint64_t scope, const Signature& signature) {
+  const auto call = [&] { return describe(signature, group_); };
+  const QuietLock lock(progress_);
+  if (auto error = lock->cancellation.failure(scope, group_.ranks, call)) return error;
+  if (!lock->cancellation.has_abandoned(scope, group_.context)) return std::nullopt;
+  return Error(Failure::cancelled, concat("rank ", lock->rank(), " cannot finish ", call(),
+                                          ": the call that it is in has failed on another rank"));
+}
+
+void GroupControl::abandon_for(const ScopePtr& scope, bool spare_running) {
+  const uint64_t id = scope ? scope->id : 0;
+  const Lock lock(progress_);
+  // Once this rank has said that it has left the scope, the others may be in a later generation.
+  if (group_.size() == 1 || lock->cancellation.has_left(id) ||
+      lock->cancellation.has_abandoned(id, group_.context))
+    return;
+  const auto* earlier = lock->membership.abandonment(group_, group_.generation);
+  if (is_cancellation(earlier) && !lock->cancellation.is_cancelled(id)) return;
+  const Departure departure{.cause = Departure::cancelled,
+                            .generation = group_.generation,
+                            .includes_receiver = true,
+                            .scope = id,
+                            .position = finished_ + spare_running};
+  lock->cancellation.note_abandoned(id, group_.context);
+  lock->membership.on_departure(group_.context, lock->rank(), departure);
+  notify_members(lock, departure, scope.get());
+}
+
+std::vector<int> GroupControl::members_winding_down(uint64_t own_scope) {
+  const std::set<int> inside = QuietLock(progress_)->cancellation.winding_down(own_scope);
+  std::vector<int> ranks;
+  if (!inside.empty())
+    std::ranges::copy_if(group_.ranks, std::back_inserter(ranks),
+                         [&](int rank) { return inside.contains(rank); });
+  return ranks;
+}
+
+uint32_t GroupControl::await_generation(Caller& caller, const Signature& call) {
+  const auto awaited = [&] { return members_winding_down(caller.scope_id()); };
+  const auto check = [&] {
+    const QuietLock lock(progress_);
+    const auto* abandonment = lock->membership.abandonment(group_, group_.generation);
+    if (lock->closed || group_.left ||
+        (abandonment && abandonment->departure.cause == Departure::closed))
+      fail(Failure::other, describe(call, group_), " did not start: its group was closed");
+  };
+  const auto describe_wait = [&] {
+    std::vector<int> ranks = awaited();
+    std::erase(ranks, group_.ranks[group_.me]);
+    return Awaiting{describe(call, group_) + ", after a call that failed", ranks};
+  };
+  if (!progress_.wait(caller, [&] { return awaited().empty(); }, check, describe_wait)) {
+    fail(Failure::timeout, "rank ", group_.ranks[group_.me], " timed out after ",
+         to_seconds(caller.timeout()), " s in ", describe(call, group_), ", waiting for ",
+         name_ranks(awaited()), " to leave an earlier call, which has failed");
+  }
+  const QuietLock lock(progress_);
+  uint32_t generation = group_.generation;
+  while (is_cancellation(lock->membership.abandonment(group_, generation))) ++generation;
+  return generation;
+}
+
+bool GroupControl::expects_renewal() {
+  {
+    Lock lock(progress_);
+    lock.changed = !lock->closed && lock->protocol.drain_all();
+  }
+  if (!members_winding_down(0).empty()) return true;
+  const QuietLock lock(progress_);
+  return is_cancellation(lock->membership.abandonment(group_, group_.generation));
+}
+
+bool GroupControl::renew(uint32_t generation) {
+  const Lock lock(progress_);
+  bool took_part = false;
+  for (; group_.generation != generation; ++group_.generation) {
+    const Membership::Abandonment& cause = *lock->membership.abandonment(group_, group_.generation);
+    took_part |= cause.departure.includes_receiver;
+    if (!cause.departure.includes_receiver) foreign_cancellation_ = cause;
+    lock->membership.forget_generation(group_);
+  }
+  finished_ = 0;
+  return took_part;
+}
+
+// The members that cancelled will not repeat their collective for work that this rank had begun by
+// then. Later work, and work that includes them, is taken to be meant for their next collective.
+void GroupControl::require_not_overtaken(Caller& caller, const Signature& call) {
+  if (!foreign_cancellation_) return;
+  const Membership::Abandonment cause = *foreign_cancellation_;
+  if (const ScopePtr& scope = caller.scope()) {
+    if (scope->opened > cause.heard ||
+        scope->includes(progress_.peers().world().peers[cause.rank].process))
+      return;
+  } else if (std::exchange(reported_generation_, cause.departure.generation) ==
+             cause.departure.generation) {
+    return;  // Outside any scope there is no telling old work from new, so one call is refused.
+  }
+  throw QuietLock(progress_)->membership.describe(group_, cause, describe(call, group_));
+}
+
+}  // namespace mesh

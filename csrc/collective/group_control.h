@@ -1,0 +1,93 @@
+#pragma once
+
+#include "collective/collective.h"
+#include "runtime/messenger.h"
+
+namespace mesh {
+
+// How the members of a group wait for each other in collectives, give up on one, and go on.
+//
+// A member that leaves a collective half-way tells the others, and the group's generation is then
+// abandoned. After a timeout, an interrupt or a death, that is the end of the group's collectives.
+// After a cancellation, each member moves to the next generation when it next enters one, with a
+// new workspace, and with messages that those of the old generation cannot match.
+class GroupControl {
+ public:
+  struct Swap {
+    int rank;
+    Block outgoing;
+    Block incoming;
+  };
+
+  GroupControl(const Group& group, Progress& progress, Messenger& messenger)
+      : group_(group), progress_(progress), messenger_(messenger) {}
+
+  const Group& group() const { return group_; }
+  const Settings& settings() const { return progress_.settings(); }
+  Progress& progress() const { return progress_; }
+
+  // Waits inside the collective `call`, and throws if it times out or can no longer finish.
+  // `awaited` lists the ranks that it still needs.
+  void wait(Caller& caller, const Signature& call, FunctionRef<bool> ready,
+            FunctionRef<std::vector<int>> awaited);
+  // Sends a message to each rank and receives one from it, as part of `call`, unless it is empty.
+  void swap(Caller& caller, const Signature& call, int tag, std::span<const Swap> swaps);
+
+  // Tells the other members that this one has given up on the group's collectives.
+  void give_up(Departure departure, const Error* error = nullptr);
+  // Ends this rank's part in the group. `memory` is kept until no member can be reading it.
+  void leave(std::shared_ptr<void> memory);
+
+  // These are for the GPU. They do not wait for the engine's lock, because its holder may be stuck
+  // behind the very work that they are asked about.
+  bool has_left(int rank) const { return progress_.peers().state(rank) != PeerState::alive; }
+  bool has_died(int rank) const { return is_death(progress_.peers().state(rank)); }
+  // Returns why work that the GPU still has for `call` may never end.
+  std::optional<Error> find_failure(const Signature& call);
+  // A transport's error is often the first sign of a death. This returns PeerDied if a member has
+  // died, and may sleep for a second to find out.
+  Error prefer_death_to(const Error& error) const;
+
+  // The rest is for cancel scopes. Unless Progress::has_cancellations(), none of it is needed.
+
+  // Whether the scope can run no more collectives in this group, and why.
+  std::optional<Error> cancellation(uint64_t scope, const Signature& call);
+  // Abandons the generation for this scope, from the first collective that has not finished or,
+  // with `spare_running`, from the one after that.
+  void abandon_for(const ScopePtr& scope, bool spare_running = false);
+  // Waits until no member is in a scope that has been cancelled here, but for the caller's own.
+  // Returns the generation in which the next collective will run.
+  uint32_t await_generation(Caller& caller, const Signature& call);
+  // Whether await_generation() might return a later generation than the present one.
+  bool expects_renewal();
+  // Moves to that generation. Returns whether this rank took part in a scope that ended the others.
+  bool renew(uint32_t generation);
+  // Throws if the caller's collective belongs with one that the other members have cancelled.
+  void require_not_overtaken(Caller& caller, const Signature& call);
+  // The user has been given an error for the cancellation that ended the present generation.
+  void note_reported() { reported_generation_ = group_.generation; }
+
+  // These belong to the thread that runs the group's collective.
+  void note_finished() { RankStatus::add(finished_, 1); }
+  bool has_agreed = false;  // The running one has heard from all, and may have written outputs.
+
+ private:
+  using Lock = Progress::Lock;
+
+  std::optional<Error> find_failure(uint64_t scope, std::span<const int> awaited, const Signature& call);
+  const Membership::Abandonment* find_abandonment(const Lock& lock) const;
+  bool is_explained(int rank);
+  Error timeout_error(Caller& caller, const Signature& call, std::span<const int> ranks) const;
+  void notify_members(const Lock& lock, Departure departure, const CancelScope* scope = nullptr);
+  std::vector<int> members_winding_down(uint64_t own_scope);
+
+  const Group& group_;
+  Progress& progress_;
+  Messenger& messenger_;
+  std::atomic<uint64_t> finished_{0};  // This counts the collectives of the present generation.
+  // This is the latest cancellation of a scope that this rank was no part of.
+  std::optional<Membership::Abandonment> foreign_cancellation_;
+  std::optional<uint32_t> reported_generation_;
+};
+
+}  // namespace mesh
