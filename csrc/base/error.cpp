@@ -14,7 +14,8 @@ Error Error::followed_by(const std::string& text) const {
 void fail_system(const std::string& doing) {
   const int code = errno;
   const char* hint = "";
-  if (code == EMFILE || code == ENFILE || code == ETOOMANYREFS) hint = "; raise the limit on open files (ulimit -n)";
+  if (code == EMFILE || code == ENFILE || code == ETOOMANYREFS)
+    hint = "; raise the limit on open files (ulimit -n)";
   if (code == ENOMEM) hint = "; check free memory, ulimit -v and vm.max_map_count";
   if (code == EFBIG) hint = "; raise the limit on file size (ulimit -f)";
   fail(Failure::other, "could not ", doing, ": ", std::generic_category().message(code), hint);

@@ -372,7 +372,8 @@ void Communicator::await_job(Caller& caller, Job& job) {
   std::unique_lock lock(mutex_);
   // Running it here saves two thread switches. With a timeout it must be left able to go on.
   const auto can_run_here = [&] {
-    return !caller.has_timeout() && job.scope_id() == caller.scope_id() && front_job_can_run() && queue_.front().get() == &job;
+    return !caller.has_timeout() && job.scope_id() == caller.scope_id() && front_job_can_run() &&
+           queue_.front().get() == &job;
   };
   if (!can_run_here() &&
       !sleep_until(caller, lock, [&] { return job.done() || can_run_here(); }, &job.signature)) {
@@ -420,7 +421,9 @@ uint32_t Communicator::await_generation(Caller& caller, const Signature& call,
   admit();
   if (after_other_scopes && caller.scope_id() != 0) {
     // If one of those collectives is cancelled, the generation changes.
-    const auto is_other = [&](const auto& job) { return job && job->scope_id() != caller.scope_id(); };
+    const auto is_other = [&](const auto& job) {
+      return job && job->scope_id() != caller.scope_id();
+    };
     std::unique_lock lock(mutex_);
     const auto have_ended = [&] {
       return !(running_job_ && latest_scope_ != caller.scope_id()) &&
@@ -452,11 +455,14 @@ void Communicator::cancel(const ScopePtr& scope) {
 
   // A group that was out of step gets a new start, if the scope used it or covers all its members.
   const bool was_used = latest_scope_ == scope->id;
-  const auto is_inside = [&](int rank) { return scope->includes(engine_->world().peers[rank].process); };
+  const auto is_inside = [&](int rank) {
+    return scope->includes(engine_->world().peers[rank].process);
+  };
   const bool is_forgiven = (out_of_step_ || gpu_group_.has_failed()) &&
                            (was_used || std::ranges::all_of(group_->ranks, is_inside));
   // Without MESH_AGREE a member runs ahead, so a collective that it has finished proves nothing.
-  const bool may_have_run_ahead = was_used && !engine_->settings().agree_between_hosts;
+  const bool may_have_run_ahead =
+      was_used && !engine_->settings().agree_between_hosts && (spans_hosts() || gpu_route());
   if (stopped_.load() || (dropped.empty() && !is_forgiven && !may_have_run_ahead)) return;
   is_forgiven_ |= is_forgiven;
   // Our lock keeps the next collective from starting. One that is running is left to finish.

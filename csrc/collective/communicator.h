@@ -145,7 +145,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::condition_variable worker_needed_;
   // These calls wait for their turn. A blocking one is null.
   std::list<std::shared_ptr<Job>> queue_;
-  std::thread::id runner_;  // The thread whose turn it is.
+  std::thread::id runner_;                     // The thread whose turn it is.
   std::list<std::shared_ptr<Job>> unsettled_;  // Run by the worker, and waiting for its callbacks.
   bool running_job_ = false;
   uint64_t latest_scope_ = 0;  // This is the scope of the running collective, or of the last.

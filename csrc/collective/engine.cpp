@@ -61,9 +61,8 @@ std::vector<int> Engine::await_neighbours(Caller& caller) {
   std::set<int> missing{peers_.previous_rank(), peers_.next_rank()};
   missing.erase(rank());
   caller.release();
-  RelayCaller modest(caller.timeout(), &caller, nullptr);
-  modest.yields = true;
-  progress_.wait(modest, [&] {
+  const YieldingScope yielding(caller);
+  progress_.wait(caller, [&] {
     std::erase_if(missing, [&](int other) {
       // The state is read first, since a rank that connects does so before it ends.
       const PeerState state = peers_.state(other);
@@ -139,7 +138,8 @@ void Engine::cancel(const ScopePtr& scope, const std::string& reason) {
 
   const Progress::Lock lock(progress_);
   for (const int other : participants) {
-    if (Peer* peer = lock->try_connect(other)) lock->cancellation.announce(scope->id, reason, *peer);
+    if (Peer* peer = lock->try_connect(other))
+      lock->cancellation.announce(scope->id, reason, *peer);
   }
   lock->cancellation.note_left(scope->id, rank());
 }

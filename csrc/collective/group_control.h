@@ -74,7 +74,8 @@ class GroupControl {
  private:
   using Lock = Progress::Lock;
 
-  std::optional<Error> find_failure(uint64_t scope, std::span<const int> awaited, const Signature& call);
+  std::optional<Error> find_failure(uint64_t scope, std::span<const int> awaited,
+                                    const Signature& call);
   const Membership::Abandonment* find_abandonment(const Lock& lock) const;
   bool is_explained(int rank);
   Error timeout_error(Caller& caller, const Signature& call, std::span<const int> ranks) const;

@@ -204,8 +204,7 @@ void Monitor::report_deadlock(const std::set<int>& ranks, const Samples& samples
   std::string text =
       "deadlock: each of these calls waits for a rank that is in one of them. Make the ranks' "
       "calls match, in the same order:";
-  for (const int rank : ranks)
-    text += concat("\n  rank ", rank, " ", status_of(rank)->describe());
+  for (const int rank : ranks) text += concat("\n  rank ", rank, " ", status_of(rank)->describe());
   for (const int rank : ranks) {
     RankStatus& status = *status_of(rank);
     // Several ranks may find the deadlock. The first one's text must stay as it is read.

@@ -29,7 +29,8 @@ class Monitor {
   // What these ranks are doing, as far as they are on this host. Starts with a line break.
   std::string describe(std::span<const int> ranks) const;
 
-  // This counts over all work. A callback may send something, and so end what looks like a deadlock.
+  // This counts over all work. A callback may send something, and so end what looks like a
+  // deadlock.
   static inline std::atomic<int> pending_callbacks{0};
 
   // One wait.

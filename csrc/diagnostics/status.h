@@ -104,7 +104,7 @@ struct RankStatus {
 
   WaitSlot slots[kSlots];
   std::atomic<bool> is_being_reported;  // Another rank is writing the report.
-  char deadlock_report[4096];  // A slot's `deadlocked` publishes this.
+  char deadlock_report[4096];           // A slot's `deadlocked` publishes this.
 };
 
 }  // namespace mesh

@@ -6,8 +6,8 @@ namespace mesh {
 
 size_t PostedReceives::index_of(uint64_t context, int tag, int source) const {
   // This is Fibonacci hashing, whose top bits spread consecutive tags and ranks evenly.
-  const uint64_t key = context + (uint64_t{static_cast<uint32_t>(source)} << 32) +
-                       static_cast<uint32_t>(tag);
+  const uint64_t key =
+      context + (uint64_t{static_cast<uint32_t>(source)} << 32) + static_cast<uint32_t>(tag);
   return (key * 0x9e3779b97f4a7c15) >> (64 - bits_);
 }
 
@@ -42,9 +42,9 @@ void PostedReceives::resize(int bits) {
 
 Request* PostedReceives::find_exactly(int source, const FrameHeader& header) const {
   Request* request = buckets_[index_of(header.context, header.tag, source)].first();
-  while (request && (request->tag != header.tag || request->peer != source ||
-                     request->group->context != header.context ||
-                     request->generation != header.generation))
+  while (request &&
+         (request->tag != header.tag || request->peer != source ||
+          request->group->context != header.context || request->generation != header.generation))
     request = request->next;
   return request;
 }

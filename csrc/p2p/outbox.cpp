@@ -176,8 +176,9 @@ void Outbox::on_reply(const Frame& frame) {
       // There is no room to map the receiver's buffer, so the receiver copies all chunks itself.
     }
   } else if (frame.header.kind == FrameKind::finished) {
-    const bool taken = direct && copy_state(rendezvous.copy).outcome.load(
-                                     std::memory_order_acquire) == CopyState::taken;
+    const bool taken =
+        direct &&
+        copy_state(rendezvous.copy).outcome.load(std::memory_order_acquire) == CopyState::taken;
     if (direct) copies_in_use_[rendezvous.copy] = false;
     rendezvous_.erase(found);
     if (request && taken) {

@@ -218,12 +218,14 @@ void bind_engine(py::module_& module) {
 
   using namespace py::literals;
   py::class_<PeerInfo>(module, "PeerInfo")
-      .def(py::init(&to_peer_info), "host"_a, "process"_a, "socket_name"_a, "ip"_a, "port"_a, "key"_a);
+      .def(py::init(&to_peer_info), "host"_a, "process"_a, "socket_name"_a, "ip"_a, "port"_a,
+           "key"_a);
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init(&start_engine), "generation"_a, "rank"_a, "peers"_a, "listeners"_a,
            "gpu_kernel"_a, "settings"_a, "crowded"_a)
-      .def_property_readonly("generation", [](const Engine& self) { return self.world().generation; })
+      .def_property_readonly("generation",
+                             [](const Engine& self) { return self.world().generation; })
       .def("await_neighbours",
            [](Engine& self, double seconds) {
              PythonCaller caller(from_seconds(seconds));
@@ -268,11 +270,13 @@ void bind_engine(py::module_& module) {
            })
       .def("is_cancelled", &Engine::is_cancelled)
       .def("note_left", &Engine::note_left)
-      .def("count_name",
-           [](Engine& self, uint64_t name, bool advance) {
-             PythonCaller caller;
-             return self.count_name(caller, name, advance);
-           }, "name"_a, "advance"_a)
+      .def(
+          "count_name",
+          [](Engine& self, uint64_t name, bool advance) {
+            PythonCaller caller;
+            return self.count_name(caller, name, advance);
+          },
+          "name"_a, "advance"_a)
       .def("shutdown", [](Engine& self, double linger, bool crashed) {
         PythonCaller caller(from_seconds(linger));
         auto warnings = self.shutdown(caller, crashed ? PeerState::crashed : PeerState::shut_down);

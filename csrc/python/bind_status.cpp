@@ -19,7 +19,8 @@ py::object decode(const std::string& text) {
 py::object read_status(int fd) {
   const auto copy = std::make_unique<RankStatus>();
   const RankStatus& status = *copy;
-  if (pread(fd, static_cast<void*>(copy.get()), sizeof status, RankStatus::kOffset) != sizeof status ||
+  if (pread(fd, static_cast<void*>(copy.get()), sizeof status, RankStatus::kOffset) !=
+          sizeof status ||
       status.layout != sizeof status || status.has_left.load())
     return py::none();
   py::list waits;

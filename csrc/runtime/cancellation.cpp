@@ -75,7 +75,8 @@ void Cancellation::on_frame(int source, const Frame& frame) {
 
 void Cancellation::note_left(uint64_t scope, int rank) {
   if (rank != protocol_.rank())
-    record_of(scope).leavers.emplace(rank, Leaver{"has left the call", protocol_.inbox.next_order()});
+    record_of(scope).leavers.emplace(rank,
+                                     Leaver{"has left the call", protocol_.inbox.next_order()});
   const auto found = still_inside_.find(scope);
   if (found == still_inside_.end()) return;
   found->second.erase(rank);

@@ -75,8 +75,9 @@ class Membership {
   std::optional<Error> passed_on_death(const Awaiting& awaiting, Instant started) const;
   // A call of this rank's has raised because `culprit` is gone. Returns true the first time.
   bool note_reported(int culprit) {
- reported_.insert(culprit);
- return passed_on_.insert(culprit).second; }
+    reported_.insert(culprit);
+    return passed_on_.insert(culprit).second;
+  }
 
  private:
   struct GroupState {

@@ -72,7 +72,8 @@ void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request) {
           request.get());
     }
     // Most small sends end here, and then need no other thread.
-    if (request->done() && completions.unsettled.back() == request) completions.unsettled.pop_back();
+    if (request->done() && completions.unsettled.back() == request)
+      completions.unsettled.pop_back();
   }
   if (request->done()) request->settle();
 }
@@ -104,7 +105,8 @@ inline void Messenger::post_receive(const Lock& lock, Request& request) {
     if (const auto error = lock->cancellation.refusal(request)) throw *error;
   }
   lock->protocol.inbox.receive(request);
-  if (lock->membership.has_absences() && request.is_listed) lock->membership.fail_if_unmatchable(request);
+  if (lock->membership.has_absences() && request.is_listed)
+    lock->membership.fail_if_unmatchable(request);
 }
 
 inline void Messenger::post_send(const Lock& lock, Request& request) {
@@ -145,7 +147,8 @@ void Messenger::refuse_send(const Lock& lock, Request& request) {
       return lock->protocol.completions.finish(request);
     }
   }
-  if (request.self) request.counts_as_undelivered = true, ++lock->protocol.undelivered[request.peer];
+  if (request.self)
+    request.counts_as_undelivered = true, ++lock->protocol.undelivered[request.peer];
   throw lock->membership.absence(*request.group, request.peer, request.describe());
 }
 
@@ -288,7 +291,8 @@ std::vector<std::string> Messenger::list_dropped(const Lock& lock, const std::se
       ++unreceived[arrival->source];
   }
   std::vector<std::string> warnings;
-  for (const auto& [rank, what] : sent) warnings.push_back(concat("rank ", rank_, " dropped ", what));
+  for (const auto& [rank, what] : sent)
+    warnings.push_back(concat("rank ", rank_, " dropped ", what));
   for (const auto& [rank, count] : unreceived) {
     warnings.push_back(concat("rank ", rank_, " dropped ", count, " message(s) from rank ", rank,
                               " that it never received"));

@@ -81,8 +81,9 @@ void Progress::publish_state() {
   if (awaits_gpu) RankStatus::add(monitor_.own().activity, 1);
   has_announced_.store(protocol.inbox.has_announced(), std::memory_order_relaxed);
   has_failure_notices_.store(runtime_.membership.has_failure_notices(), std::memory_order_relaxed);
-  next_deadline_.store(completions.deadlines.empty() ? kNever : completions.deadlines.begin()->first,
-                       std::memory_order_relaxed);
+  next_deadline_.store(
+      completions.deadlines.empty() ? kNever : completions.deadlines.begin()->first,
+      std::memory_order_relaxed);
 
   // A peer may be waiting for a frame in the backlog, or for the end of a copy that we began.
   const bool unattended = completions.pending != 0 || protocol.inbox.taking_in() ||
@@ -154,13 +155,13 @@ bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> c
 }
 
 bool Progress::wait(Caller& caller, FunctionRef<bool> ready) {
-  RelayCaller unscoped(caller.timeout(), &caller, nullptr);
-  return wait(caller.scope_id() == 0 ? caller : unscoped, ready, [] {}, [] { return Awaiting{}; });
+  return wait(caller, ready, [] {}, [] { return Awaiting{}; });
 }
 
 void Progress::throw_if_awaited_rank_failed(Caller& caller, FunctionRef<bool> ready,
                                             FunctionRef<Awaiting> describe, Instant started) {
   const Awaiting awaiting = describe();
+  if (awaiting.call.empty()) return;
   std::optional<Error> error;
   {
     const QuietLock lock(*this);

@@ -49,7 +49,7 @@ class Progress {
   // it calls `check`, which may throw too, and `describe`.
   bool wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> check,
             FunctionRef<Awaiting> describe);
-  // The same for a wait that needs no particular rank.
+  // This is for a wait that needs no particular rank, and that no cancellation ends.
   bool wait(Caller& caller, FunctionRef<bool> ready);
   // Does what can be done without waiting.
   void poll(Caller& caller);
@@ -80,7 +80,8 @@ class Progress {
   bool try_advance(bool take_in);
   bool advance(Caller& caller, bool take_in);
   void expire_requests(Caller& caller, Instant now);
-  void throw_if_awaited_rank_failed(Caller& caller, FunctionRef<bool> ready, FunctionRef<Awaiting> describe, Instant started);
+  void throw_if_awaited_rank_failed(Caller& caller, FunctionRef<bool> ready,
+                                    FunctionRef<Awaiting> describe, Instant started);
   bool background_step();
 
   Runtime& runtime_;

@@ -118,8 +118,7 @@ void Reducer::set_parameters(const Tensors& parameters,
 }
 
 size_t Reducer::bucket_bytes(c10::Device device) const {
-  return device.is_cpu() ? bucket_bytes_
-                         : group_->engine().settings().tuning.gpu_bucket_bytes;
+  return device.is_cpu() ? bucket_bytes_ : group_->engine().settings().tuning.gpu_bucket_bytes;
 }
 
 // After a cancellation the members have started different numbers of buckets.

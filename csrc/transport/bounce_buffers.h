@@ -62,8 +62,7 @@ class BounceBuffers {
 
   Frame unpack(const Frame& frame, Piece& piece) const {
     piece = frame.payload_as<Piece>();
-    if (bytes_ == 0 || piece.buffer >= 2 * kEach ||
-        uint64_t{piece.offset} + piece.bytes > bytes_)
+    if (bytes_ == 0 || piece.buffer >= 2 * kEach || uint64_t{piece.offset} + piece.bytes > bytes_)
       throw ProtocolError("a piece lies outside its buffer");
     Frame inner{frame.header, buffers_[piece.buffer] + piece.offset, piece.bytes};
     inner.header.kind = piece.offset == 0 ? FrameKind::message : FrameKind::more;

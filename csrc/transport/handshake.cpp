@@ -30,7 +30,8 @@ struct Packet {
 Descriptor dial_unix(const std::string& name) {
   sockaddr_un target{};
   target.sun_family = AF_UNIX;
-  if (name.size() >= sizeof target.sun_path) fail(Failure::bad_value, "a socket's name is too long");
+  if (name.size() >= sizeof target.sun_path)
+    fail(Failure::bad_value, "a socket's name is too long");
   name.copy(target.sun_path + 1, name.size());
   Descriptor connection(socket(AF_UNIX, SOCK_SEQPACKET | kSocketFlags, 0));
   if (!connection) fail_system("open a connection");

@@ -84,7 +84,8 @@ std::shared_ptr<Connection> PeerTable::connect_locked(int rank) {
     return connection;
   } catch (const Error& error) {
     throw Error(error.failure,
-                concat("rank ", world_.rank, " cannot reach rank ", rank, ": ", error.what()), rank);
+                concat("rank ", world_.rank, " cannot reach rank ", rank, ": ", error.what()),
+                rank);
   }
 }
 

@@ -72,17 +72,16 @@ void GpuGroup::run(Caller& caller, const Collective& call) {
   }
   caller.release();  // The driver may block, as when its queue is full.
   HostRound gpu_call(*this, caller, call);
-  const bool agrees = !route_ || !route_->runs_ahead_of_members() ||
-                      engine_.settings().agree_between_hosts;
+  const bool agrees =
+      !route_ || !route_->runs_ahead_of_members() || engine_.settings().agree_between_hosts;
   if (agrees) gpu_call.agree();
   control_.has_agreed = true;
   if (call.signature.count == 0 && call.signature.kind != Kind::all_to_all) return;
   try {
     if (!route_) {
       std::shared_ptr<Completion> completion;
-      gpu_call.together([&] {
-        completion = std::make_shared<Completion>(engine_.gpu().gpu(), engine_.arena());
-      });
+      gpu_call.together(
+          [&] { completion = std::make_shared<Completion>(engine_.gpu().gpu(), engine_.arena()); });
       auto chosen = choose_route(gpu_call);
       const std::lock_guard lock(mutex_);
       completion_ = std::move(completion);
@@ -138,8 +137,7 @@ std::unique_ptr<GpuRoute> GpuGroup::choose_route(GpuCall& gpu_call) {
     const auto [first, is_new] = users.emplace(identity, group_.ranks[member]);
     if (is_new) continue;
     if (!hierarchical_ && engine_.settings().cuda_ipc)
-      return std::make_unique<IpcRoute>(transport.gpu(), transport.reducer(), 
-                                        gpu_call);
+      return std::make_unique<IpcRoute>(transport.gpu(), transport.reducer(), gpu_call);
     Error error(
         Failure::other,
         concat("ranks ", first->second, " and ", group_.ranks[member],

@@ -21,8 +21,9 @@ IpcRoute::IpcRoute(Gpu& gpu, const GpuReducer& reducer, GpuCall& gpu_call)
     if (member != group_.me) peers_[member] = table.find_local(group_.ranks[member]);
   }
   try {
-    gpu_call.together(
-        [&] { own_ = std::make_shared<OwnStaging>(gpu, *table.endpoint().arena(), 2 * capacity_, peers_); });
+    gpu_call.together([&] {
+      own_ = std::make_shared<OwnStaging>(gpu, *table.endpoint().arena(), 2 * capacity_, peers_);
+    });
     const std::vector<uint64_t> addresses = gpu_call.share(own_->address());
     gpu_call.together([&] {
       for (int member = 0; member < group_.size(); ++member) {

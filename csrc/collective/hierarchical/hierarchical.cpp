@@ -26,7 +26,8 @@ Hierarchical::Hierarchical(GroupControl& control, Workspace& workspace)
   const World& world = control.progress().peers().world();
   std::map<int, int> indices;
   for (int member = 0; member < group_.size(); ++member) {
-    const auto [entry, is_new] = indices.emplace(world.peers[group_.ranks[member]].host, host_count());
+    const auto [entry, is_new] =
+        indices.emplace(world.peers[group_.ranks[member]].host, host_count());
     if (is_new) hosts_.emplace_back(), leaders_.ranks.push_back(group_.ranks[member]);
     hosts_[entry->second].push_back(member);
     host_of_.push_back(entry->second);

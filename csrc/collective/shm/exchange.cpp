@@ -127,8 +127,9 @@ void exchange(Workspace& workspace, const Collective& call) {
       call.signature.bytes() >= workspace.tuning().frame_bytes) {
     // As a message, so that both sides copy at once.
     workspace.open(call.signature);
-    const Messenger::Swap swap{workspace.rank_of(1 - workspace.me()),
-                               sends ? call.inputs[0] : Block{}, sends ? Block{} : call.outputs[0]};
+    const GroupControl::Swap swap{workspace.rank_of(1 - workspace.me()),
+                                  sends ? call.inputs[0] : Block{},
+                                  sends ? Block{} : call.outputs[0]};
     return workspace.swap({&swap, 1}, kBlockTag);
   }
   Exchange(workspace, call).run();

@@ -91,8 +91,7 @@ void Workspace::sync() {
     }
     return true;
   };
-  control_.wait(*caller_, *reported_, all_arrived,
-                              [&] { return late_ranks(); });
+  control_.wait(*caller_, *reported_, all_arrived, [&] { return late_ranks(); });
   trades_ += trade;
 }
 
@@ -145,8 +144,8 @@ void Workspace::fail_copy(int member, int code) {
 void Workspace::fail_because_of(int member) {
   // The member's own account, or the news of its death, is about to arrive.
   for (;;) {
-    control_.wait(*caller_, *reported_, [] { return false; },
-        [&] { return std::vector{rank_of(member)}; });
+    control_.wait(
+        *caller_, *reported_, [] { return false; }, [&] { return std::vector{rank_of(member)}; });
   }
 }
 
