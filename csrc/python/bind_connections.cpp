@@ -1,22 +1,19 @@
-// What actors' calls travel through. The GIL keeps a channel's users apart.
+// What actors' calls travel through: connections, and buffers in the shared heap.
 
 #include <pybind11/stl.h>
 
 #include "kernels/parallel_copy.h"
 #include "memory/arena.h"
 #include "python/bindings.h"
+#include "python/rpc_client.h"
+#include "python/rpc_server.h"
 #include "torch/operand.h"
 #include "torch/python_caller.h"
-#include "transport/shm/channel.h"
 
 namespace mesh {
 namespace {
 
 namespace py = pybind11;
-
-struct Channels {
-  std::vector<std::shared_ptr<Channel>> all;
-};
 
 struct SharedBuffer {
   std::shared_ptr<Arena::Allocation> allocation;
@@ -33,54 +30,60 @@ void copy_array(py::handle to, py::handle from) {
   copy_in_parallel(target.block(), source.block());
 }
 
+void bind_rpc_client(py::module_& module) {
+  py::class_<RpcClient>(module, "RpcClient")
+      .def(py::init([](uint64_t token, py::object on_reply, py::object on_loss,
+                       py::object after_failures) {
+        return std::make_unique<RpcClient>(token,
+                                           RpcClient::Handlers{on_reply, on_loss, after_failures});
+      }))
+      .def("send",
+           [](RpcClient& self, py::handle call, const std::vector<std::string>& names,
+              bool is_constructor, uint8_t kind, std::string_view envelope, uint8_t form,
+              std::string_view body, py::handle buffers, size_t buffer_bytes) {
+             using enum RpcMessage::Role;
+             return self.send(
+                 call, names, {is_constructor ? constructor : ordinary, kind, form, 0, envelope, body},
+                 buffers, buffer_bytes);
+           })
+      .def("is_full", &RpcClient::is_full)
+      .def("count_pending", &RpcClient::count_pending)
+      .def("list_pending", &RpcClient::list_pending)
+      .def("spin", &RpcClient::spin)
+      .def("wait", &RpcClient::wait)
+      .def("catch_up", &RpcClient::catch_up)
+      .def("await_unattended_calls", &RpcClient::await_unattended_calls)
+      .def("hurry", &RpcClient::hurry)
+      .def_readwrite("buffer_limit", &RpcClient::buffer_limit);
+}
+
+void bind_rpc_server(py::module_& module) {
+  py::class_<RpcServer>(module, "RpcServer")
+      .def(py::init([](int listener) { return std::make_unique<RpcServer>(Descriptor(listener)); }))
+      .def("fileno", &RpcServer::fd)
+      .def("poll", &RpcServer::poll)
+      .def("needs_polling", &RpcServer::needs_polling)
+      .def("set_sleeping", &RpcServer::set_sleeping)
+      .def("spin", &RpcServer::spin)
+      .def("peek", &RpcServer::peek)
+      .def("take", &RpcServer::take)
+      .def("reply", &RpcServer::reply)
+      .def("may_bring", &RpcServer::may_bring);
+}
+
 }  // namespace
 
-void bind_channels(py::module_& module) {
-  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel")
-      .def(py::init([](int socket) { return std::make_shared<Channel>(Descriptor(socket)); }))
-      .def(py::init([](int socket, int rings) {
-        return std::make_shared<Channel>(Descriptor(socket), Descriptor(rings));
-      }))
-      .def_readonly_static("LONGEST_LETTER", &Channel::kLongestLetter)
-      .def("fileno", &Channel::socket)
-      .def_property_readonly("rings_file", &Channel::rings_file)
-      .def("try_post",
-           [](Channel& self, std::string_view letter) {
-             return self.try_post(std::as_bytes(std::span(letter)));
-           })
-      .def_property_readonly("letters_posted", &Channel::letters_posted)
-      .def_property_readonly("letters_taken", &Channel::letters_taken)
-      .def("peek",
-           [](const Channel& self) -> py::object {
-             if (!self.has_letter()) return py::none();
-             const Frame frame = self.front();
-             return py::bytes(reinterpret_cast<const char*>(frame.payload), frame.bytes);
-           })
-      .def("pop", &Channel::pop)
-      .def("set_asleep",
-           [](Channel& self, bool asleep) { return self.set_asleep(asleep), self.has_letter(); })
-      .def("set_peer_heap", [](Channel& self, int file) { self.set_peer_heap(Descriptor(file)); })
-      .def("in_peer_heap", [](Channel& self, uint64_t offset, size_t bytes) {
-        return py::memoryview::from_memory(self.in_peer_heap(offset, bytes).data(),
-                                           static_cast<py::ssize_t>(bytes), true);
-      });
-  // Made once, since converting a list would cost each wait as much as the rest of it.
-  py::class_<Channels>(module, "Channels")
-      .def(py::init(
-          [](std::vector<std::shared_ptr<Channel>> all) { return Channels{std::move(all)}; }))
-      .def("await_letters", [](const Channels& self, size_t count, double seconds) {
-        if (await_letters(self.all, count, 0ns)) return true;
-        PythonCaller caller;
-        if (seconds > 0) caller.release();
-        return await_letters(self.all, count, from_seconds(seconds));
-      });
+void bind_connections(py::module_& module) {
+  module.attr("MOST_RPC_BYTES") = RpcMessage::kMostBytes;
+  py::class_<RpcConnection, RpcConnectionPtr>(module, "RpcConnection")
+      .def("in_peer_heap", &RpcConnection::in_peer_heap);
+  bind_rpc_client(module);
+  bind_rpc_server(module);
 
   py::class_<SharedBuffer>(module, "SharedBuffer", py::buffer_protocol())
       .def(py::init([](size_t bytes) { return SharedBuffer{shared_heap()->allocate(bytes)}; }))
       .def_property_readonly("offset",
                              [](const SharedBuffer& self) { return self.allocation->offset; })
-      .def_property_readonly("heap_file",
-                             [](const SharedBuffer&) { return shared_heap()->segment().fd(); })
       .def_buffer([](SharedBuffer& self) {
         const Block block = self.allocation->block;
         return py::buffer_info(reinterpret_cast<uint8_t*>(block.data()),

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <thread>
+
+#include "python/rpc_endpoint.h"
+
+namespace mesh {
+
+// A process's connections to actors, and its calls that have no reply yet.
+//
+// Any thread may send. One thread at a time, the reader, waits on the connections and hands out
+// everybody's replies; other waiting threads sleep until its turn ends.
+//
+// A reply leaves its ring only after its handler has returned. So if a handler raises, as on
+// Ctrl-C, it is called again for the same reply, and must allow that.
+class RpcClient : RpcEndpoint {
+ public:
+  struct Handlers {
+    // This takes (call, index, connection, kind, form, body) and returns whether the reply is a
+    // failure. One whose kind and form are zero goes to call.answer(index, body) instead.
+    pybind11::object on_reply;
+    // This takes (call, index, number, is_refused), for a call whose connection has ended.
+    pybind11::object on_loss;
+    // This is called after failures, once all that had arrived with them has been handed out.
+    pybind11::object after_failures;
+  };
+
+  // `token` tells actors which process calls.
+  RpcClient(uint64_t token, Handlers handlers)
+      : RpcEndpoint(token), handlers_(std::move(handlers)) {}
+
+  // Sends a call to the actors that listen at these socket names, or throws and sends it to none.
+  // It never waits, and returns whether one of the mailboxes is full now.
+  bool send(pybind11::handle call, const std::vector<std::string>& names, RpcMessage message,
+            pybind11::handle buffers, size_t buffer_bytes);
+  bool is_full(const std::string& name);
+  // Returns how many calls that actor has not answered, or -1 if it is gone.
+  int64_t count_pending(const std::string& name);
+  // Returns (call, index) for each reply that is still to come.
+  pybind11::list list_pending() const;
+
+  // Reads replies until ready() or for this long, without sleeping. It does nothing while another
+  // thread is the reader. Returns ready().
+  bool spin(pybind11::handle ready, double seconds);
+  // Returns true if ready(). Else it waits once, for news or for this long, and returns false.
+  bool wait(pybind11::handle ready, double seconds);
+  // Hands out all that has come, or lets the reader finish doing so.
+  void catch_up();
+
+  // For the background thread. Returns when calls are pending and no other thread reads, or
+  // as soon as calls are pending if `at_once` is set or hurry() has been called.
+  void await_unattended_calls(bool at_once);
+  void hurry();
+
+  // A mailbox is full when its unread buffers hold more bytes than this.
+  size_t buffer_limit = SIZE_MAX;
+
+ private:
+  class Turn;
+
+  struct Pending {
+    pybind11::object call;
+    size_t index;  // The actor's place among those that were called.
+  };
+  struct Server {
+    std::string name;  // It is empty for a constructor's connection, which serves only one call.
+    RpcConnectionPtr connection;
+    std::map<uint64_t, Pending> pending{};  // The key is the call's number.
+    Instant last_used{};
+    bool is_listed = false;  // It is false if nobody listened, and after forget().
+  };
+  using ServerPtr = std::shared_ptr<Server>;
+
+  ServerPtr connect(const std::string& name, bool for_constructor);
+  bool is_over_limit(const Server& server) const;
+  bool is_another_thread_reading() const;
+  void await_end_of_turn(Duration longest);
+  void serve_sockets(Duration longest);
+  void read_all();
+  void read(Server& server);
+  void fail_pending(Server& server);
+  void finish(Server& server, uint64_t number);
+  void forget(Server& server);
+
+  const Handlers handlers_;
+  std::unordered_map<std::string, ServerPtr> by_name_;
+  std::unordered_map<Connection*, ServerPtr> by_transport_;
+  std::deque<std::shared_ptr<Connection>> ended_;
+  uint64_t last_number_ = 0;
+  Instant last_served_{};
+  bool has_dialled_ = false;  // Only serving the sockets makes a new connection readable.
+  bool has_failures_ = false;
+
+  std::thread::id reader_;
+  bool is_reader_asleep_ = false;
+  // Threads read these without the GIL.
+  std::atomic<uint64_t> turns_{0};
+  std::atomic<size_t> pending_count_{0};
+  std::atomic<bool> is_hurried_{false};
+  Doorbell turn_ended_, call_sent_, hurried_;
+};
+
+}  // namespace mesh

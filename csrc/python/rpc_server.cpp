@@ -1,0 +1,123 @@
+#include "python/rpc_server.h"
+
+#include <poll.h>
+
+namespace mesh {
+
+RpcServer::RpcServer(Descriptor listener) : RpcEndpoint(0), listener_(listener.get()) {
+  endpoint_.listen(std::move(listener));
+}
+
+void RpcServer::serve_sockets() {
+  require_own_process();
+  for (auto& connection : endpoint_.poll(0s).ended) ended_.push_back(std::move(connection));
+  // Without descriptors the endpoint may fail even to refuse a caller. It tries again later.
+  pollfd listener{listener_, POLLIN, 0};
+  has_unaccepted_caller_ = ::poll(&listener, 1, 0) > 0;
+}
+
+void RpcServer::poll() {
+  serve_sockets();
+  std::erase_if(ended_, [&](const auto& transport) {
+    if (transport->is_established() && transport->in.has_frame()) return false;
+    endpoint_.disconnect(*transport);
+    std::erase(line_, transport.get());
+    clients_.erase(transport.get());
+    return true;
+  });
+  flush();
+}
+
+void RpcServer::set_sleeping(bool sleeping) {
+  require_own_process();
+  endpoint_.poller().set_sleeping_on_sockets(sleeping);
+  // Room that was made just before would not wake us.
+  if (sleeping) flush();
+}
+
+void RpcServer::spin(double seconds) {
+  require_own_process();
+  spin_for_frames(Clock::now() + from_seconds(seconds), true);
+}
+
+void RpcServer::find_calls() {
+  endpoint_.poller().visit([&](Connection& transport) { line_up(transport); });
+  // A client can die between writing a frame and announcing it.
+  for (const auto& transport : ended_) {
+    if (transport->is_established() && transport->in.has_frame()) line_up(*transport);
+  }
+}
+
+void RpcServer::line_up(Connection& transport) {
+  Client& client = clients_[&transport];
+  if (!client.connection) {
+    client.connection = std::make_shared<RpcConnection>(transport.shared_from_this());
+    if (client.connection->front().role == RpcMessage::Role::opening) pop(*client.connection);
+  }
+  if (!std::exchange(client.is_in_line, true)) line_.push_back(&transport);
+}
+
+bool RpcServer::may_take(RpcConnection& connection, bool only_constructor) {
+  if (!connection.has_message()) return false;
+  if (only_constructor) return connection.front().role == RpcMessage::Role::constructor;
+  Connection& transport = connection.transport();
+  if (transport.has_backlog()) transport.flush();
+  return !transport.has_backlog() || !connection.is_alive();
+}
+
+pybind11::object RpcServer::peek(bool only_constructor) {
+  require_own_process();
+  for (bool has_searched = false; !line_.empty() || !has_searched;) {
+    if (line_.empty()) {
+      find_calls();
+      has_searched = true;
+      continue;
+    }
+    Client& client = clients_.at(line_.front());
+    if (const RpcConnectionPtr connection = client.connection;
+        may_take(*connection, only_constructor)) {
+      const RpcMessage call = connection->front();
+      return pybind11::make_tuple(connection, connection->transport().peer_id(), call.number,
+                                  call.kind, call.form, pybind11::bytes(call.envelope),
+                                  pybind11::bytes(call.body));
+    }
+    client.is_in_line = false;
+    line_.pop_front();
+  }
+  return pybind11::none();
+}
+
+void RpcServer::take(RpcConnection& connection) {
+  require_own_process();
+  if (line_.empty() || line_.front() != &connection.transport())
+    fail(Failure::bad_value, "only the call that peek() has returned can be taken");
+  const bool is_last = connection.front().role == RpcMessage::Role::constructor;
+  pop(connection);
+  if (is_last) connection.last_number = UINT64_MAX;
+  clients_.at(line_.front()).is_in_line = false;
+  line_.pop_front();
+}
+
+bool RpcServer::reply(const RpcConnectionPtr& connection, uint64_t number, uint8_t kind,
+                      uint8_t form, std::string_view body, pybind11::handle buffers,
+                      size_t buffer_bytes) {
+  require_own_process();
+  if (connection->is_alive()) {
+    post(connection, {.kind = kind, .form = form, .number = number, .body = body}, buffers,
+         buffer_bytes);
+  }
+  flush();
+  return needs_polling();
+}
+
+bool RpcServer::may_bring(uint64_t token, uint64_t number) {
+  serve_sockets();
+  find_calls();
+  return std::ranges::any_of(clients_, [&](const auto& entry) {
+    const RpcConnection& connection = *entry.second.connection;
+    return connection.transport().peer_id() == token && connection.last_number < number &&
+           (connection.is_alive() || connection.has_message());
+  });
+}
+
+}  // namespace mesh
