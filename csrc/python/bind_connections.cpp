@@ -32,19 +32,20 @@ void copy_array(py::handle to, py::handle from) {
 
 void bind_rpc_client(py::module_& module) {
   py::class_<RpcClient>(module, "RpcClient")
-      .def(py::init([](uint64_t token, py::object on_reply, py::object on_loss,
-                       py::object after_failures) {
-        return std::make_unique<RpcClient>(token,
-                                           RpcClient::Handlers{on_reply, on_loss, after_failures});
-      }))
+      .def(py::init(
+          [](uint64_t token, py::object on_reply, py::object on_loss, py::object after_failures) {
+            return std::make_unique<RpcClient>(
+                token, RpcClient::Handlers{on_reply, on_loss, after_failures});
+          }))
       .def("send",
            [](RpcClient& self, py::handle call, const std::vector<std::string>& names,
               bool is_constructor, uint8_t kind, std::string_view envelope, uint8_t form,
               std::string_view body, py::handle buffers, size_t buffer_bytes) {
              using enum RpcMessage::Role;
              return self.send(
-                 call, names, {is_constructor ? constructor : ordinary, kind, form, 0, envelope, body},
-                 buffers, buffer_bytes);
+                 call, names,
+                 {is_constructor ? constructor : ordinary, kind, form, 0, envelope, body}, buffers,
+                 buffer_bytes);
            })
       .def("is_full", &RpcClient::is_full)
       .def("count_pending", &RpcClient::count_pending)
@@ -63,6 +64,7 @@ void bind_rpc_server(py::module_& module) {
       .def("fileno", &RpcServer::fd)
       .def("poll", &RpcServer::poll)
       .def("needs_polling", &RpcServer::needs_polling)
+      .def("has_refused", &RpcServer::has_refused)
       .def("set_sleeping", &RpcServer::set_sleeping)
       .def("spin", &RpcServer::spin)
       .def("peek", &RpcServer::peek)

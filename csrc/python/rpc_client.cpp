@@ -10,7 +10,7 @@ namespace {
 // the longest that a stream of replies may keep the sockets from being served.
 constexpr Duration kUnattended = 5ms;
 
-bool ask(pybind11::handle predicate) { return predicate().ptr() == Py_True; }
+bool ask(pybind11::handle predicate) { return pybind11::bool_(predicate()); }
 
 }  // namespace
 

@@ -10,7 +10,12 @@ RpcServer::RpcServer(Descriptor listener) : RpcEndpoint(0), listener_(listener.g
 
 void RpcServer::serve_sockets() {
   require_own_process();
-  for (auto& connection : endpoint_.poll(0s).ended) ended_.push_back(std::move(connection));
+  const Endpoint::Events events = endpoint_.poll(0s);
+  for (const Notice& notice : events.notices) has_refused_ |= notice.state == PeerState::refused;
+  for (const auto& transport : events.ended) {
+    has_refused_ |= transport->state() == PeerState::refused && !transport->is_established();
+    ended_.push_back(transport);
+  }
   // Without descriptors the endpoint may fail even to refuse a caller. It tries again later.
   pollfd listener{listener_, POLLIN, 0};
   has_unaccepted_caller_ = ::poll(&listener, 1, 0) > 0;
@@ -21,7 +26,7 @@ void RpcServer::poll() {
   std::erase_if(ended_, [&](const auto& transport) {
     if (transport->is_established() && transport->in.has_frame()) return false;
     endpoint_.disconnect(*transport);
-    std::erase(line_, transport.get());
+    std::erase(queue_, transport.get());
     clients_.erase(transport.get());
     return true;
   });
@@ -41,20 +46,20 @@ void RpcServer::spin(double seconds) {
 }
 
 void RpcServer::find_calls() {
-  endpoint_.poller().visit([&](Connection& transport) { line_up(transport); });
+  endpoint_.poller().visit([&](Connection& transport) { enqueue(transport); });
   // A client can die between writing a frame and announcing it.
   for (const auto& transport : ended_) {
-    if (transport->is_established() && transport->in.has_frame()) line_up(*transport);
+    if (transport->is_established() && transport->in.has_frame()) enqueue(*transport);
   }
 }
 
-void RpcServer::line_up(Connection& transport) {
+void RpcServer::enqueue(Connection& transport) {
   Client& client = clients_[&transport];
   if (!client.connection) {
     client.connection = std::make_shared<RpcConnection>(transport.shared_from_this());
     if (client.connection->front().role == RpcMessage::Role::opening) pop(*client.connection);
   }
-  if (!std::exchange(client.is_in_line, true)) line_.push_back(&transport);
+  if (!std::exchange(client.is_queued, true)) queue_.push_back(&transport);
 }
 
 bool RpcServer::may_take(RpcConnection& connection, bool only_constructor) {
@@ -67,13 +72,13 @@ bool RpcServer::may_take(RpcConnection& connection, bool only_constructor) {
 
 pybind11::object RpcServer::peek(bool only_constructor) {
   require_own_process();
-  for (bool has_searched = false; !line_.empty() || !has_searched;) {
-    if (line_.empty()) {
+  for (bool has_searched = false; !queue_.empty() || !has_searched;) {
+    if (queue_.empty()) {
       find_calls();
       has_searched = true;
       continue;
     }
-    Client& client = clients_.at(line_.front());
+    Client& client = clients_.at(queue_.front());
     if (const RpcConnectionPtr connection = client.connection;
         may_take(*connection, only_constructor)) {
       const RpcMessage call = connection->front();
@@ -81,21 +86,21 @@ pybind11::object RpcServer::peek(bool only_constructor) {
                                   call.kind, call.form, pybind11::bytes(call.envelope),
                                   pybind11::bytes(call.body));
     }
-    client.is_in_line = false;
-    line_.pop_front();
+    client.is_queued = false;
+    queue_.pop_front();
   }
   return pybind11::none();
 }
 
 void RpcServer::take(RpcConnection& connection) {
   require_own_process();
-  if (line_.empty() || line_.front() != &connection.transport())
+  if (queue_.empty() || queue_.front() != &connection.transport())
     fail(Failure::bad_value, "only the call that peek() has returned can be taken");
   const bool is_last = connection.front().role == RpcMessage::Role::constructor;
   pop(connection);
   if (is_last) connection.last_number = UINT64_MAX;
-  clients_.at(line_.front()).is_in_line = false;
-  line_.pop_front();
+  clients_.at(queue_.front()).is_queued = false;
+  queue_.pop_front();
 }
 
 bool RpcServer::reply(const RpcConnectionPtr& connection, uint64_t number, uint8_t kind,

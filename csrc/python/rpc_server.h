@@ -16,12 +16,15 @@ class RpcServer : RpcEndpoint {
   void poll();
   // Whether poll() has work ahead that fd() does not announce.
   bool needs_polling() const { return !is_flushed() || has_unaccepted_caller_; }
+  // Whether a caller has ever been turned away for lack of descriptors or memory.
+  bool has_refused() const { return has_refused_; }
   // While this is set, a call makes fd() readable. Set it, and then peek once more.
   void set_sleeping(bool sleeping);
   // Spins until a call may have come.
   void spin(double seconds);
 
-  // Returns the next call, or None. Callers take turns, and one that does not read its replies
+  // Returns the next call as (connection, token, number, kind, form, envelope, body), or None.
+  // Callers take turns, and one that does not read its replies
   // is passed over. The call stays in the mailbox, and its buffers valid, until take().
   pybind11::object peek(bool only_constructor);
   void take(RpcConnection& connection);
@@ -38,18 +41,19 @@ class RpcServer : RpcEndpoint {
  private:
   struct Client {
     RpcConnectionPtr connection;
-    bool is_in_line = false;
+    bool is_queued = false;
   };
 
   void serve_sockets();
   void find_calls();
-  void line_up(Connection& transport);
+  void enqueue(Connection& transport);
   bool may_take(RpcConnection& connection, bool only_constructor);
 
   const int listener_;
   bool has_unaccepted_caller_ = false;
+  bool has_refused_ = false;
   std::unordered_map<Connection*, Client> clients_;
-  std::deque<Connection*> line_;  // Each of these had a call when it was lined up.
+  std::deque<Connection*> queue_;  // Each of these had a call when it was added.
   // These are kept until their calls have been taken, since what was sent still counts.
   std::vector<std::shared_ptr<Connection>> ended_;
 };

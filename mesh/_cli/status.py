@@ -59,7 +59,7 @@ def _execute(arguments: argparse.Namespace) -> int:
 
 def _find_actors() -> list[dict[str, Any]]:
     """Asks each process's agent. Another user's refuses, and a stopped one is left out."""
-    from mesh.actor._rpc.connection import AGENT, SOCKET_PREFIX, Address
+    from mesh.actor._rpc.address import AGENT, SOCKET_PREFIX, Address
     from mesh.actor._supervision.agent import ask
 
     sockets = Path("/proc/net/unix").read_text(errors="replace")

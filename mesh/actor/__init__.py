@@ -2,7 +2,7 @@
 
 from mesh._errors import ActorError
 from mesh.actor._definition import Actor, concurrent_endpoint, current_rank, current_size, endpoint
-from mesh.actor._diagnostics import long_waits as _inquiry
+from mesh.actor._diagnostics import long_waits as _long_waits
 from mesh.actor._future import Future
 from mesh.actor._procs import HostMesh, ProcMesh, proc_mesh, this_host
 from mesh.actor._rpc import client as _client
@@ -27,4 +27,4 @@ __all__ = [
     "this_host",
 ]
 
-_client.watchers.append(_inquiry.look_into_long_waits)
+_client.Client.standard_ticks.append(_long_waits.look_into_long_waits)

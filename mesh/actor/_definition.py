@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from mesh.actor._shape import Point, Shape
+from mesh.actor._shape import Point
+from mesh.actor._state import state
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 point_of_call: ContextVar[Point] = ContextVar("point_of_call")
-point_of_process = Point(0, Shape((), ()))
 
 
 class Actor:
@@ -31,7 +31,7 @@ def concurrent_endpoint(method: Method) -> Method:
 
 def current_rank() -> Point:
     """This actor's place in the mesh, or the slice of it, that the running call was made on."""
-    return point_of_call.get(point_of_process)
+    return point_of_call.get(state.point)
 
 
 def current_size() -> dict[str, int]:
@@ -58,7 +58,7 @@ class _Default:
 
 
 def bare_signature(method: Callable[..., Any]) -> inspect.Signature:
-    """Without annotations and the values of defaults, so that it can always be pickled."""
+    """Leaves out annotations and the values of defaults, so that it can always be pickled."""
     return inspect.Signature(
         [
             p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else _Default())

@@ -2,8 +2,9 @@ from __future__ import annotations
 
 import abc
 import asyncio
-import concurrent.futures
-from collections.abc import Generator
+import queue
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from mesh._errors import MeshTimeoutError
@@ -33,25 +34,48 @@ class Future(abc.ABC, Generic[Result]):
 
 
 class Promise(Future[None]):
-    """A future that a thread of this process completes."""
+    """A future that a thread of this process completes.
+
+    It has no lock, which Ctrl-C could leave held. A waiter adds its callback and then looks at the
+    flag, and complete() sets the flag and then looks at the callbacks.
+    """
 
     def __init__(self, what: str) -> None:
         self._what = what
-        self._inner: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._inner.set_running_or_notify_cancel()  # So that cancelling an await leaves it be.
+        self._is_done = False
+        self._callbacks: list[Callable[[], None]] = []
 
-    def settle(self, error: BaseException | None = None) -> None:
-        if not self._inner.done():
-            self._inner.set_exception(error) if error else self._inner.set_result(None)
+    def complete(self) -> None:
+        self._is_done = True
+        for callback in list(self._callbacks):
+            callback()
 
     def get(self, timeout: Timeout = None) -> None:
         seconds = None if timeout is None else min(to_seconds(timeout), 1e9)
-        if not concurrent.futures.wait([self._inner], seconds).done:
+        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._callbacks.append(lambda: woken.put(None))
+        with suppress(queue.Empty):
+            if not self._is_done:
+                woken.get(timeout=seconds)
+        if not self._is_done:
             raise MeshTimeoutError(f"timed out after {seconds:g} s, waiting for {self._what}")
-        self._inner.result()
 
     def done(self) -> bool:
-        return self._inner.done()
+        return self._is_done
 
     def __await__(self) -> Generator[Any, None, None]:
-        return asyncio.wrap_future(self._inner).__await__()
+        completed = asyncio.Event()
+        self._callbacks.append(setter_for_any_thread(completed))
+        if not self._is_done:
+            yield from completed.wait().__await__()
+
+
+def setter_for_any_thread(event: asyncio.Event) -> Callable[[], None]:
+    """Returns a function that sets this event of the running loop."""
+    loop = asyncio.get_running_loop()
+
+    def set_event() -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(event.set)
+
+    return set_event

@@ -11,31 +11,30 @@ from typing import Any
 
 from mesh._errors import MeshError
 from mesh._runtime.status import read_rank
-from mesh.actor._rpc.connection import Address
-from mesh.actor._rpc.messages import shelf
-from mesh.actor._rpc.waits import MOST_NAMED, Wait, waits
+from mesh.actor._rpc.address import Address
+from mesh.actor._rpc.waits import MOST_NAMED, Wait
+from mesh.actor._state import state
 from mesh.actor._supervision.agent import ask
 
 _FIRST_AFTER, _THEN_EVERY = 1.0, 3.0
 
-Actors = list[dict[str, Any]]  # Those of one process, as its agent describes them.
-
-_thread: threading.Thread | None = None
+Actors = list[dict[str, Any]]  # These are one process's, as its agent describes them.
 
 
 def look_into_long_waits() -> None:
-    """On a thread of its own, since the agents answer through the wait that calls this."""
-    global _thread
-    now, first = time.monotonic(), min(_FIRST_AFTER, shelf().settings.warn_after)
+    """Starts a thread for that, since the agents answer through the wait that calls this."""
+    now, first = time.monotonic(), min(_FIRST_AFTER, state.settings.warn_after)
     due = [
         wait
-        for wait in list(waits)
+        for wait in list(state.waits)
         if not wait.call.is_for_agents
         and now > max(wait.since + first, wait.looked_into + _THEN_EVERY)
     ]
-    if due and not (_thread and _thread.is_alive()):
-        _thread = threading.Thread(target=_inquire, args=(due,), name="mesh-inquiry", daemon=True)
-        _thread.start()
+    if due and not (state.inquiry and state.inquiry.is_alive()):
+        state.inquiry = threading.Thread(
+            target=_inquire, args=(due,), name="mesh-inquiry", daemon=True
+        )
+        state.inquiry.start()
 
 
 def _inquire(due: list[Wait]) -> None:
@@ -49,11 +48,11 @@ def _inquire(due: list[Wait]) -> None:
         idle = sorted(set(idle))
         lines += [f"\n  rank {rank} is idle: none of its actors has a call" for rank in idle]
         wait.findings, wait.looked_into = "".join(lines), time.monotonic()
-        # Only a warning, since any holder of a handle could still call the idle rank.
+        # This is only a warning, since any holder of a handle could still call the idle rank.
         seems_stuck = bool(idle) and idle == wait.idle_ranks and wait.blocks_actor()
         wait.idle_ranks = idle
         seconds = wait.looked_into - wait.since
-        is_long = seconds >= shelf().settings.warn_after
+        is_long = seconds >= state.settings.warn_after
         if (seems_stuck or is_long) and not wait.warned and not wait.call.done:
             wait.warned = True
             advice = "\nUnless another caller reaches the idle ranks, this is a deadlock"
@@ -73,7 +72,7 @@ def _ask_for_actors(agent: Address) -> Actors:
 
 
 def _describe(address: Address, actors_at: Callable[[Address], Actors]) -> tuple[str, list[int]]:
-    """What the actor does, and the idle ranks that its process waits for."""
+    """Returns what the actor does, and the idle ranks that its process waits for."""
     actor = next((a for a in actors_at(address.agent) if a["number"] == address.number), None)
     if actor is None:
         return "does not answer: its process is starting, stopped, or holds the GIL", []

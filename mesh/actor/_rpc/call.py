@@ -11,14 +11,18 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from mesh import _gpu
+from mesh._bootstrap import sockets
 from mesh._errors import ActorError, MeshError, PeerDiedError
+from mesh.actor._state import state
 
 if TYPE_CHECKING:
     from mesh._runtime.pickling import Pieces
-    from mesh.actor._rpc.connection import Address
+    from mesh.actor._rpc.address import Address
 
-# For the meshes that this process started: how a rank's process ended, if after a given time.
-coroners: dict[str, Callable[[int, float], str]] = {}
+REFUSAL = (
+    "its process, or the caller's, had no file descriptors or memory left for a connection; "
+    "raise the limit on open files (ulimit -n)"
+)
 
 
 class Failure:
@@ -31,36 +35,37 @@ class Failure:
 
 class Call:
     # Most calls never change these.
-    is_unheard = False  # A broadcast.
+    is_broadcast = False
+    failures: tuple[Failure, ...] = ()
     has_raised = False
-    seen = False  # Whether the caller has been given a failure.
-    deaths_are_expected = False  # For all calls, once the script has crashed.
+    seen = False  # This is set once the caller has been given a failure.
 
     def __init__(self, method: str, addresses: Sequence[Address]) -> None:
         self.method = method
         self.addresses = addresses
-        self.answers: dict[int, bytes | Pieces | Failure] = {}  # By index, in the order of arrival.
-        self.failures: list[Failure] = []
+        # The key is the index into `addresses`, and the order is that of arrival.
+        self.answers: dict[int, bytes | Pieces | Failure] = {}
         self.size = len(addresses)
-        self.done = False  # All have answered, or one has failed.
-        self.gpu = _gpu.current()  # The caller's, since another thread may read the results.
-        self.callbacks: list[Callable[[], None]] = []  # For the next answer.
+        self.done = False  # This is set when all have answered, or one has failed.
+        self.gpu = _gpu.current()  # Another thread, with another GPU, may read the results.
+        self.callbacks: list[Callable[[], None]] = []  # These are called after each answer.
 
     @property
     def is_for_agents(self) -> bool:
         return self.addresses[0].number == 0
 
     def answer(self, index: int, answer: bytes | Pieces | Failure) -> None:
+        """Only the first answer of a rank counts, so this can be repeated after Ctrl-C."""
+        answer = self.answers.setdefault(index, answer)
         if isinstance(answer, Failure):
-            self.failures.append(answer)
-        self.answers.setdefault(index, answer)
+            self.failures += (answer,)
         self.done = bool(self.failures) or len(self.answers) == self.size
         if self.callbacks:
             self.wake()
 
     def wake(self) -> None:
-        while self.callbacks:
-            self.callbacks.pop()()
+        for callback in list(self.callbacks):
+            callback()
 
     def awaited(self) -> list[Address]:
         return [address for i, address in enumerate(self.addresses) if i not in self.answers]
@@ -101,18 +106,24 @@ class Call:
         built = self._unreadable(index, error.with_traceback(None))
         self.answer(index, Failure(time.monotonic(), lambda: copy.copy(built)))
 
-    def note_death(self, index: int) -> None:
+    def note_loss(self, index: int, is_refused: bool) -> str | None:
+        """The connection has ended. Returns why, unless the process seems to have ended too."""
         address, method, when = self.addresses[index], self.method, time.monotonic()
+        statuses = state.exit_statuses.get(address.mesh)
+        cause = REFUSAL if is_refused else None
+        if statuses and (failure := statuses.start_failure(address)):
+            cause = f"its process {failure}"
 
-        def build() -> PeerDiedError:
-            coroner = coroners.get(address.mesh)
-            how = coroner(address.rank, when) if coroner else "has died, or was stopped"
-            return PeerDiedError(
-                f"{method} of {address} cannot finish: its process {how}", address.rank
-            )
+        def build() -> MeshError:
+            start = f"{method} of {address} cannot finish:"
+            if cause:
+                return MeshError(f"{start} {cause}")
+            how = statuses.describe_exit(address.rank, when) if statuses else _guess_exit(address)
+            return PeerDiedError(f"{start} its process {how}", address.rank)
 
         # The other ranks may have raised over it before we noticed.
         self.answer(index, Failure(when - 0.5, build))
+        return cause
 
     def _unreadable(self, index: int, error: Exception) -> ActorError:
         address = self.addresses[index]
@@ -126,7 +137,18 @@ class Call:
         try:
             self.results()
         except MeshError as error:
-            if not (isinstance(error, PeerDiedError) and self.deaths_are_expected):
+            if not (isinstance(error, PeerDiedError) and state.deaths_are_expected):
                 print(f"mesh: a call failed, and nobody awaited it: {error}", file=sys.stderr)
 
     __del__ = report
+
+
+def _guess_exit(address: Address) -> str:
+    """Only the process that started a mesh is told what has become of its actors."""
+    with suppress(OSError):
+        if sockets.exists(address.agent.socket_name):
+            return (
+                "has died and is restarted, or had no file descriptors left for this actor "
+                "(see ulimit -n)"
+            )
+    return "has died, or was stopped"

@@ -5,27 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import pickle
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
 
 from mesh.actor._future import Future
+from mesh.actor._rpc.address import Address
 from mesh.actor._rpc.call import Call
 from mesh.actor._rpc.client import client
-from mesh.actor._rpc.connection import Address
-from mesh.actor._rpc.messages import CALL, CAST
+from mesh.actor._rpc.messages import BROADCAST, CALL, make_envelope
 from mesh.actor._rpc.replies import Reply, await_room, check_arguments, write_arguments
 from mesh.actor._shape import Index, Shape, Shaped, ValueMesh
 
 _is_profiling = torch._C._autograd._profiler_enabled
-
-
-def make_envelope(method: str, shape: Shape, addresses: Sequence[Address], together: bool) -> bytes:
-    """`together` says that all these ranks get the call."""
-    ranks = [address.rank for address in addresses]
-    return pickle.dumps((method, tuple(shape), ranks, together and len(ranks) > 1))
 
 
 def _only_result(call: Call) -> Any:
@@ -46,9 +39,10 @@ class Endpoint:
         self._signature = signature
         self._shape = shape
         self._addresses = addresses
+        self._names = [address.socket_name for address in addresses]
         self._to_all = make_envelope(name, shape, addresses, together=True)
         self._to_one = make_envelope(name, shape, addresses, together=False)
-        self._fitting: set[tuple[Any, ...]] = set()  # Patterns of arguments that were checked.
+        self._fitting: set[tuple[Any, ...]] = set()  # These patterns of arguments were checked.
         self._turns = itertools.count()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
@@ -69,14 +63,14 @@ class Endpoint:
     def choose(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call the living rank that has the fewest unanswered calls of this process."""
         calls = client()
-        calls.look()
+        calls.rpc.spin(lambda: True, 0)  # The replies that have come no longer count.
         first = next(self._turns) % len(self._addresses)
         chosen = min(self._addresses[first:] + self._addresses[:first], key=calls.load_of)
         return Reply(calls, self._send(CALL, self._to_one, [chosen], args, kwargs), _only_result)
 
     def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
         """Call every rank, for no result. A failure is printed."""
-        self._send(CAST, self._to_all, self._addresses, args, kwargs)
+        self._send(BROADCAST, self._to_all, self._addresses, args, kwargs)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Iterator[Future[Any]]:
         """Call every rank. The first future is that of the first reply to arrive, and so on."""
@@ -115,10 +109,11 @@ class Endpoint:
             self._fitting.add(pattern)
         body = write_arguments(self._name, envelope, args, kwargs)
         call = Call(self._name, addresses)
-        if kind == CAST:
-            call.is_unheard = True
-        if full := client().send(call, kind, envelope, body):
-            await_room(call, full)
+        if kind == BROADCAST:
+            call.is_broadcast = True
+        names = self._names if addresses is self._addresses else [addresses[0].socket_name]
+        if client().rpc.send(call, names, False, kind, envelope, *body):
+            await_room(call)
         return call
 
 
@@ -149,7 +144,7 @@ class ActorMesh(Shaped):
     def initialized(self) -> Future[ActorMesh]:
         """Done when every constructor has returned. Awaiting the handle is the same."""
         call = self._construction
-        if call is None:  # In another process, where the first call will tell.
+        if call is None:  # The handle has come from another process. Its calls report failures.
             call = Call("__init__", [])
             call.done = True
         return Reply(client(), call, self._constructed)

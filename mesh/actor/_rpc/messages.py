@@ -1,111 +1,63 @@
-"""Arguments and results as letters. What does not fit into one lies in a parcel of the sender's.
+"""What calls and replies contain.
 
-A parcel is written once, for all receivers. Each copies it out, and so owns what it gets.
+A call has an envelope, which says what is called on which ranks, and a body with the arguments. A
+reply has only a body. A body that does not fit into one frame lies in a shared buffer of the
+sender's. That is written once for all receivers, and each copies it out, so it owns what it gets.
 """
 
 from __future__ import annotations
 
-import os
 import pickle
 import struct
-import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from mesh import _gpu
 from mesh._errors import MeshError
 from mesh._native import C
-from mesh._runtime import pickling as _pickling
+from mesh._runtime import pickling
+from mesh._runtime.devices import own_gpu
 from mesh._runtime.pickling import Layout, Pieces
-from mesh._runtime.world import own_gpu
-from mesh._settings import read_settings
+from mesh.actor._rpc.address import Address
+from mesh.actor._rpc.buffers import Lease
+from mesh.actor._shape import Shape
+from mesh.actor._state import state
 
-CALL, CAST, CONSTRUCT, RESULT, FAILURE = range(5)
+# These are the kinds of message, and the forms of a body. C.RpcClient takes a shortcut for the
+# first of each.
+RESULT, FAILURE, CALL, BROADCAST, CONSTRUCT = range(5)
+PICKLE, _INLINE, _SHARED = range(3)
 
-HEADER = struct.Struct("<BBHQ")  # The kind, the form of the body, the envelope's bytes, the call.
-BARE, _INLINE, _IN_PARCEL = range(3)
-_PLACE = struct.Struct("<QQB")  # A parcel's offset and bytes, and the bytes of a GPU's ticket.
+# Waking a sleeping process takes longer than a whole call, so a wait first spins for this long.
+SPIN_SECONDS = 0.001
+
+# This holds the host buffer's offset and size, and the size of the GPU buffer's ticket.
+_LOCATION = struct.Struct("<QQB")
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
-_ROOM = C.Channel.LONGEST_LETTER - 512
-_SHELF_BYTES = 128 << 20
+_ROOM = C.MOST_RPC_BYTES - 512
 
-_Entry = tuple[tuple[int | None, int], Any]  # A parcel, after its GPU and its size.
-
-
-class _Shelf:
-    """Parcels that are free again. Fresh memory is several times slower to fill."""
-
-    def __init__(self) -> None:
-        self.settings = read_settings()
-        self.anchor = C.SharedBuffer(
-            1
-        )  # The heap, whose file the peers have, lives while this does.
-        self.own_gpu_parcels: weakref.WeakValueDictionary[bytes, Any] = (
-            weakref.WeakValueDictionary()
-        )
-        self._free: list[_Entry] = []
-
-    def take(self, gpu: int | None, size: int) -> _Entry:
-        step = 1 << max(size.bit_length() - 3, 12)
-        kind = (gpu, size + -size % step)
-        entry: _Entry
-        for entry in reversed(list(self._free)):
-            if entry[0] == kind:
-                try:
-                    self._free.remove(entry)
-                except ValueError:  # Another thread has it.
-                    continue
-                return entry
-        if gpu is None:
-            return kind, C.SharedBuffer(kind[1])
-        parcel = C.GpuSharedBuffer(gpu, kind[1])
-        self.own_gpu_parcels[parcel.ticket] = parcel
-        return kind, parcel
-
-    def put_back(self, entries: list[_Entry]) -> None:
-        self._free += entries
-        while len(self._free) > 64 or sum(kind[1] for kind, _ in list(self._free)) > _SHELF_BYTES:
-            del self._free[:1]
+Body = tuple[int, bytes, Lease | None, int]  # This is (form, contents, buffers, their bytes).
 
 
-_shelf: _Shelf | None = None
+class CancelNotice(NamedTuple):
+    """Tells a process's agent that a call on several ranks cannot succeed, because of `rank`."""
+
+    token: int  # The caller's token and the number identify the call.
+    number: int
+    actor: int
+    method: str
+    ranks: list[int]
+    rank: int
+    reason: str  # This completes a sentence that begins with "rank 3".
+    has_started_up: bool = False  # That rank has finished an init() within the call.
 
 
-def shelf() -> _Shelf:
-    global _shelf
-    if _shelf is None:
-        _shelf = _Shelf()
-    return _shelf
-
-
-def _forget_shelf_in_child() -> None:
-    global _shelf
-    _shelf = None
-
-
-os.register_at_fork(after_in_child=_forget_shelf_in_child)
-
-
-class Parcels:
-    """Those of one letter. They go back to the shelf when no unread letter points to them."""
-
-    def __init__(self) -> None:
-        self.bytes = 0
-        self._shelf = shelf()
-        self._entries: list[_Entry] = []
-
-    def add(self, gpu: int | None, size: int) -> Any:
-        self._entries.append(self._shelf.take(gpu, size))
-        self.bytes += size
-        return self._entries[-1][1]
-
-    def __del__(self) -> None:
-        self._shelf.put_back(self._entries)
-
-
-Body = tuple[int, bytes, Parcels | None]  # The form first.
+def make_envelope(method: str, shape: Shape, addresses: Sequence[Address], together: bool) -> bytes:
+    """`together` says that all these ranks get the call."""
+    ranks = [address.rank for address in addresses]
+    return pickle.dumps((method, tuple(shape), ranks, together and len(ranks) > 1))
 
 
 def is_plain(values: Any) -> bool:
@@ -113,50 +65,44 @@ def is_plain(values: Any) -> bool:
 
 
 def write_body(value: object, plain: bool, envelope_bytes: int = 0) -> Body:
-    """A snapshot of the value. If it is `plain`, it has no tensors and nothing of the user's."""
-    pickled, parts = (
-        (pickle.dumps(value, 5), []) if plain else _pickling.split(value, by_value=True)
-    )
+    """Takes a snapshot of the value. A `plain` one has no tensors and no class of the user's."""
+    pickled, parts = (pickle.dumps(value, 5), []) if plain else pickling.split(value, by_value=True)
     room = _ROOM - envelope_bytes
     if not parts and len(pickled) <= room:
-        return BARE, pickled, None
-    pieces = Pieces(pickled, parts)
-    layout = Layout(pieces, through_host=not shelf().settings.cuda_ipc)
-    parcels, ticket = Parcels(), b""
+        return PICKLE, pickled, None, 0
+    layout = Layout(Pieces(pickled, parts), through_host=not state.settings.cuda_ipc)
+    lease, ticket = Lease(state.pool), b""
     inline = layout.host_bytes <= room
-    host: Any = bytearray(layout.host_bytes) if inline else parcels.add(None, layout.host_bytes)
+    host: Any = bytearray(layout.host_bytes) if inline else lease.add(None, layout.host_bytes)
     if (gpu := layout.write(memoryview(host))) is not None:
-        parcel = parcels.add(gpu.device.index, len(gpu))
-        parcel.fill(gpu)
-        ticket = parcel.ticket
-    place = _PLACE.pack(0 if inline else host.offset, layout.host_bytes, len(ticket)) + ticket
+        buffer = lease.add(gpu.device.index, len(gpu))
+        buffer.fill(gpu)
+        ticket = buffer.ticket
+    location = _LOCATION.pack(0 if inline else host.offset, layout.host_bytes, len(ticket)) + ticket
     if inline:
-        return _INLINE, place + host, parcels if ticket else None
-    return _IN_PARCEL, place, parcels
+        return _INLINE, location + host, lease if ticket else None, lease.bytes
+    return _SHARED, location, lease, lease.bytes
 
 
 def read_body(
-    form: int,
-    body: bytes,
-    in_peer_heap: Callable[[int, int], memoryview],
-    current_gpu: int | None = None,
+    form: int, contents: bytes, connection: C.RpcConnection, current_gpu: int | None = None
 ) -> Pieces:
-    """Needs nothing of the sender's afterwards."""
-    if form == BARE:
-        return Pieces(body, [])
-    offset, size, ticket_bytes = _PLACE.unpack_from(body)
-    end = _PLACE.size + ticket_bytes
-    host = memoryview(body)[end:] if form == _INLINE else in_peer_heap(offset, size)
-    gpu = _pickling.make_gpu_buffer(host, own_gpu(current_gpu)) if ticket_bytes else None
+    """The result does not depend on the sender's buffers."""
+    if form == PICKLE:
+        return Pieces(contents, [])
+    offset, size, ticket_bytes = _LOCATION.unpack_from(contents)
+    end = _LOCATION.size + ticket_bytes
+    host = memoryview(contents)[end:] if form == _INLINE else connection.in_peer_heap(offset, size)
+    gpu = pickling.make_gpu_buffer(host, own_gpu(current_gpu)) if ticket_bytes else None
     if gpu is not None:
-        _read_gpu_shared_buffer(body[_PLACE.size : end], gpu)
-    return _pickling.copy_out(host, gpu, current_gpu)
+        _read_gpu_buffer(contents[_LOCATION.size : end], gpu)
+    return pickling.copy_out(host, gpu, current_gpu)
 
 
-def _read_gpu_shared_buffer(ticket: bytes, tensor: torch.Tensor) -> None:
+def _read_gpu_buffer(ticket: bytes, tensor: torch.Tensor) -> None:
     if not _gpu.is_gpu(tensor.device):
         raise MeshError("a GPU tensor was sent to a process that sees no GPU; send tensor.cpu()")
-    if own := shelf().own_gpu_parcels.get(ticket):
+    if own := state.pool.own_gpu_buffers.get(ticket):
         own.read(tensor)
     else:
         C.read_gpu_shared_buffer(ticket, tensor)

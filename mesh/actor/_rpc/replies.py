@@ -7,25 +7,22 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from mesh._errors import DeadlockError, MeshTimeoutError
 from mesh._settings import Timeout, to_seconds
-from mesh.actor._future import Future
+from mesh.actor._future import Future, setter_for_any_thread
 from mesh.actor._rpc.call import Call
-from mesh.actor._rpc.client import Client, Line, client
-from mesh.actor._rpc.connection import ALERT_SECONDS
-from mesh.actor._rpc.messages import Body, is_plain, write_body
+from mesh.actor._rpc.client import Client, client
+from mesh.actor._rpc.messages import SPIN_SECONDS, Body, is_plain, write_body
 from mesh.actor._rpc.waits import Wait
+from mesh.actor._state import state
 
 Result = TypeVar("Result")
 
 # A wait with a shorter timeout is left to it, since the program may be counting on that.
 _SHORT_TIMEOUT = 60.0
 _UNSET: Any = object()
-
-own = threading.local()  # `address`, on the thread of an actor.
 
 
 def check_arguments(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> None:
@@ -45,16 +42,21 @@ def write_arguments(name: str, envelope: bytes, args: Any, kwargs: dict[str, Any
         raise TypeError(f"the arguments of {name} cannot be pickled: {error}") from error
 
 
-def await_room(call: Call, lines: list[Line]) -> None:
-    """A full mailbox holds its caller back."""
-    if any(line.address == getattr(own, "address", None) for line in lines):
+def await_room(call: Call) -> None:
+    """Holds the caller back while one of the mailboxes that its call went to is full."""
+    calls, thread = client(), threading.get_ident()
+    full = [address for address in call.addresses if calls.rpc.is_full(address.socket_name)]
+    if any(s.thread == thread and s.address in full for s in list(state.servers.values())):
         raise DeadlockError(
             f"{call.method} has filled this actor's own mailbox, which it cannot empty while it is "
             "in an endpoint. The call is still sent; make fewer at once"
         )
-    calls = client()
+
+    def may_go_on() -> bool:
+        return wait.error is not None or not any(calls.rpc.is_full(a.socket_name) for a in full)
+
     with Wait(call, lambda: True) as wait:
-        calls.wait(lambda: calls.has_room(lines) or wait.error is not None, math.inf, nap=0.001)
+        calls.wait(may_go_on, math.inf, nap=0.001)
     if wait.error:
         raise wait.take_error()
 
@@ -99,18 +101,12 @@ class Reply(Future[Result]):
         return len(self._call.answers) >= self._needed if self._needed else self._call.done
 
     def _spin(self, seconds: float) -> bool:
-        if not self._is_ready():
-            letters = (self._needed or self._call.size) - len(self._call.answers)
-            self._client.look(min(seconds, ALERT_SECONDS), max(0, letters))
-        return self._is_ready()
+        return self._is_ready() or self._client.rpc.spin(self._is_ready, min(seconds, SPIN_SECONDS))
 
     async def _sleep(self) -> None:
         loop = asyncio.get_running_loop()
         changed = asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop has been closed.
-                loop.call_soon_threadsafe(changed.set)
+        wake = setter_for_any_thread(changed)
 
         def is_alone() -> bool:
             """A timer may be a timeout, and another task may cancel this one."""
@@ -118,11 +114,11 @@ class Reply(Future[Result]):
 
         with Wait(self._call, is_alone) as wait:
             self._client.awaiters.add(wait)
+            self._call.callbacks.append(wake)
             try:
-                self._client.rouse()
+                self._client.rpc.hurry()
                 while True:
                     changed.clear()
-                    self._call.callbacks.append(wake)
                     if self._is_ready():
                         return
                     if wait.error:
@@ -130,11 +126,12 @@ class Reply(Future[Result]):
                     await changed.wait()
             finally:
                 self._client.awaiters.discard(wait)
+                self._call.callbacks.remove(wake)
 
     def _result(self) -> Result:
         if self._value is _UNSET:
             if self._call.failures:
-                self._client.settle()
+                self._client.rpc.catch_up()  # The cause of the failure may have come meanwhile.
             for step in self._client.before_results:
                 step()
             self._value = self._finish(self._call)

@@ -1,4 +1,4 @@
-"""One actor, in its process: a thread, an event loop, and the connections of its callers."""
+"""One actor, in its process: a thread, an event loop, and the calls that it runs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import inspect
 import os
 import pickle
-import select
 import socket
 import sys
 import threading
@@ -19,127 +18,239 @@ from contextlib import suppress
 from types import CoroutineType
 from typing import Any, NamedTuple
 
-from mesh._bootstrap import sockets as _sockets
 from mesh._errors import MeshError, RemoteTraceback
 from mesh._native import C
-from mesh._runtime import by_value as _by_value
 from mesh.actor._definition import endpoints_of, is_concurrent, point_of_call
-from mesh.actor._rpc.connection import ALERT_SECONDS, Address, Connection, Switchboard, greet
+from mesh.actor._rpc.address import Address
+from mesh.actor._rpc.call import REFUSAL
 from mesh.actor._rpc.messages import (
-    BARE,
-    CAST,
+    BROADCAST,
     CONSTRUCT,
     FAILURE,
-    HEADER,
+    PICKLE,
     RESULT,
-    Body,
-    is_plain,
+    SPIN_SECONDS,
     read_body,
     write_body,
 )
-from mesh.actor._rpc.replies import own
+from mesh.actor._rpc.outcomes import (
+    RaisedInThread,
+    call_in_thread,
+    describe,
+    write_failure,
+    write_result,
+)
+from mesh.actor._rpc.scopes import CallScope, ScopedCoroutine, create_task_in_scope, enter
 from mesh.actor._shape import Point, Shape
-from mesh.actor._supervision.setbacks import Setbacks
+from mesh.actor._supervision.cancellation import Cancellation, Participants
 
 _MOST_CONCURRENT = 4096
-_FAIR_SHARE = 0.005  # How long calls may keep the loop's other work, and new callers, waiting.
+# A stream of calls keeps the loop's other work, and new callers, waiting for at most this long.
+_FAIR_SHARE = 0.005
+# Nothing announces that a caller has read a large reply, so that is checked at this interval.
+_POLL_SECONDS = 0.05
 _NO_RESULT = write_body(None, plain=True)
 
 _set_running_loop: Callable[[Any], None] = asyncio._set_running_loop
 
 
-class Caller(Connection):
-    def __init__(self, channel: C.Channel, token: int) -> None:
-        super().__init__(channel)
-        self.token = token
-
-
 class Envelope(NamedTuple):
     method: str
     point: Point
-    participants: list[int] | None  # The ranks of a call on several.
+    participants: Participants | None  # A call on one rank has none.
 
 
-Request = tuple[Caller, int, tuple[int, int], Envelope]  # With its kind, and its key.
+Key = tuple[int, int]  # A call is known by its caller's token and its number.
+Request = tuple[C.RpcConnection, int, Key, Envelope, CallScope | None]  # The int is its kind.
 
 
 class Server:
-    def __init__(self, address: Address, listener: int, setbacks: Setbacks) -> None:
+    def __init__(self, address: Address, listener: int, cancellation: Cancellation) -> None:
+        """Takes over the listener, also if it raises."""
+        self._rpc = C.RpcServer(listener)
         self.address = address
-        self.loop = asyncio.new_event_loop()
+        self.loop = _new_event_loop()
         self.thread = 0
-        self.running: dict[tuple[int, int], tuple[str, float]] = {}  # By token and number.
-        self.latest: dict[int, int] = {}  # By token, the latest call on several ranks.
+        self.running: dict[Key, tuple[str, float]] = {}  # This has each call's method and start.
         self.last_method = ""
-        self.finished = threading.Event()
-        self._setbacks = setbacks
-        self._listener = socket.socket(fileno=listener)
-        self._listener.setblocking(False)
-        self._ungreeted: dict[int, socket.socket] = {}
-        self._board: Switchboard[Caller] = Switchboard()
-        self._board.events.register(listener, select.EPOLLIN)
+        self._cancellation = cancellation
         self._envelopes: dict[bytes, Envelope] = {}
-        self._methods: dict[str, tuple[Any, bool, bool]] | None = None  # Is async, is concurrent.
-        # What the constructor raised, and where. The exception itself would keep its locals alive.
+        # Each method is listed with whether it is async, and whether it is concurrent.
+        self._methods: dict[str, tuple[Any, bool, bool]] | None = None
+        # This says what the constructor raised, and where. The exception would keep its locals.
         self._broken: tuple[str, str] | None = None
+        # These threads enter their calls' scopes for good, so asyncio.to_thread() has others.
+        self._threads = ThreadPoolExecutor(_MOST_CONCURRENT)
         self._tasks: set[asyncio.Task[None]] = set()
         self._woken = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
         self._stopping = False
 
     def run(self) -> None:
-        self.thread, own.address = threading.get_ident(), self.address
-        C.set_call_of_thread(0)
+        self.thread = threading.get_ident()
+        enter(None)
         asyncio.set_event_loop(self.loop)
         self.loop.set_default_executor(ThreadPoolExecutor(_MOST_CONCURRENT))
+        self.loop.set_task_factory(create_task_in_scope)
         try:
             self.loop.run_until_complete(self._serve_until_stopped())
-        except BaseException as error:  # As sys.exit() in an endpoint. It ends the whole process.
+        except BaseException as error:  # An endpoint's sys.exit() ends the whole process.
             status = error.code if isinstance(error, SystemExit) else 1
             if not isinstance(error, SystemExit) or not isinstance(status, int | None):
                 traceback.print_exc()
             sys.stdout.flush()
             os._exit(status if isinstance(status, int) else status is not None)
-        self.finished.set()
 
     def stop(self) -> None:
-        """Once the calls that have come are answered. For any thread."""
+        """Makes run() return once the calls that have come are answered. It is for any thread."""
         self._stopping = True
         self.loop.call_soon_threadsafe(self._woken.set)
 
-    def close_in_child(self) -> None:
-        self._listener.close()
-
-    def has_finished(self, token: int, number: int) -> bool:
-        return self.latest.get(token, 0) >= number and (token, number) not in self.running
+    def may_bring(self, token: int, number: int) -> bool:
+        """Returns whether this call has yet to be taken, and can be. It is for any thread."""
+        try:
+            return self._rpc.may_bring(token, number)
+        finally:
+            self.loop.call_soon_threadsafe(self._poll)
 
     async def _serve_until_stopped(self) -> None:
-        self.loop.add_reader(self._board.events.fileno(), self._look_at_sockets)
+        self.loop.add_reader(self._rpc.fileno(), self._poll)
         while True:
             # An endpoint runs in this task, so it can cancel it, as by cancelling all tasks.
             with suppress(asyncio.CancelledError):
                 return await self._serve()
 
     async def _serve(self) -> None:
-        board, turn, look_around_at = self._board, 0, 0.0
+        yield_at = 0.0
         while True:
-            callers = board.connections
-            for _ in callers:
-                turn += 1
-                caller = callers[turn % len(callers)]
-                letter = caller.channel.peek()
-                if letter is not None and self._may_take(caller):
-                    break
-            else:
+            if (message := self._next_call()) is None:
                 if not await self._sleep():
                     return
                 continue
-            if unfinished := self._start(caller, letter):
+            if unfinished := self._start(*message):
                 await unfinished
-            if self._tasks or time.monotonic() > look_around_at:
+            message = unfinished = None  # They would keep the connection of a caller that has gone.
+            if self._tasks or time.monotonic() > yield_at:
                 await asyncio.sleep(0)
-                look_around_at = time.monotonic() + _FAIR_SHARE
+                yield_at = time.monotonic() + _FAIR_SHARE
             if not self._tasks:
-                board.channels.await_letters(1, ALERT_SECONDS)
+                self._rpc.spin(SPIN_SECONDS)
+
+    def _next_call(self) -> tuple[C.RpcConnection, int, int, int, int, bytes, bytes] | None:
+        if self._methods is not None:
+            return self._rpc.peek(False) if len(self._tasks) < _MOST_CONCURRENT else None
+        # Other calls wait for the constructor's, unless that may have been refused.
+        return self._rpc.peek(True) or (self._rpc.peek(False) if self._rpc.has_refused() else None)
+
+    async def _sleep(self) -> bool:
+        """Returns False if it is time to stop."""
+        self._poll()
+        self._woken.clear()
+        self._rpc.set_sleeping(True)
+        if self._next_call() is not None:
+            await asyncio.sleep(0)
+        elif self._stopping and not (self._tasks or self._rpc.needs_polling()):
+            return False
+        else:
+            await self._woken.wait()
+        self._rpc.set_sleeping(False)
+        return True
+
+    def _poll(self) -> None:
+        self._rpc.poll()
+        self._woken.set()
+        if self._rpc.needs_polling():
+            self._poll_later()
+
+    def _poll_later(self) -> None:
+        if self._timer is None:
+            self._timer = self.loop.call_later(_POLL_SECONDS, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._poll()
+
+    def _open(self, packed: bytes) -> Envelope:
+        method, shape, ranks, together = pickle.loads(packed)
+        point = Point(ranks.index(self.address.rank), Shape(*shape))
+        others = self._cancellation.participants(self.address, method, ranks) if together else None
+        return self._envelopes.setdefault(packed, Envelope(method, point, others))
+
+    def _start(
+        self,
+        connection: C.RpcConnection,
+        token: int,
+        number: int,
+        kind: int,
+        form: int,
+        packed: bytes,
+        body: bytes,
+    ) -> Awaitable[None] | None:
+        """Runs the call as far as it goes without waiting. The next call must await the rest."""
+        envelope = self._envelopes.get(packed) or self._open(packed)
+        key = (token, number)
+        self.last_method = envelope.method
+        self.running[key] = (envelope.method, time.monotonic())
+        # The scope opens before the call is taken, so the agent finds the call in one of the two.
+        is_agent = self.address.number == 0
+        scope = None if is_agent else self._cancellation.open(token, number, envelope.participants)
+        request = (connection, kind, key, envelope, scope)
+        point_of_call.set(envelope.point)
+        if scope is not None:
+            enter(scope)
+        try:
+            try:
+                pieces = None if form == PICKLE else read_body(form, body, connection)
+            finally:
+                self._rpc.take(connection)
+            args, kwargs = pickle.loads(body) if pieces is None else pieces.load()
+            if kind == CONSTRUCT:
+                self._construct(args[0], args[1:], kwargs)
+                result, concurrent = None, False
+            else:
+                if not self._methods:
+                    self._refuse_call()
+                method, is_async, concurrent = self._methods[envelope.method]  # type: ignore[index]
+                if is_async:
+                    result = method(*args, **kwargs)
+                elif concurrent:
+                    result = call_in_thread(self._threads, scope, method, args, kwargs)
+                else:
+                    result = self._call_outside_loop(method, args, kwargs)
+        except BaseException as error:
+            self._reply(request, None, error)
+            return None
+        finally:
+            if scope is not None:
+                enter(None)
+        # An async def behind a decorator also returns a coroutine.
+        if not isinstance(result, CoroutineType):
+            self._reply(request, result)
+            return None
+        running = result if scope is None else ScopedCoroutine(result, scope)
+        if not concurrent:
+            return self._finish(request, running)
+        task = self.loop.create_task(self._finish(request, running))
+        self._tasks.add(task)
+        task.add_done_callback(functools.partial(self._forget_task, request, running))
+        return None
+
+    def _refuse_call(self) -> None:
+        if self._methods is None:
+            raise MeshError(f"its constructor could not be called: {REFUSAL}")
+        if self._broken is not None:
+            what, trace = self._broken
+            raise MeshError(f"its constructor had raised {what}") from RemoteTraceback(trace)
+
+    async def _finish(self, request: Request, running: Awaitable[Any]) -> None:
+        try:
+            result = await running
+        except RaisedInThread as raised:
+            self._reply(request, None, raised.errors.pop())
+        except BaseException as error:
+            self._reply(request, None, error)
+        else:
+            self._reply(request, result)
 
     def _forget_task(
         self, request: Request, running: Coroutine[Any, Any, Any], task: asyncio.Task[None]
@@ -150,144 +261,29 @@ class Server:
             self._reply(request, None, asyncio.CancelledError())
         self._woken.set()
 
-    async def _sleep(self) -> bool:
-        """False if it is time to stop."""
-        self._woken.clear()
-        self._look_at_sockets()
-        for caller in self._board.connections:
-            caller.flush()
-            if caller.hung_up and caller.channel.peek() is None:
-                self._board.remove(caller)
-        waiting = self._board.set_asleep(True)
-        unread = any(c.unread or c.backlog for c in self._board.connections)
-        if any(map(self._may_take, waiting)):
-            await asyncio.sleep(0)
-        elif self._stopping and not (self._tasks or unread):
-            return False
-        else:
-            timer = self.loop.call_later(0.05, self._woken.set) if unread else None
-            await self._woken.wait()
-            if timer:
-                timer.cancel()
-        self._board.set_asleep(False)
-        return True
-
-    def _look_at_sockets(self) -> None:
-        if not self._board.events.poll(0):
-            return
-        self._woken.set()
-        others = self._board.poll(0)
-        for caller in self._board.connections:
-            caller.flush()
-        for file in others:
-            if file in self._ungreeted:
-                self._board.events.unregister(file)
-                if greeted := greet(self._ungreeted.pop(file)):
-                    self._board.add(Caller(*greeted))
-            while connection := _sockets.accept(self._listener):
-                self._ungreeted[connection.fileno()] = connection
-                self._board.events.register(connection, select.EPOLLIN)
-
-    def _may_take(self, caller: Caller) -> bool:
-        """A caller that does not read its replies gets no more of them."""
-        if self._methods is None:
-            return (caller.channel.peek() or b"?")[0] == CONSTRUCT
-        if caller.backlog:
-            caller.flush()
-        return (not caller.backlog or caller.hung_up) and len(self._tasks) < _MOST_CONCURRENT
-
-    def _open(self, packed: bytes) -> Envelope:
-        method, shape, ranks, together = pickle.loads(packed)
-        point = Point(ranks.index(self.address.rank), Shape(*shape))
-        return self._envelopes.setdefault(
-            packed, Envelope(method, point, ranks if together else None)
-        )
-
-    def _start(self, caller: Caller, letter: bytes) -> Awaitable[None] | None:
-        """Runs the call as far as it goes without waiting. The next call must await the rest."""
-        kind, form, length, number = HEADER.unpack_from(letter)
-        end = HEADER.size + length
-        packed = letter[HEADER.size : end]
-        envelope = self._envelopes.get(packed) or self._open(packed)
-        key = (caller.token, number)
-        request = (caller, kind, key, envelope)
-        self.last_method = envelope.method
-        self.running[key] = (envelope.method, time.monotonic())
-        if envelope.participants:
-            self.latest[caller.token] = number
-            self._setbacks.begin(key)
-        point_of_call.set(envelope.point)
-        try:
-            try:
-                pieces = (
-                    None if form == BARE else read_body(form, letter[end:], caller.in_peer_heap)
-                )
-            finally:
-                caller.channel.pop()
-            args, kwargs = pickle.loads(letter[end:]) if pieces is None else pieces.load()
-            if kind == CONSTRUCT:
-                self._construct(args[0], args[1:], kwargs)
-                self._reply(request, None)
-                return None
-            if self._broken is not None:
-                what, trace = self._broken
-                raise MeshError(f"its constructor had raised {what}") from RemoteTraceback(trace)
-            assert self._methods is not None
-            method, is_async, concurrent = self._methods[envelope.method]
-            if is_async:
-                result = method(*args, **kwargs)
-            elif concurrent:
-                result = _call_in_thread(method, args, kwargs)
-            else:
-                result = self._call_outside_loop(method, args, kwargs)
-        except BaseException as error:
-            self._reply(request, None, error)
-            return None
-        # Also from an async def behind a decorator.
-        if not isinstance(result, CoroutineType):
-            self._reply(request, result)
-            return None
-        if not concurrent:
-            return self._finish(request, result)
-        task = self.loop.create_task(self._finish(request, result))
-        self._tasks.add(task)
-        task.add_done_callback(functools.partial(self._forget_task, request, result))
-        return None
-
-    async def _finish(self, request: Request, running: Awaitable[Any]) -> None:
-        try:
-            result = await running
-        except _RaisedInThread as raised:
-            self._reply(request, None, raised.errors.pop())
-        except BaseException as error:
-            self._reply(request, None, error)
-        else:
-            self._reply(request, result)
-
     def _reply(self, request: Request, result: object, error: BaseException | None = None) -> None:
-        caller, kind, key, envelope = request
+        connection, kind, key, envelope, scope = request
         failure, body = None, _NO_RESULT
         try:
-            if result is not None and kind != CAST:
-                body = _write_result(result)
+            if result is not None and kind != BROADCAST:
+                body = write_result(result)
         except BaseException as unwritable:
             return self._reply(request, None, unwritable)
         if error is not None:
             if isinstance(error, SystemExit):
                 raise error
-            failure, trace, body = _write_failure(error)
+            failure, trace, body = write_failure(error)
             if kind == CONSTRUCT:
-                self._methods, self._broken = {}, (_describe(error), trace)
-        if not caller.hung_up:
-            caller.post(
-                HEADER.pack(FAILURE if failure else RESULT, body[0], 0, key[1]) + body[1], body[2]
-            )
-        if envelope.participants:
-            self._setbacks.end(key, self.address, envelope, failure)
+                self._methods, self._broken = {}, (describe(error), trace)
+        if self._rpc.reply(connection, key[1], RESULT if error is None else FAILURE, *body):
+            self._poll_later()
+        # The reply goes first, so that the caller hears of the cause before its consequences.
+        if scope is not None:
+            self._cancellation.close(scope, key, envelope.participants, failure)
         del self.running[key]
 
     def _call_outside_loop(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A plain `def` may then use asyncio.run()."""
+        """Hides the running loop, so that a plain `def` may use asyncio.run()."""
         _set_running_loop(None)
         try:
             return function(*args, **kwargs)
@@ -296,7 +292,7 @@ class Server:
 
     def _construct(self, cls: type, args: Any, kwargs: Any) -> None:
         if self._methods is not None:
-            return  # The request to a process that died before it could take it.
+            return  # A restarted process also gets the request that its predecessor never took.
         methods = endpoints_of(cls)
         kinds = {name: inspect.iscoroutinefunction(method) for name, method in methods.items()}
         # The constructor of an actor with async endpoints may start tasks.
@@ -312,55 +308,12 @@ class Server:
         self._actor = actor
 
 
-class _RaisedInThread(Exception):
-    """Carries an endpoint's exception past asyncio.
-
-    A future refuses StopIteration, and replaces CancelledError and TimeoutError with its own.
-    """
-
-    def __init__(self, error: BaseException) -> None:
-        super().__init__()
-        # The error's frames lead back to this object, so the receiver takes it out of the list.
-        self.errors = [error]
-
-
-async def _call_in_thread(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    def call() -> Any:
-        try:
-            return method(*args, **kwargs)
-        except BaseException as error:
-            return _RaisedInThread(error)
-
-    outcome = await asyncio.to_thread(call)
-    if isinstance(outcome, _RaisedInThread):
-        raise _RaisedInThread(outcome.errors.pop())
-    # An async def behind a decorator has only made its coroutine so far.
-    return await outcome if isinstance(outcome, CoroutineType) else outcome
-
-
-def _describe(error: BaseException) -> str:
-    try:
-        return repr(error)
-    except Exception:
-        return type(error).__name__
-
-
-def _write_result(result: object) -> Body:
-    try:
-        return write_body(result, is_plain((result,)))
-    except (RuntimeError, MemoryError):
-        raise
-    except Exception as error:
-        raise TypeError(f"the result cannot be pickled: {error}") from error
-
-
-def _write_failure(error: BaseException) -> tuple[str, str, Body]:
-    summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    trace = "".join(traceback.format_exception(type(error), error, frames))
-    pickled = b""
-    with suppress(Exception):
-        pickled = _by_value.dumps(error)
-    return summary, trace, write_body((time.monotonic(), summary, trace, pickled), plain=True)
+def _new_event_loop() -> asyncio.AbstractEventLoop:
+    # A loop that is left half-built for lack of its three descriptors prints errors when freed.
+    with (
+        socket.socket(socket.AF_UNIX),
+        socket.socket(socket.AF_UNIX),
+        socket.socket(socket.AF_UNIX),
+    ):
+        pass
+    return asyncio.new_event_loop()

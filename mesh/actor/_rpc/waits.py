@@ -9,33 +9,32 @@ from collections.abc import Callable
 
 from mesh._errors import user_place
 from mesh.actor._rpc.call import Call
+from mesh.actor._state import state
 
 MOST_NAMED = 8
 
-waits: set[Wait] = set()
-
 
 class Wait:
-    """Shown while its `with` block runs."""
+    """Is listed in `state.waits` while its `with` block runs."""
 
     def __init__(self, call: Call, blocks_actor: Callable[[], bool]) -> None:
         self.call = call
-        self.blocks_actor = blocks_actor  # Whether nothing else can run on this thread meanwhile.
+        self.blocks_actor = blocks_actor  # It says whether nothing else can run on this thread.
         self.thread = threading.get_ident()
         self.since = time.monotonic()
         self.place = user_place()
-        self.error: BaseException | None = None  # Set to end the wait.
+        self.error: BaseException | None = None  # Setting this ends the wait.
         self.looked_into = -math.inf
-        self.findings = ""  # A line for each actor awaited.
+        self.findings = ""  # This has a line for each actor that is awaited.
         self.idle_ranks: list[int] = []
         self.warned = False
 
     def __enter__(self) -> Wait:
-        waits.add(self)
+        state.waits.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        waits.discard(self)
+        state.waits.discard(self)
 
     def take_error(self) -> BaseException:
         """The raised error will refer to this wait, and a cycle would keep the caller's locals."""

@@ -11,43 +11,43 @@ from typing import Any
 
 from mesh._errors import DeadlockError, MeshError, user_place
 from mesh.actor._definition import Actor, bare_signature, concurrent_endpoint, endpoint
+from mesh.actor._future import Future
+from mesh.actor._rpc.address import Address
 from mesh.actor._rpc.client import client
-from mesh.actor._rpc.connection import Address
 from mesh.actor._rpc.handle import Endpoint
+from mesh.actor._rpc.messages import CancelNotice
 from mesh.actor._rpc.server import Server
-from mesh.actor._rpc.waits import Wait, waits
+from mesh.actor._rpc.waits import Wait
 from mesh.actor._shape import Shape
-from mesh.actor._supervision.setbacks import Notice, Report, Setbacks
+from mesh.actor._state import state
 
 _SUSPECT_AFTER = 1.0
 
-servers: dict[int, Server] = {}  # This process's, by their numbers.
-
-# Why an actor cannot take a call: its wait's start and description, and the actors that it needs.
+# This describes the wait that keeps an actor from its next call: its start, its description, and
+# the actors that it is for.
 Blockage = tuple[float, str, list[Address]]
 
 
-def ask(method: str, address: Address, *args: Any) -> Any:
+def ask(method: str, address: Address, *args: Any) -> Future[Any]:
     """Calls the agent of that actor's process."""
     signature = bare_signature(getattr(Agent, method))
     return Endpoint(method, signature, Shape((), ()), [address.agent]).call_one(*args)
 
 
 class Agent(Actor):
-    setbacks: Setbacks  # Set when the process starts.
-
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._examining: asyncio.Task[None] | None = None
         client().on_tick.append(self._on_tick)
 
     @concurrent_endpoint
-    async def report(self, notice: Notice) -> Report | None:
-        return await self.setbacks.report(notice, lambda: servers.get(notice.actor))
+    async def cancel(self, notice: CancelNotice) -> int | None:
+        assert state.cancellation is not None
+        return await state.cancellation.hear(notice)
 
     @endpoint
     def blockage(self, number: int) -> Blockage | None:
-        wait = _blocking_wait(servers[number]) if number in servers else None
+        wait = _blocking_wait(state.servers[number]) if number in state.servers else None
         return None if wait is None else (wait.since, wait.describe(), wait.call.awaited())
 
     @endpoint
@@ -68,11 +68,11 @@ class Agent(Actor):
                 ],
                 "waits": [
                     {"description": wait.describe(), "seconds": now - wait.since}
-                    for wait in list(waits)
+                    for wait in list(state.waits)
                     if wait.thread == server.thread
                 ],
             }
-            for number, server in sorted(servers.items())
+            for number, server in sorted(state.servers.items())
             if number != 0
         ]
 
@@ -84,13 +84,13 @@ class Agent(Actor):
             self._examining = self._loop.create_task(self._examine())
 
     async def _examine(self) -> None:
-        for number, server in list(servers.items()):
+        for number, server in list(state.servers.items()):
             wait = _blocking_wait(server) if number != 0 else None
             if wait is None:
                 continue
             cycle = await _find_cycle(server.address)
             await asyncio.sleep(_SUSPECT_AFTER)
-            # The same waits, twice: so all of them lasted through one common moment.
+            # If the same waits are found twice, all of them have lasted through one common moment.
             if cycle and cycle == await _find_cycle(server.address):
                 lines = [f"\n  {address} waits in {text}" for address, _, text in cycle]
                 wait.error = DeadlockError(
@@ -103,7 +103,7 @@ class Agent(Actor):
 
 
 def _place_of(thread: int) -> str:
-    """Empty if the thread is only running its event loop."""
+    """Returns nothing if the thread is only running its event loop."""
     # The dictionary holds this very frame. In a variable it would form a cycle, which would keep
     # the locals of every running endpoint alive until the next full garbage collection.
     frame = sys._current_frames().get(thread)
@@ -113,7 +113,7 @@ def _place_of(thread: int) -> str:
 
 
 def _blocking_wait(server: Server) -> Wait | None:
-    for wait in list(waits):
+    for wait in list(state.waits):
         is_old = time.monotonic() - wait.since > _SUSPECT_AFTER
         if wait.thread == server.thread and is_old and not wait.call.done and wait.blocks_actor():
             return wait
@@ -126,7 +126,7 @@ async def _find_cycle(start: Address) -> list[tuple[Address, float, str]]:
     while paths:
         address, path = paths.pop()
         blockage: Blockage | None = None
-        with suppress(MeshError, asyncio.TimeoutError):  # Dead or stopped, and so no part of one.
+        with suppress(MeshError, asyncio.TimeoutError):  # A dead process is in no cycle.
             blockage = await asyncio.wait_for(ask("blockage", address, address.number), 2)
         if blockage is None:
             continue

@@ -1,0 +1,68 @@
+"""The shared buffers, on the host and on GPUs, that hold large arguments and results."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from mesh._native import C
+
+_MOST_FREE_BUFFERS = 64
+_MOST_FREE_BYTES = 128 << 20
+
+_Entry = tuple[tuple[int | None, int], Any]  # This is ((GPU, size), buffer).
+
+
+class BufferPool:
+    """Keeps free buffers for reuse, because fresh memory is several times slower to fill."""
+
+    def __init__(self) -> None:
+        # CUDA IPC cannot open a buffer in the process that owns it, so those are found by ticket.
+        self.own_gpu_buffers: weakref.WeakValueDictionary[bytes, C.GpuSharedBuffer]
+        self.own_gpu_buffers = weakref.WeakValueDictionary()
+        self._free: list[_Entry] = []
+
+    def take(self, gpu: int | None, size: int) -> _Entry:
+        step = 1 << max(size.bit_length() - 3, 12)
+        kind = (gpu, size + -size % step)
+        entry: _Entry
+        for entry in reversed(list(self._free)):
+            if entry[0] == kind:
+                try:
+                    self._free.remove(entry)
+                except ValueError:  # Another thread has taken it.
+                    continue
+                return entry
+        if gpu is None:
+            return kind, C.SharedBuffer(kind[1])
+        buffer = C.GpuSharedBuffer(gpu, kind[1])
+        self.own_gpu_buffers[buffer.ticket] = buffer
+        return kind, buffer
+
+    def put_back(self, entries: list[_Entry]) -> None:
+        self._free += entries
+        while (
+            len(self._free) > _MOST_FREE_BUFFERS
+            or sum(kind[1] for kind, _ in list(self._free)) > _MOST_FREE_BYTES
+        ):
+            del self._free[:1]
+
+
+class Lease:
+    """The buffers of one message. They return to the pool when its last receiver has read it."""
+
+    _entries: list[_Entry] = []  # noqa: RUF012  # Ctrl-C can keep __init__ from setting its own.
+
+    def __init__(self, pool: BufferPool) -> None:
+        self.bytes = 0
+        self._pool = pool
+        self._entries = []
+
+    def add(self, gpu: int | None, size: int) -> Any:
+        self._entries.append(self._pool.take(gpu, size))
+        self.bytes += size
+        return self._entries[-1][1]
+
+    def __del__(self) -> None:
+        if self._entries:
+            self._pool.put_back(self._entries)
