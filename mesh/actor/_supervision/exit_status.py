@@ -27,7 +27,7 @@ class ExitStatuses:
         self._start_failures[rank, number] = why
 
     def start_failure(self, address: Address) -> str | None:
-        """Returns why the process could not serve this actor or its agent, as in "could not ..."."""
+        """Returns what kept the process from serving this actor or its agent, if anything did."""
         failures = self._start_failures
         return failures.get((address.rank, address.number)) or failures.get((address.rank, 0))
 

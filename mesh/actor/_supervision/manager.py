@@ -1,6 +1,6 @@
 """Decides which actors the processes of one mesh build, and when they restart or stop.
 
-The Supervisor of mesh/_launch starts and ends the processes, and orders.py tells them what to serve.
+The Supervisor of mesh/_launch starts and ends the processes. orders.py tells them what to serve.
 """
 
 from __future__ import annotations
@@ -69,6 +69,7 @@ class _Member:
     is_told_to_exit: bool = False
 
     def drop_actor(self, number: int) -> None:
+        self.unanswered.discard(number)
         self.restartable.pop(number, None)
         if listener := self.listeners.pop(number, None):
             listener.close()
@@ -125,6 +126,8 @@ class ProcessMeshManager:
         max_restarts: float,
     ) -> tuple[list[Address], Call]:
         """Builds an actor on each of these ranks. The first of `args` is its class."""
+        if self._is_inherited():
+            raise MeshError(f"cannot spawn {name!r}: these processes belong to the parent process")
         with self._lock, naming_descriptor_limit(f"spawn {name!r}"):
             if any(self._members[rank].stop_by < math.inf for rank in ranks):
                 raise MeshError(f"cannot spawn {name!r}: these processes have been stopped")
@@ -161,8 +164,11 @@ class ProcessMeshManager:
         """Ends these ranks once this process's calls have finished, or after `patience` seconds."""
         patience = state.settings.linger if patience is None else patience
         promise = Promise("the processes to stop")
+        if self._is_inherited():
+            promise.complete()
+            return promise
         with self._lock:
-            if self._closed or self not in state.managers:
+            if self._closed:
                 promise.complete()
                 return promise
             now = time.monotonic()
@@ -173,6 +179,10 @@ class ProcessMeshManager:
             self._stops.append((ranks, promise))
             self._supervisor.wake()
         return promise
+
+    def _is_inherited(self) -> bool:
+        """A forked child has a copy of this object, but the processes are its parent's."""
+        return self._client is not state.client
 
     def _start(self, member: _Member) -> None:
         member.orders, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

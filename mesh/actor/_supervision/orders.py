@@ -75,7 +75,7 @@ def receive_answers(orders: socket.socket) -> Iterator[tuple[int, str | None]]:
     """Yields each actor's number and why it could not be served, if so. It never waits."""
     while True:
         try:
-            answer = orders.recv(_LONGEST_ANSWER, socket.MSG_DONTWAIT)
+            answer = orders.recv(_LONGEST_ANSWER, socket.MSG_DONTWAIT | socket.MSG_PEEK)
         except ConnectionResetError:
             continue  # What was sent before the reset still follows.
         except BlockingIOError:
@@ -83,3 +83,6 @@ def receive_answers(orders: socket.socket) -> Iterator[tuple[int, str | None]]:
         if not answer:
             return
         yield pickle.loads(answer)
+        # The answer is removed only now, so that Ctrl-C cannot lose it.
+        with suppress(ConnectionResetError):
+            orders.recv(1, socket.MSG_DONTWAIT)

@@ -36,12 +36,12 @@ def main(orders_file: int) -> None:
     state.private_sockets.add(orders)
     order, listener = receive_order(orders)
     if order is not None:
-        _Host(orders, order).run(order, listener)
+        _ActorProcess(orders, order).run(order, listener)
     C.keep_heap_contents()
 
 
-class _Host:
-    """Starts and stops this process's actors. After the first, the agent's loop takes the orders."""
+class _ActorProcess:
+    """Starts and stops this process's actors. Once the agent exists, its loop takes the orders."""
 
     def __init__(self, orders: socket.socket, agent_order: Order) -> None:
         self._orders = orders
