@@ -10,11 +10,11 @@ namespace mesh {
 namespace {
 
 // Guarded by the GIL, and never destroyed: that would run after Python has ended.
-struct World {
+struct DefaultGroup {
   std::shared_ptr<Communicator> communicator;
   py::object resolve;
 };
-World& world = *new World;
+DefaultGroup& world = *new DefaultGroup;
 
 // torch's ReduceOp members are singletons, so most calls are answered by comparing pointers.
 const std::array<py::handle, 8>& reduce_op_members() {
