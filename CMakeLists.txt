@@ -48,7 +48,7 @@ if(MESH_TORCH_DIR)
   # A further unit spends 8 s or more on torch's headers, which pays only if a core is free for it.
   if(MESH_JOBS GREATER_EQUAL 4)
     # Only these may include ATen.h, c10d or python_variable.h.
-    compile_as_unit(c10d "/(backend|bind_backend|bind_tensors|gloo_bridge|profiling)[.]cpp$" ${torch_sources})
+    compile_as_unit(c10d "/(backend|bind_backend|bind_tensors|profiling)[.]cpp$" ${torch_sources})
     # These need at::Tensor, and may not include pybind11.
     compile_as_unit(tensors "/(gpu_reduce|gpu_streams|gpu_work|reducer|sparse)[.]cpp$" ${torch_sources})
   endif()

@@ -61,7 +61,7 @@ class Exchange {
     const bool one_reader = personal_ || workspace_.size() == 2;
     if (size < workspace_.tuning().direct_bytes || !one_way || !one_reader) return false;
     for (int member = 0; member < workspace_.size(); ++member) {
-      if (member != workspace_.me() && !workspace_.peer(member).copies_directly) return false;
+      if (member != workspace_.me() && !workspace_.peer(member).copies_directly()) return false;
     }
     return true;
   }
@@ -127,8 +127,9 @@ void exchange(Workspace& workspace, const Collective& call) {
       call.signature.bytes() >= workspace.tuning().frame_bytes) {
     // As a message, so that both sides copy at once.
     workspace.open(call.signature);
-    const Messenger::Swap swap{workspace.rank_of(1 - workspace.me()),
-                               sends ? call.inputs[0] : Block{}, sends ? Block{} : call.outputs[0]};
+    const GroupControl::Swap swap{workspace.rank_of(1 - workspace.me()),
+                                  sends ? call.inputs[0] : Block{},
+                                  sends ? Block{} : call.outputs[0]};
     return workspace.swap({&swap, 1}, kBlockTag);
   }
   Exchange(workspace, call).run();
