@@ -11,6 +11,12 @@ Error Error::followed_by(const std::string& text) const {
   return longer;
 }
 
+std::string concat_parts(std::initializer_list<TextPart> parts) {
+  std::ostringstream text;
+  for (const TextPart& part : parts) part.print(text, part.value);
+  return text.str();
+}
+
 void fail_system(const std::string& doing) {
   const int code = errno;
   const char* hint = "";

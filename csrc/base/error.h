@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 #include <sstream>
 #include <stdexcept>
@@ -36,11 +37,28 @@ class Error : public std::runtime_error {
   bool peer_left_in_order = false;  // For peer_died: that rank has shut down, and did not fail.
 };
 
+// Refers to a value that can be printed. With it, the hundreds of error texts share one compiled
+// copy of the stream code.
+struct TextPart {
+  TextPart(const char* text)
+      : value(text), print([](std::ostream& out, const void* erased) {
+          out << static_cast<const char*>(erased);
+        }) {}
+  template <class T>
+  TextPart(const T& part)
+      : value(&part), print([](std::ostream& out, const void* erased) {
+          out << *static_cast<const T*>(erased);
+        }) {}
+
+  const void* value;
+  void (*print)(std::ostream&, const void*);
+};
+
+std::string concat_parts(std::initializer_list<TextPart> parts);
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
+  return concat_parts({TextPart(parts)...});
 }
 
 template <class... Parts>
