@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -21,20 +20,17 @@ IDLE_SECONDS = float(sys.argv[2]) if len(sys.argv) > 2 else 0
 
 
 def shared_bytes():
-    """The pages in use in all of mesh's segments on this host. Every rank has them all open."""
-    total = 0
-    for link in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):
-            total += link.stat().st_blocks * 512 if "memfd:mesh" in os.readlink(link) else 0
-    return total
+    """This rank's share of the pages of mesh's segments. The shares add up to the host's total."""
+    mappings = Path("/proc/self/smaps").read_text()
+    return sum(map(int, re.findall(r"memfd:mesh.*?^Pss:\s*(\d+)", mappings, re.S | re.M))) << 10
 
 
 def status_bytes(name):
     return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def largest(value):
-    mon.all_reduce(value := np.array(value), "max")
+def reduced(value, op):
+    mon.all_reduce(value := np.array(value), op)
     return value.item()
 
 
@@ -51,8 +47,8 @@ for step in range(1, size):
     mon.sendrecv(data, (rank + step) % size, received, (rank - step) % size)
 mon.barrier()
 report = {
-    "shared": shared_bytes() / size,
-    "private": largest(status_bytes("RssAnon") - private_before),
+    "shared": reduced(shared_bytes(), "sum") / size,
+    "private": reduced(status_bytes("RssAnon") - private_before, "max"),
 }
 assert received.min() == received.max() == size
 
@@ -61,7 +57,7 @@ if IDLE_SECONDS:
     if rank == 0:
         time.sleep(IDLE_SECONDS)
     mon.barrier()
-    report["idle"] = largest((time.process_time() - start) / IDLE_SECONDS)
+    report["idle"] = reduced((time.process_time() - start) / IDLE_SECONDS, "max")
 
 if rank == 0:
     print(json.dumps(report))

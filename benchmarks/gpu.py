@@ -105,21 +105,21 @@ def measure_size(size, gloo):
 
 
 def measure_kernel(size):
-    """The fold of two buffers moves three of them, and a copy two."""
+    """Reducing two buffers moves three of them, and a copy two."""
     data, other = filled(size, 0), filled(size, 0)
     with torch.profiler.profile() as profile:
         for _ in range(10):
             mon.all_reduce(data)
         torch.accelerator.synchronize()
-    folding = (
+    reducing = (
         sum(e.self_device_time_total for e in profile.key_averages() if e.key == "mesh_reduce")
         / 10e6
     )
     (copying,) = compare(
         format_size(size), {"device copy": lambda: mon.get_rank() or other.copy_(data)}, 10
     ).values()
-    if folding:
-        show(f"| | the kernel's share of a copy's traffic rate | {1.5 * copying / folding:.0%} |")
+    if reducing:
+        show(f"| | the kernel's share of a copy's traffic rate | {1.5 * copying / reducing:.0%} |")
     else:
         show("| | the reduce kernel | did not run |")
 

@@ -11,7 +11,7 @@ namespace mesh {
 // An asynchronous collective that a member can take back without waiting for the others to arrive.
 // Either it runs on all members, or no member's tensors are touched.
 //
-// The members first meet in a barrier, and each then decides whether it still takes part. One that
+// The members first pass a barrier, and each then decides whether it still takes part. One that
 // does not makes another call than the rest, so all get a mismatch before any output is written.
 class WithdrawableCall final : public TensorProcedure {
  public:

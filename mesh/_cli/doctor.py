@@ -50,10 +50,10 @@ def _execute() -> int:
         _show(name, value)
     why_not = "the system forbids them" if settings.direct_copy else "MESH_DIRECT_COPY=0"
     _show("process_vm_readv, _writev", "in use" if direct else f"not in use: {why_not}")
-    carried = format_size(settings.tuning.ring_bytes // 4)  # As in csrc/transport/bounce_buffers.h.
+    bounced = format_size(settings.tuning.ring_bytes // 4)  # As in csrc/transport/bounce_buffers.h.
     staged = "staged in shared memory"
     print("\nroutes")
-    _show(f"messages up to {carried}", f"{staged}, while there is room")
+    _show(f"messages up to {bounced}", f"{staged}, while there is room")
     _show(
         "larger messages",
         "one direct copy" if direct else "a shared-memory ring, pipelined (slower)",
@@ -64,7 +64,7 @@ def _execute() -> int:
         f"{staged}; direct for a large broadcast in a pair, and scatter" if direct else staged,
     )
     _show("tensors from mesh.empty", "read and reduced in place")
-    _show("between hosts", "mesh's TCP links for messages, and Gloo once per host for collectives")
+    _show("between hosts", "TCP; a collective crosses the network once per host")
     if _gpu.count():
         local = "CUDA IPC" if settings.cuda_ipc else "NCCL (MESH_CUDA_IPC=0)"
         _show("GPU messages", f"{local} on this host, and NCCL between hosts")

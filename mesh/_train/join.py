@@ -66,7 +66,7 @@ class Join:
                 sync.announce = None
 
     def _announce_sync(self, sync: Sync) -> Participation:
-        turn = self._meet(self._syncs.index(sync))
+        turn = self._agree_on_turn(self._syncs.index(sync))
         assert turn is not None
         return turn.participation
 
@@ -76,12 +76,12 @@ class Join:
             with torch.enable_grad():
                 loss = closure()
             args, kwargs = args[:1], kwargs | {"closure": lambda: loss}
-        turn = self._meet(event)
+        turn = self._agree_on_turn(event)
         assert turn is not None
         self._share_step(optimizer, turn.participation)
         return args, kwargs
 
-    def _meet(self, own: int) -> _Turn | None:
+    def _agree_on_turn(self, own: int) -> _Turn | None:
         """What happens next, and who takes part; None once all members have finished."""
         events = C.gather_sizes(self._members, "join", -1, 0, own, None)
         stepping = [member for member, event in enumerate(events) if event != _FINISHED]
@@ -91,7 +91,7 @@ class Join:
         return _Turn(events[stepping[0]], (len(stepping), stepping[0], own != _FINISHED))
 
     def _answer_the_others(self) -> None:
-        while turn := self._meet(_FINISHED):
+        while turn := self._agree_on_turn(_FINISHED):
             if turn.event < len(self._syncs):
                 self._syncs[turn.event].synchronize(turn.participation)
             else:

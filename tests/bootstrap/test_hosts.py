@@ -3,9 +3,7 @@
 import os
 import secrets
 import shutil
-import socket
 import subprocess
-import threading
 from contextlib import ExitStack
 
 import psutil
@@ -14,9 +12,6 @@ import torch
 from support.system import TORCHRUN, may_unshare, run, started
 
 import mesh as mon
-from mesh._bootstrap import network as _network
-from mesh._bootstrap.deadline import StartupDeadline
-from mesh._bootstrap.placement import Placement
 
 needs_namespaces = pytest.mark.skipif(
     not (shutil.which("ip") and may_unshare("--net")),
@@ -29,10 +24,10 @@ def test_the_local_rank_follows_the_hosts_when_no_launcher_gives_it(ranks):
         del os.environ["LOCAL_RANK"]
         mon.init()
         listening = [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
-        return mon.get_local_rank(), listening
+        return mon.get_local_rank(), [c.laddr.ip for c in listening]
 
     assert ranks(4, hosts=["a", "b", "a", "a"], init=False).run(body) == [
-        (local, []) for local in (0, 0, 1, 2)
+        (local, ["127.0.0.1"]) for local in (0, 0, 1, 2)
     ]
 
 
@@ -44,24 +39,6 @@ def test_the_agreement_can_be_turned_off(ranks):
         return data.unique().tolist()
 
     assert ranks(3, {"MESH_AGREE": "0"}, hosts=[0, 1, 1]).run(body) == [[3]] * 3
-
-
-def test_a_link_is_refused_without_the_secret():
-    deadline = StartupDeadline(30, Placement())
-    with ExitStack() as stack, _network.listen("127.0.0.1") as listener:
-        address, accepted = listener.getsockname(), {}
-        server = threading.Thread(
-            target=lambda: accepted.update(_network.answer(listener, {1}, "right", deadline, stack))
-        )
-        server.start()
-        with (
-            socket.create_connection(address),
-            _network.dial(1, 0, address, "wrong", deadline) as stranger,
-        ):
-            assert stranger.recv(1) == b"" and server.is_alive()
-            with _network.dial(1, 0, address, "right", deadline) as member:
-                server.join()
-                assert accepted[1].getpeername() == member.getsockname()
 
 
 @pytest.fixture

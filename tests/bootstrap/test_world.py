@@ -240,8 +240,8 @@ def test_init_works_with_more_than_1024_files_open(ranks, hosts):
     assert ranks(3, hosts=hosts, init=False).run(body) == [3] * 3
 
 
-@pytest.mark.parametrize("door", ["mesh", "torch"])
-def test_restarted_ranks_meet_in_the_store_that_torchrun_keeps(ranks, door):
+@pytest.mark.parametrize("api", ["mesh", "torch"])
+def test_restarted_ranks_meet_in_the_store_that_torchrun_keeps(ranks, api):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     env = {
         "MESH_JOB_ID": "",
@@ -252,7 +252,7 @@ def test_restarted_ranks_meet_in_the_store_that_torchrun_keeps(ranks, door):
 
     def body(rank):
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)  # Each agent has its own count.
-        mon.init() if door == "mesh" else dist.init_process_group("mesh")
+        mon.init() if api == "mesh" else dist.init_process_group("mesh")
         return sum_of_ranks()
 
     def start_first(world, rank):
@@ -327,7 +327,7 @@ def test_a_taken_port_is_named(ranks):
         )
 
 
-def test_torchs_door_opens_mesh_with_torchs_timeout(ranks, tmp_path):
+def test_init_process_group_starts_mesh_with_torchs_timeout(ranks, tmp_path):
     def body(rank):
         dist.init_process_group("mesh", f"file://{tmp_path}/store", timedelta(seconds=1), 2, rank)
         assert mon.is_initialized() and sum_of_ranks() == 1

@@ -83,7 +83,7 @@ def test_a_wrapped_program_gets_the_signal_and_its_time_and_ctrl_z_stops_everyth
     assert "received SIGTERM" in stderr and "failed first" not in stderr
 
 
-def test_a_rank_that_the_forwarded_signal_ended_is_not_blamed(script):
+def test_a_rank_that_the_forwarded_signal_ended_is_not_reported(script):
     program = script("""
         import os, signal, sys, time
         if os.environ["RANK"] == "1":

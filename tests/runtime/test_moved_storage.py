@@ -25,17 +25,17 @@ def bystanders():
     return [torch.full((SIZE,), 7.0) for _ in range(3)]
 
 
-@pytest.mark.parametrize("door", [mon, dist], ids=["mon", "dist"])
-def test_a_moved_input_still_arrives_and_a_moved_output_raises(routed, door):
-    name = door.__name__
+@pytest.mark.parametrize("api", [mon, dist], ids=["mon", "dist"])
+def test_a_moved_input_still_arrives_and_a_moved_output_raises(routed, api):
+    name = api.__name__
 
     def body(rank):
-        door = mon if name == "mesh" else dist
+        api = mon if name == "mesh" else dist
         for move in MOVES.values():
             sent, received, total = torch.ones(SIZE), torch.zeros(SIZE), torch.ones(SIZE)
             if rank == 0:
-                send, receive = door.isend(sent, 1), door.irecv(received, 1)
-                reduction = door.all_reduce(total, async_op=True)
+                send, receive = api.isend(sent, 1), api.irecv(received, 1)
+                reduction = api.all_reduce(total, async_op=True)
                 move(sent), move(received), move(total)
                 others = bystanders()
                 mon.send_object("moved", 1, tag=1)
@@ -47,7 +47,7 @@ def test_a_moved_input_still_arrives_and_a_moved_output_raises(routed, door):
             else:
                 eventually(lambda: mon.probe(0, tag=1) == 0)
                 mon.recv_object(0, tag=1)
-                door.recv(received, 0), door.send(sent, 0), door.all_reduce(total)
+                api.recv(received, 0), api.send(sent, 0), api.all_reduce(total)
                 assert received.eq(1).all() and total.eq(2).all()
 
     routed(2).run(body)

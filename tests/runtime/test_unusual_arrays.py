@@ -1,4 +1,4 @@
-"""Whatever is passed through any door gives the right answer or a clear error."""
+"""Whatever is passed to mesh or to its backend gives the right answer or a clear error."""
 
 import array
 import ctypes
@@ -122,12 +122,12 @@ def test_unusual_arrays_are_read_and_written_correctly(ranks):
         for name, make in USABLE.items():
             # torch's dispatcher gives any backend only a copy of a negated view.
             suits_torch = isinstance(make(data(0)), torch.Tensor) and name != "negated"
-            for door in (mon, dist) if suits_torch else (mon,):
+            for api in (mon, dist) if suits_torch else (mon,):
                 total, received = make(data(rank)), make(data(7))
                 with torch.inference_mode(name == "inference"):
-                    door.all_reduce(total)
-                    work = door.irecv(received, 1 - rank)
-                    door.send(make(data(rank)), 1 - rank)
+                    api.all_reduce(total)
+                    work = api.irecv(received, 1 - rank)
+                    api.send(make(data(rank)), 1 - rank)
                     work.wait()
                 assert as_list(total) == (data(0) + data(1)).tolist(), name
                 assert as_list(received) == data(1 - rank).tolist(), name

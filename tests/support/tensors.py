@@ -79,7 +79,7 @@ def reduced(tensors, op):
     """In rank order, with types narrower than float32 accumulated in it and rounded once."""
     dtype = tensors[0].dtype
     wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
-    fold = {
+    combine = {
         "sum": torch.add,
         "avg": torch.add,
         "product": torch.mul,
@@ -89,7 +89,7 @@ def reduced(tensors, op):
         "bor": torch.bitwise_or,
         "bxor": torch.bitwise_xor,
     }[op]
-    total = functools.reduce(fold, [tensor.to(wide) for tensor in tensors])
+    total = functools.reduce(combine, [tensor.to(wide) for tensor in tensors])
     if op == "avg":
         parts = torch.view_as_real(total) if dtype.is_complex else total
         parts = parts / torch.full_like(parts, len(tensors))
