@@ -17,7 +17,6 @@ import torch.distributed as dist
 from mesh._bootstrap import network, sockets
 from mesh._bootstrap.cores import usable_cores
 from mesh._bootstrap.deadline import StartupDeadline
-from mesh._bootstrap.placement import launched_process_key
 from mesh._bootstrap.store_exchange import all_gather, exchange_peer_info
 from mesh._build import source_hash
 from mesh._errors import MeshError
@@ -60,10 +59,15 @@ class Bootstrap:
 
 @contextmanager
 def rendezvous(
-    store: dist.Store, rank: int, world_size: int, settings: Settings, deadline: StartupDeadline
+    store: dist.Store,
+    rank: int,
+    world_size: int,
+    process: int | None,
+    settings: Settings,
+    deadline: StartupDeadline,
 ) -> Iterator[Bootstrap]:
     """Listeners that the caller does not detach are closed at the end of the block."""
-    own = _own_info(store, world_size, settings)
+    own = _own_info(store, world_size, process, settings)
     with ExitStack() as stack:
         listeners = [stack.enter_context(sockets.listen(own.socket_name))]
         store, by_rank = exchange_peer_info(
@@ -86,8 +90,9 @@ def rendezvous(
         yield Bootstrap(store, peers, hosts, addresses, listeners, cores / len(on_machine))
 
 
-def _own_info(store: dist.Store, world_size: int, settings: Settings) -> PeerInfo:
-    process = launched_process_key()
+def _own_info(
+    store: dist.Store, world_size: int, process: int | None, settings: Settings
+) -> PeerInfo:
     return PeerInfo(
         machine=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         network=os.stat("/proc/self/ns/net").st_ino,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from mesh._bootstrap.deadline import StartupDeadline
-from mesh._bootstrap.placement import Placement, master_address
+from mesh._bootstrap.placement import Placement, launched_process_key, master_address
 from mesh._bootstrap.rendezvous import rendezvous
 from mesh._bootstrap.store import open_store
 from mesh._errors import MeshError
@@ -38,7 +38,9 @@ def start_session(
     rank = placement.rank
     try:
         store = store or _find_store(placement, deadline)
-        with rendezvous(store, rank, placement.world_size, settings, deadline) as bootstrap:
+        # An endpoint may have changed the variables from which the key is otherwise made.
+        key = process.scopes.process_key if process.scopes else launched_process_key()
+        with rendezvous(store, rank, placement.world_size, key, settings, deadline) as bootstrap:
             engine = create_engine(bootstrap, rank, settings)
         try:
             join_ring(engine, bootstrap, rank, deadline)

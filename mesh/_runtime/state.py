@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class CancelScopes(Protocol):
     """What a start-up needs to know about the actor call in which it runs."""
 
+    process_key: int  # The scopes name this process by it.
+
     def check(self) -> None:
         """Raises if another rank has cancelled the running call."""
 
