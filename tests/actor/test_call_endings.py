@@ -13,7 +13,7 @@ from support.actors import Runner
 from support.system import eventually
 
 import mesh as mon
-from mesh.actor import concurrent_endpoint, proc_mesh
+from mesh.actor import proc_mesh
 from mesh.actor._supervision.agent import ask
 
 KINDS = ["run", "run_in_thread", "run_async", "run_concurrently"]
@@ -27,16 +27,7 @@ def process():
 
 @pytest.fixture
 def actor(process):
-    return process.spawn("runner", threaded_runner())
-
-
-def threaded_runner():
-    class ThreadedRunner(Runner):
-        @concurrent_endpoint
-        def run_in_thread(self, function, *args):
-            return function(self, *args)
-
-    return ThreadedRunner
+    return process.spawn("runner", Runner)
 
 
 def call(actor, kind, function, *args):
@@ -93,7 +84,7 @@ def test_an_actor_survives_the_cancelling_of_all_its_tasks(actor):
 
 
 def test_sys_exit_in_an_endpoints_thread_ends_the_process(own_procs):
-    actor = own_procs(1).spawn("runner", threaded_runner())
+    actor = own_procs(1).spawn("runner", Runner)
     with pytest.raises(mon.PeerDiedError, match="exited with code 3"):
         actor.run_in_thread.call_one(lambda self: sys.exit(3)).get(60)
 

@@ -256,7 +256,7 @@ def test_each_receiver_owns_what_it_gets(actors):
 
     sent = torch.ones(1 << 20)
     actors.run.call(change, sent, np.zeros(9)).get()
-    actors.echo.call(torch.zeros(1 << 20)).get()  # It takes the same parcel.
+    actors.echo.call(torch.zeros(1 << 20)).get()  # It takes the same shared buffer.
     assert values(actors.run.call(lambda self: self.kept.tolist())) == [
         [r] * 3 for r in (1, 2, 3, 4)
     ]
@@ -265,7 +265,7 @@ def test_each_receiver_owns_what_it_gets(actors):
 
 def test_a_full_mailbox_holds_the_caller_back(actors, tmp_path, monkeypatch):
     one = actors.slice(hosts=0, gpus=0)
-    monkeypatch.setattr(mon.actor._rpc.client.client(), "limit", 4 << 20)
+    monkeypatch.setattr(mon.actor._rpc.client.client().rpc, "buffer_limit", 4 << 20)
     for payload, most in ((torch.zeros(1 << 18), 6), (None, 514)):
         gate, sent = tmp_path / str(most), []
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from jupyter_client.manager import run_kernel
-from support.actors import Runner, values
+from support.actors import Runner, total, values
 from support.system import EXAMPLES, eventually, held_resources, is_gone, run, started
 
 import mesh as mon
@@ -70,6 +70,51 @@ def test_restarts_build_the_actors_again_and_can_rejoin_a_world(own_procs):
     for _ in range(2):
         with pytest.raises(mon.PeerDiedError):
             kept.slice(gpus=0).run.call_one(lambda self: os._exit(0)).get(20)
+
+
+def test_a_failed_call_winds_down_on_a_rank_that_was_restarted_before_it_ran(own_procs, tmp_path):
+    def rejoin(self):
+        mon.shutdown(), mon.init()
+        return total(self)
+
+    def fail_when_told(self):
+        eventually((tmp_path / "go").exists)
+        raise ValueError
+
+    procs = own_procs(2)
+    kept, lost = procs.spawn("kept", Runner, max_restarts=1), procs.spawn("lost", Runner)
+    pids = values(lost.run.call(pid))
+    for actors in (kept, lost):
+        actors.slice(gpus=1).run.call_one(lambda self: time.sleep(100))
+    streams = [actors.run.stream(fail_when_told) for actors in (kept, lost)]
+    os.kill(pids[1], signal.SIGKILL)
+    for error in (mon.PeerDiedError, mon.ActorError):
+        for stream in streams:
+            with pytest.raises(error):
+                next(stream).get(30)
+        (tmp_path / "go").touch()
+    # A start-up waits until all ranks have left the failed calls.
+    assert values(kept.run.call(rejoin)) == [3, 3]
+
+
+def test_a_forked_child_leaves_its_parents_calls_alone(own_procs, tmp_path):
+    def fork_during_a_call(self, other):
+        future = other.run.call_one(lambda self: eventually((tmp_path / "go").exists) or 7)
+        if (child := os.fork()) == 0:
+            try:
+                with pytest.raises(mon.MeshError, match="forked child"):
+                    future.get(20)
+                (tmp_path / "go").touch()
+                os._exit(other.echo.call_one(0).get(20))
+            finally:
+                os._exit(1)
+        return os.waitpid(child, 0)[1], future.get(20)
+
+    actors = own_procs(2).spawn("runner", Runner)
+    assert actors.slice(gpus=0).run.call_one(fork_during_a_call, actors.slice(gpus=1)).get(60) == (
+        0,
+        7,
+    )
 
 
 def test_stop_lets_calls_finish_and_leaves_nothing(tmp_path):
