@@ -1,4 +1,4 @@
-"""When a call fails on one rank, the others leave it too, and later calls find the world in step."""
+"""When a call fails on one rank, the others leave it, and later calls find the world in step."""
 
 import asyncio
 import os
