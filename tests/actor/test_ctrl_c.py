@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 import sys
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -13,7 +13,9 @@ from support.actors import Runner, values
 
 from mesh.actor import ActorError, proc_mesh
 
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited"
+)
 
 
 @pytest.fixture(scope="module")
@@ -36,22 +38,18 @@ def is_interrupted(action, at):
             raise KeyboardInterrupt
         return trace
 
-    with suppress(KeyboardInterrupt):
-        try:
-            sys.settrace(trace)
-            action()
-        finally:
-            sys.settrace(None)
+    def run():
+        with suppress(KeyboardInterrupt):
+            try:
+                sys.settrace(trace)
+                action()
+            finally:
+                sys.settrace(None)
+
+    # On a thread of its own, a lock that the action leaves held blocks the rest of the test.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(run).result()
     return count > at
-
-
-def on_another_thread(action):
-    """A lock that this thread had left held would block the other."""
-    results = []
-    thread = threading.Thread(target=lambda: results.append(action()), daemon=True)
-    thread.start()
-    thread.join(30)
-    return results[0]
 
 
 @pytest.mark.parametrize("size", [0, 20_000])
@@ -64,7 +62,7 @@ def test_a_call_goes_to_all_ranks_or_to_none_with_its_arguments_intact(actors, s
         tensor = torch.full((size,), float(at)) if size else None
         if not is_interrupted(lambda at=at, tensor=tensor: actors.run.call(note, at, tensor), at):
             break
-    first, second = on_another_thread(lambda: values(actors.run.call(lambda self: self.log)))
+    first, second = values(actors.run.call(lambda self: self.log))
     assert first == second and 1 < len(first) < at and all(intact for _, intact in first)
 
 
@@ -87,7 +85,7 @@ def test_no_reply_is_lost_and_no_lock_stays_held(actors, reply):
     for at in itertools.count():
         future = actors.run.call(answer, at)
         whole_runs += not is_interrupted(lambda future=future: outcome(future), at)
-        assert on_another_thread(lambda future=future: outcome(future)) == [at] * 2
+        assert outcome(future) == [at] * 2
         if whole_runs == 100:
             break
 

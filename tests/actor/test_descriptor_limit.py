@@ -1,6 +1,5 @@
 """Wherever descriptors run out, the error names `ulimit -n`, and nothing waits for ever."""
 
-import gc
 import os
 import resource
 import signal
@@ -19,7 +18,6 @@ def make_limiter():
 
     def leave_free(self, count):
         """Takes all descriptors but `count`, or with None gives them back."""
-        gc.collect()
         taken = self.__dict__.setdefault("taken", [])
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if count is None:

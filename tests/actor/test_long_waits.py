@@ -88,7 +88,7 @@ def test_a_collective_that_one_actor_enters_alone_is_explained(world, capsys):
     with pytest.raises(mon.MeshTimeoutError) as caught:
         alone.get(3)
     for text in ("".join(printed), str(caught.value)):
-        assert re.search(r"rank 0 is in run, and waits in all_reduce.*test_long_waits.py:\d+", text)
+        assert re.search(r"rank 0 is in run, and waits in all_reduce.*actors.py:\d+", text)
         assert all(f"rank {rank} is idle" in text for rank in (1, 2, 3))
     others = [world.slice(hosts=r // 2, gpus=r % 2).run.call_one(add) for r in (1, 2, 3)]
     waiter.join()

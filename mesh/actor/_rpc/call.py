@@ -6,8 +6,9 @@ import copy
 import pickle
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from mesh import _gpu
@@ -38,6 +39,8 @@ class Call:
     is_broadcast = False
     failures: tuple[Failure, ...] = ()
     has_raised = False
+    # These ranks have died, according to the errors of others. The value is such an error's time.
+    _reported_deaths: Mapping[int, float] = MappingProxyType({})
     seen = False  # This is set once the caller has been given a failure.
 
     def __init__(self, method: str, addresses: Sequence[Address]) -> None:
@@ -70,6 +73,10 @@ class Call:
     def awaited(self) -> list[Address]:
         return [address for i, address in enumerate(self.addresses) if i not in self.answers]
 
+    def expects_loss(self) -> bool:
+        """Whether a rank has raised over the death of another whose connection is still open."""
+        return any(address.rank in self._reported_deaths for address in self.awaited())
+
     def result(self, index: int) -> Any:
         answer = self.answers[index]
         if isinstance(answer, Failure):
@@ -89,8 +96,10 @@ class Call:
 
     def note_raised(self, index: int, pieces: Pieces) -> None:
         address, method = self.addresses[index], self.method
-        when, summary, trace, pickled = pieces.load()
+        when, summary, trace, pickled, dead_rank = pieces.load()
         self.has_raised = True
+        if dead_rank is not None:
+            self._reported_deaths = {dead_rank: when, **self._reported_deaths}
 
         def build() -> ActorError:
             exception: BaseException = MeshError(f"an exception that cannot be pickled: {summary}")
@@ -122,7 +131,7 @@ class Call:
             return PeerDiedError(f"{start} its process {how}", address.rank)
 
         # The other ranks may have raised over it before we noticed.
-        self.answer(index, Failure(when - 0.5, build))
+        self.answer(index, Failure(self._reported_deaths.get(address.rank, when) - 0.5, build))
         return cause
 
     def _unreadable(self, index: int, error: Exception) -> ActorError:

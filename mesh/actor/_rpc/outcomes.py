@@ -12,6 +12,7 @@ from contextlib import suppress
 from types import CoroutineType
 from typing import Any
 
+from mesh._errors import PeerDiedError
 from mesh._runtime import by_value
 from mesh.actor._rpc.messages import Body, is_plain, write_body
 from mesh.actor._rpc.scopes import CallScope, enter
@@ -73,4 +74,6 @@ def write_failure(error: BaseException) -> tuple[str, str, Body]:
     pickled = b""
     with suppress(Exception):
         pickled = by_value.dumps(error)
-    return summary, trace, write_body((time.monotonic(), summary, trace, pickled), plain=True)
+    dead_rank = error.rank if type(error) is PeerDiedError else None
+    report = (time.monotonic(), summary, trace, pickled, dead_rank)
+    return summary, trace, write_body(report, plain=True)

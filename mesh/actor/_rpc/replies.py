@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 # A wait with a shorter timeout is left to it, since the program may be counting on that.
 _SHORT_TIMEOUT = 60.0
+_LOSS_SECONDS = 0.5
 _UNSET: Any = object()
 
 
@@ -132,6 +133,9 @@ class Reply(Future[Result]):
         if self._value is _UNSET:
             if self._call.failures:
                 self._client.rpc.catch_up()  # The cause of the failure may have come meanwhile.
+                # A dying process closes its sockets one by one, so other ranks can notice first.
+                if not self._needed and self._call.expects_loss():
+                    self._client.wait(lambda: not self._call.expects_loss(), _LOSS_SECONDS)
             for step in self._client.before_results:
                 step()
             self._value = self._finish(self._call)
