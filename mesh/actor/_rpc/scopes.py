@@ -28,7 +28,11 @@ class CallScope:
 
 class _ThreadState(threading.local):
     scope: CallScope | None = None
-    has_chosen = False  # Until it has, the thread is in the process's default scope.
+
+    @property
+    def has_chosen(self) -> bool:
+        """Until it has, the thread is in the process's default scope."""
+        return "scope" in vars(self)
 
 
 thread_state = _ThreadState()
@@ -36,7 +40,7 @@ thread_state = _ThreadState()
 
 def enter(scope: CallScope | None) -> CallScope | None:
     """Puts this thread in the scope, or in none, and returns the one that it was in."""
-    previous, thread_state.scope, thread_state.has_chosen = thread_state.scope, scope, True
+    previous, thread_state.scope = thread_state.scope, scope
     # A task can outlive the call that created it.
     C.set_scope_of_thread(scope.native if scope is not None and scope.is_open else None)
     return previous
