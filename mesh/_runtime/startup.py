@@ -28,15 +28,15 @@ def start_session(
     settings = read_settings()
     _refuse_while_importing_script(placement)
     process.await_wind_down()
-    # These load the extension, and may first compile it.
-    from mesh._bootstrap.engine import create_engine, join_ring
-    from mesh._runtime.session import Session
-
     if startup is None:
         startup = min(timeout, settings.startup_timeout)
-    deadline = StartupDeadline(startup, placement, process.check_cancelled)
     rank = placement.rank
     try:
+        # These load the extension, and may first compile it.
+        from mesh._bootstrap.engine import create_engine, join_ring
+        from mesh._runtime.session import Session
+
+        deadline = StartupDeadline(startup, placement, process.check_cancelled)
         store = store or _find_store(placement, deadline)
         with rendezvous(store, rank, placement.world_size, settings, deadline) as bootstrap:
             engine = create_engine(bootstrap, rank, settings)
