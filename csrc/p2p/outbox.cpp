@@ -216,9 +216,9 @@ bool Outbox::send_queued() {
 }
 
 bool Outbox::stream() {
-  RingWriter& ring = connection_.out;
   bool moved = false;
-  for (size_t sent = 0; !streams_.empty() && sent < ring.capacity(); sent += frame_bytes_) {
+  for (size_t sent = 0; !streams_.empty() && sent < connection_.out.capacity();
+       sent += frame_bytes_) {
     const auto found = rendezvous_.find(streams_.front());
     if (found == rendezvous_.end()) {
       streams_.pop_front();
@@ -227,8 +227,7 @@ bool Outbox::stream() {
     }
     auto& [id, rendezvous] = *found;
     const Block piece = clip(rendezvous.request->data, rendezvous.moved, frame_bytes_);
-    if (!ring.has_room(1, piece.size())) break;
-    ring.push({.kind = FrameKind::data, .count = id}, piece.data(), piece.size());
+    if (!connection_.try_stream({.kind = FrameKind::data, .count = id}, piece)) break;
     moved = true;
     rendezvous.moved += piece.size();
     if (rendezvous.moved == rendezvous.request->data.size()) {

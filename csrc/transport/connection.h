@@ -30,6 +30,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Counts the backlog too. out.frames_read() reaches this number when the frames have been taken.
   uint64_t frames_posted() const { return out.frames_written() + backlog_.size(); }
 
+  // Writes one frame of a long stream, or returns false if it has to wait. This side is then woken
+  // when it can go on.
+  virtual bool try_stream(const FrameHeader& header, Block payload) {
+    if (!out.has_room(1, payload.size())) return false;
+    out.push(header, payload.data(), payload.size());
+    return true;
+  }
+
   // Tells the peer that a ring has changed. Whoever writes to `out` directly must call it.
   virtual void wake() = 0;
   // Call after popping frames from `in`, since the peer may be waiting for the room.

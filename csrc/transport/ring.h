@@ -5,9 +5,10 @@
 // Each frame takes one cache-line slot. A payload of up to 32 bytes rides in the slot; a larger one
 // lies in a circular data area, in one piece. Both ends derive its place from the same sizes.
 //
-// The writer's release store of a slot's stamp publishes the slot and its payload, and pairs with
-// the reader's acquire load. The reader's release stores of its two counters give the space back,
-// and pair with the writer's acquire loads. Stamps count frames, so an old lap never looks new.
+// The writer's release store of a slot's sequence number publishes the slot and its payload, and
+// pairs with the reader's acquire load. The reader's release stores of its two counters give the
+// space back, and pair with the writer's acquire loads. Sequence numbers count frames, so an old
+// lap never looks new.
 
 #include <atomic>
 #include <cstdint>
@@ -20,7 +21,7 @@ namespace mesh {
 struct alignas(kCacheLine) Slot {
   static constexpr size_t kInline = 32;
 
-  std::atomic<uint32_t> stamp;
+  std::atomic<uint32_t> sequence;
   uint32_t bytes;
   FrameHeader header;
   std::byte payload[kInline];
@@ -102,17 +103,19 @@ class RingWriter : public RingEnd {
 
   // Only after has_room().
   void push(const FrameHeader& header, const void* payload, size_t bytes) {
+    copy_bytes(next_payload(bytes), payload, bytes);
+    publish(header, bytes);
+  }
+  // These two are push() for a writer that fills in the payload by itself.
+  std::byte* next_payload(size_t bytes) const {
+    return bytes <= Slot::kInline ? slot_at(frames_).payload : data_at(place(bytes));
+  }
+  void publish(const FrameHeader& header, size_t bytes) {
     Slot& slot = slot_at(frames_);
-    if (bytes <= Slot::kInline) {
-      copy_bytes(slot.payload, payload, bytes);
-    } else {
-      const uint64_t start = place(bytes);
-      std::memcpy(data_at(start), payload, bytes);
-      data_position_ = start + round_up(bytes, kCacheLine);
-    }
+    if (bytes > Slot::kInline) data_position_ = place(bytes) + round_up(bytes, kCacheLine);
     slot.bytes = static_cast<uint32_t>(bytes);
     slot.header = header;
-    slot.stamp.store(static_cast<uint32_t>(++frames_), std::memory_order_release);
+    slot.sequence.store(static_cast<uint32_t>(++frames_), std::memory_order_release);
   }
 
   uint64_t frames_written() const { return frames_; }
@@ -141,7 +144,8 @@ class RingReader : public RingEnd {
   // Any thread may ask, without the lock that guards the rest of this end.
   bool has_frame() const {
     const uint64_t next = ring_->slots_read.load(std::memory_order_relaxed);
-    return slot_at(next).stamp.load(std::memory_order_acquire) == static_cast<uint32_t>(next + 1);
+    return slot_at(next).sequence.load(std::memory_order_acquire) ==
+           static_cast<uint32_t>(next + 1);
   }
 
   // Only after has_frame(). The payload is valid until pop().
@@ -157,7 +161,7 @@ class RingReader : public RingEnd {
   bool holds(FrameKind kind, uint64_t count) const {
     for (uint64_t frame = frames_; frame < frames_ + Ring::kSlots; ++frame) {
       const Slot& slot = slot_at(frame);
-      if (slot.stamp.load(std::memory_order_acquire) != static_cast<uint32_t>(frame + 1)) break;
+      if (slot.sequence.load(std::memory_order_acquire) != static_cast<uint32_t>(frame + 1)) break;
       if (slot.header.kind == kind && slot.header.count == count) return true;
     }
     return false;

@@ -13,6 +13,7 @@ namespace mesh {
 namespace {
 
 constexpr int kSilentPulses = 7;
+constexpr size_t kReadBytes = 8 << 10;  // One call reads many small frames.
 constexpr uint8_t kSynSent = 2;  // This is TCP_SYN_SENT, whose header clashes with linux/tcp.h.
 
 void tune(int socket) {
@@ -44,7 +45,7 @@ TcpConnection::TcpConnection(Descriptor socket, size_t ring_capacity,
   outbound_ = RingReader(rings_.data(), ring_capacity);
   in = RingReader(second, ring_capacity);
   inbound_ = RingWriter(second, ring_capacity);
-  received_ = Bytes(sizeof(WireHeader) + 2 * in.largest_payload());
+  received_ = Bytes(kReadBytes);
 }
 
 void TcpConnection::greet(Hello hello) {
@@ -138,29 +139,45 @@ bool TcpConnection::transmit_hello() {
   return code == 0;
 }
 
+ssize_t TcpConnection::write_frame(const Frame& frame, size_t offset) const {
+  WireHeader wire{frame.header, frame.bytes};
+  const size_t of_header = std::min(offset, sizeof wire);
+  const size_t of_payload = offset - of_header;
+  iovec parts[] = {{reinterpret_cast<std::byte*>(&wire) + of_header, sizeof wire - of_header},
+                   {const_cast<std::byte*>(frame.payload) + of_payload, frame.bytes - of_payload}};
+  msghdr message{};
+  message.msg_iov = parts;
+  message.msg_iovlen = 2;
+  return sendmsg(write_socket(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+bool TcpConnection::try_stream(const FrameHeader& header, Block payload) {
+  const std::lock_guard lock(mutex_);
+  if (transmit()) own_signals_->doorbell.ring();
+  if (outbound_.has_frame() || !out.has_room(1, payload.size())) return false;
+  const bool is_idle = can_write_ && !unsent_hello_ && !sending_;
+  const ssize_t written = is_idle ? write_frame({header, payload.data(), payload.size()}, 0) : 0;
+  if (written == static_cast<ssize_t>(sizeof(WireHeader) + payload.size())) return true;
+  // The rest goes from a copy, since the sender may take its buffer back at any time.
+  out.push(header, payload.data(), payload.size());
+  if (written > 0) sending_ = outbound_.front(), sending_from_ring_ = true, sent_ = written;
+  return true;
+}
+
 // Returns whether it made room in the ring.
 bool TcpConnection::transmit() {
   if (can_write_ && unsent_hello_ && !transmit_hello()) return false;
   bool popped = false;
   while (can_write_ && state() == PeerState::alive && (sending_ || next_outgoing())) {
     const Frame& frame = *sending_;
-    WireHeader wire{frame.header, frame.bytes};
-    const size_t of_header = std::min(sent_, sizeof wire);
-    const size_t of_payload = sent_ - of_header;
-    iovec parts[] = {
-        {reinterpret_cast<std::byte*>(&wire) + of_header, sizeof wire - of_header},
-        {const_cast<std::byte*>(frame.payload) + of_payload, frame.bytes - of_payload}};
-    msghdr message{};
-    message.msg_iov = parts;
-    message.msg_iovlen = 2;
-    const ssize_t written = sendmsg(write_socket(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    const ssize_t written = write_frame(frame, sent_);
     if (written < 0) {
       // Reading goes on to the end of what the peer had sent, and then tells how it ended.
       if (!would_block()) can_write_ = false, sending_.reset();
       break;
     }
     sent_ += written;
-    if (sent_ < sizeof wire + frame.bytes) continue;
+    if (sent_ < sizeof(WireHeader) + frame.bytes) continue;
     can_write_ = frame.header.kind != FrameKind::goodbye;
     if (sending_from_ring_) outbound_.pop(frame), popped = true;
     sending_.reset();
@@ -177,28 +194,50 @@ bool TcpConnection::receive() {
     if (news) notify_owner();
     std::memmove(received_.data(), received_.data() + parsed_, filled_ - parsed_);
     filled_ -= std::exchange(parsed_, 0);
-    const ssize_t got =
-        recv(read_socket(), received_.data() + filled_, received_.size() - filled_, MSG_DONTWAIT);
+    // In a stream we read only up to the next header, whose payload then finds its place too.
+    iovec parts[] = {
+        {unplaced_.data(), unplaced_.size()},
+        {received_.data() + filled_, placing_ ? sizeof(WireHeader) : received_.size() - filled_}};
+    msghdr message{};
+    message.msg_iov = parts;
+    message.msg_iovlen = 2;
+    const ssize_t got = recvmsg(read_socket(), &message, MSG_DONTWAIT);
     if (got < 0 && would_block()) break;
     if (got <= 0) end(got < 0 && errno == ETIMEDOUT ? PeerState::unreachable : PeerState::died);
-    if (got > 0) filled_ += got;
+    if (got <= 0) break;
+    const size_t placed = std::min<size_t>(got, unplaced_.size());
+    unplaced_ = unplaced_.subspan(placed);
+    filled_ += got - placed;
   }
   return news;
 }
 
 bool TcpConnection::deliver_frames() {
-  bool delivered = false;
+  if (!unplaced_.empty()) return false;
+  bool delivered = placing_.has_value();
+  if (placing_) inbound_.publish(placing_->header, placing_->bytes);
+  placing_.reset();
   waits_for_room_ = false;
   for (WireHeader wire; filled_ - parsed_ >= sizeof wire && state() == PeerState::alive;) {
     std::memcpy(&wire, received_.data() + parsed_, sizeof wire);
     if (wire.bytes > in.largest_payload()) return end(PeerState::garbled), true;
-    if (filled_ - parsed_ < sizeof wire + wire.bytes) break;
-    if (!handle_own_frame(wire.header)) {
-      if ((waits_for_room_ = !inbound_.has_room(1, wire.bytes))) break;
-      inbound_.push(wire.header, received_.data() + parsed_ + sizeof wire, wire.bytes);
-      delivered = true;
+    if (wire.bytes == 0 && handle_own_frame(wire.header)) {
+      parsed_ += sizeof wire;
+      continue;
     }
-    parsed_ += sizeof wire + wire.bytes;
+    if ((waits_for_room_ = !inbound_.has_room(1, wire.bytes))) break;
+    parsed_ += sizeof wire;
+    const Block payload(inbound_.next_payload(wire.bytes), wire.bytes);
+    const size_t present = std::min(payload.size(), filled_ - parsed_);
+    copy_bytes(payload.data(), received_.data() + parsed_, present);
+    parsed_ += present;
+    if (present < payload.size()) {
+      placing_ = wire;
+      unplaced_ = payload.subspan(present);
+      break;
+    }
+    inbound_.publish(wire.header, wire.bytes);
+    delivered = true;
   }
   return delivered;
 }

@@ -13,7 +13,8 @@ namespace mesh {
 // frames.
 //
 // The thread that fills the outbound ring writes it to the socket at once. The endpoint takes over
-// when the socket is full, and does the reading.
+// when the socket is full, and does the reading. The frames of a long stream go to the socket
+// without a copy, and from the socket straight into the inbound ring.
 class TcpConnection final : public SocketConnection {
  public:
   // This precedes each frame's payload on the wire.
@@ -24,6 +25,7 @@ class TcpConnection final : public SocketConnection {
 
   TcpConnection(Descriptor socket, size_t ring_capacity, std::shared_ptr<Signals> own_signals);
 
+  bool try_stream(const FrameHeader& header, Block payload) override;
   void wake() override;
   void close(PeerState own_state) override;
   bool is_flushed() override;
@@ -36,6 +38,7 @@ class TcpConnection final : public SocketConnection {
 
  private:
   bool transmit();
+  ssize_t write_frame(const Frame& frame, size_t offset) const;
   bool transmit_hello();
   bool next_outgoing();
   bool receive();
@@ -62,6 +65,8 @@ class TcpConnection final : public SocketConnection {
   Bytes received_;
   size_t parsed_ = 0;
   size_t filled_ = 0;
+  std::optional<WireHeader> placing_;  // The payload of this frame is being read into the ring.
+  Block unplaced_;
   bool waits_for_room_ = false;
   std::vector<Notice> notices_;
 
