@@ -31,7 +31,7 @@ sanitize-thread: SANITIZERS = thread
 sanitize-%: .venv/installed
 	$(BIN)/cmake -S . -B build/$@ -GNinja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
 		-DMESH_SANITIZE=$(SANITIZERS) -DMESH_WERROR=ON >/dev/null
-	$(BIN)/ninja -C build/$@ --quiet
+	$(BIN)/cmake --build build/$@ -- --quiet
 	setarch -R build/$@/tests/cpp/core_tests
 
 test-install: setup
@@ -66,7 +66,7 @@ FUZZ_SECONDS ?= 300
 fuzz: .venv/installed
 	CXX=$(FUZZ_CXX) $(BIN)/cmake -S . -B build/fuzz -GNinja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
 		-DMESH_SANITIZE=address,undefined,fuzzer-no-link >/dev/null
-	$(BIN)/ninja -C build/fuzz --quiet frames_fuzzer
+	$(BIN)/cmake --build build/fuzz --target frames_fuzzer -- --quiet
 	mkdir -p build/fuzz/corpus
 	cd build/fuzz && setarch -R ./frames_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=600 \
 		-len_control=0 -timeout=10 -malloc_limit_mb=2000000000 -close_fd_mask=2 corpus

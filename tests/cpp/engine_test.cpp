@@ -3,43 +3,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <numeric>
 #include <random>
 #include <thread>
 
-#include "harness.h"
+#include "ranks.h"
 
 namespace mesh::test {
 namespace {
 
 using Direction = Request::Direction;
 constexpr size_t kCounts[] = {0, 1, 8, 9, 100, 128, 129, 1000, 5000};
-
-std::vector<int32_t> numbers(size_t count, int first) {
-  std::vector<int32_t> values(count);
-  std::iota(values.begin(), values.end(), first);
-  return values;
-}
-
-void in_threads(int count, const std::function<void(int)>& body) {
-  std::vector<std::jthread> threads;
-  for (int index = 0; index < count; ++index) threads.emplace_back(body, index);
-}
-
-void for_each_route(int size, const std::function<void(Communicator&)>& body) {
-  std::vector<int> hosts(size);
-  run_ranks(hosts, tiny_settings(true), body);
-  run_ranks(hosts, tiny_settings(false), body);
-  hosts[0] = 1;
-  run_ranks(hosts, tiny_settings(), body);
-}
-
-void transfer(Communicator& world, Direction direction, std::vector<int32_t>& values, int peer,
-              int tag, Duration timeout = kForever) {
-  Caller caller(timeout);
-  Request request(direction, world.group(), peer, tag, DType::int32, contents_of(values));
-  world.run(caller, request);
-}
 
 void pass_rings(Communicator& world, int tag) {
   const int me = world.group().me, size = world.group().size();
@@ -48,8 +21,8 @@ void pass_rings(Communicator& world, int tag) {
     const size_t count = kCounts[round % std::size(kCounts)];
     auto sent = numbers(count, me + round), received = numbers(count, -1);
     if (round % 2) {
-      transfer(world, Direction::send, sent, next, tag);
-      transfer(world, Direction::receive, received, kAnySource, tag);
+      send(world, sent, next, tag);
+      received = receive(world, count, kAnySource, tag);
     } else {
       Caller caller;
       const auto send = std::make_shared<Request>(Direction::send, world.group(), next, tag,
@@ -67,13 +40,6 @@ void pass_rings(Communicator& world, int tag) {
   }
 }
 
-void sum_in_place(Communicator& group, Block data, bool asynchronous, Duration timeout = kForever) {
-  Caller caller(timeout);
-  auto call = std::make_unique<SingleCall>(make_collective(
-      {Kind::all_reduce, DType::int32, Reduction::sum}, {&data, 1}, {&data, 1}, group.group().me));
-  asynchronous ? group.start(caller, std::move(call))->wait(caller) : group.run(caller, *call);
-}
-
 }  // namespace
 
 TEST(threads_pass_messages_round_a_ring) {
@@ -89,12 +55,12 @@ TEST(messages_survive_timeouts_on_both_sides) {
       const size_t count = 20 * kCounts[message % std::size(kCounts)];
       auto values = numbers(count, me == 0 ? message : -1);
       // Each side retries until it succeeds, so every message must arrive exactly once.
-      for (int patience = 50;
-           throws(Failure::timeout,
-                  [&] {
-                    transfer(world, me == 0 ? Direction::send : Direction::receive, values, 1 - me,
-                             0, 1us * (random() % patience));
-                  });
+      for (int patience = 50; throws(Failure::timeout,
+                                     [&] {
+                                       const Duration timeout = 1us * (random() % patience);
+                                       if (me == 0) return send(world, values, 1, 0, timeout);
+                                       values = receive(world, count, 0, 0, timeout);
+                                     });
            patience += patience / 2) {
       }
       CHECK(values == numbers(count, message));
@@ -155,8 +121,9 @@ TEST(waits_end_when_a_rank_vanishes) {
     in_threads(3, [&](int thread) {
       auto own = values;
       CHECK(throws(Failure::peer_died, [&] {
-        thread == 2 ? sum_in_place(world, contents_of(own), true)
-                    : transfer(world, Direction(thread), own, 1, 0);
+        if (thread == 0) send(world, own, 1);
+        if (thread == 1) receive(world, own.size(), 1);
+        if (thread == 2) sum_in_place(world, contents_of(own), true);
       }));
     });
   });

@@ -1,63 +1,53 @@
 #include "harness.h"
 
-#include <netinet/in.h>
+#include <dirent.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
+#include <numeric>
+#include <thread>
 
 namespace mesh::test {
 namespace {
 
-constexpr unsigned kSecondsPerTest = 100;
+struct Test {
+  std::string_view file, name;
+  void (*body)();
+};
 
-std::vector<std::pair<const char*, void (*)()>>& tests() {
-  static std::vector<std::pair<const char*, void (*)()>> all;
+unsigned seconds_per_test = 100;
+thread_local std::vector<std::string> traces;
+
+std::vector<Test>& tests() {
+  static std::vector<Test> all;
   return all;
 }
 
-pid_t start_process(const std::function<void()>& body) {
-  std::fflush(nullptr);
-  const pid_t child = fork();
-  CHECK(child >= 0);
-  if (child != 0) return child;
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  alarm(kSecondsPerTest);
-  body();
-  std::exit(0);  // Not _exit: the sanitizers report at exit.
-}
-
-bool succeeded(pid_t child) {
-  int status = 0;
-  return waitpid(child, &status, 0) == child && status == 0;
-}
-
-std::array<int, 2> connected_pair(bool same_host) {
-  std::array<int, 2> ends;
-  if (same_host) return CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) == 0), ends;
-  const Descriptor listener(socket(AF_INET, SOCK_STREAM, 0));
-  sockaddr_in place{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
-  auto* address = reinterpret_cast<sockaddr*>(&place);
-  socklen_t size = sizeof place;
-  CHECK(bind(listener.get(), address, size) == 0 && listen(listener.get(), 1) == 0 &&
-        getsockname(listener.get(), address, &size) == 0);
-  ends[0] = socket(AF_INET, SOCK_STREAM, 0);
-  CHECK(connect(ends[0], address, size) == 0);
-  ends[1] = accept(listener.get(), nullptr, nullptr);
-  return ends;
-}
+// Any process of a test may fail while the others wait for it, so it ends them all.
+pid_t test_process = 0;
 
 }  // namespace
 
-bool add_test(const char* name, void (*body)()) { return tests().emplace_back(name, body), true; }
+bool add_test(const char* file, const char* name, void (*body)()) {
+  const std::string_view path = file;
+  tests().push_back({path.substr(path.rfind('/') + 1), name, body});
+  return true;
+}
 
 void fail_check(const char* condition, const char* file, int line) {
   std::fprintf(stderr, "%s:%d: failed: %s\n", file, line, condition);
+  for (const std::string& trace : traces) std::fprintf(stderr, "  with %s\n", trace.c_str());
+  if (getppid() == test_process) kill(test_process, SIGKILL);
   _exit(1);
 }
+
+Trace::Trace(std::string text) { traces.push_back(std::move(text)); }
+Trace::~Trace() { traces.pop_back(); }
 
 Settings tiny_settings(bool direct_copy) {
   Settings settings{};
@@ -69,53 +59,133 @@ Settings tiny_settings(bool direct_copy) {
   return settings;
 }
 
-void run_ranks(const std::vector<int>& hosts, const Settings& settings,
-               const std::function<void(Communicator&)>& body) {
-  const int size = static_cast<int>(hosts.size());
-  std::map<std::pair<int, int>, int> sockets;
-  std::vector<int> ranks;
-  for (int a = 0; a < size; ++a) {
-    ranks.push_back(a);
-    for (int b = 0; b < a; ++b) {
-      const auto ends = connected_pair(hosts[a] == hosts[b]);
-      sockets[{a, b}] = ends[0];
-      sockets[{b, a}] = ends[1];
-    }
+pid_t start_process(const std::function<void()>& body) {
+  std::fflush(nullptr);
+  const pid_t parent = getpid(), child = fork();
+  CHECK(child >= 0);
+  if (child != 0) return child;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);
+  if (test_process == 0) test_process = getpid(), alarm(seconds_per_test);
+  try {
+    body();
+  } catch (const std::exception& error) {
+    fail_check(error.what(), "an uncaught exception", 0);
   }
-  std::vector<pid_t> children;
-  for (const int rank : ranks) {
-    children.push_back(start_process([&] {
-      Engine::Wiring wiring{hosts, {}, {}};
-      for (const auto& [pair, fd] : sockets) {
-        Descriptor owned(fd);
-        if (pair.first == rank) wiring.sockets[pair.second] = std::move(owned);
-      }
-      Caller caller;
-      const auto engine = std::make_shared<Engine>(rank, std::move(wiring), settings, caller);
-      body(*engine->open(0, ranks, kForever));
-      engine->shutdown(caller, PeerState::shut_down);
-    }));
-  }
-  for (const auto& [pair, fd] : sockets) close(fd);
-  for (const pid_t child : children) CHECK(succeeded(child));
+  std::exit(0);  // The sanitizers report at exit, which _exit would skip.
+}
+
+bool succeeded(pid_t child) {
+  int status = 0;
+  CHECK(waitpid(child, &status, 0) == child);
+  if (WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM)
+    std::fprintf(stderr, "the test ran for more than %u s\n", seconds_per_test);
+  return status == 0;
+}
+
+void in_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads;
+  for (int index = 0; index < count; ++index) threads.emplace_back(body, index);
+}
+
+void eventually(const std::function<bool()>& condition) {
+  while (!condition()) std::this_thread::sleep_for(200us);
+}
+
+Counter::Counter() {
+  void* page = mmap(nullptr, kPage, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  CHECK(page != MAP_FAILED);
+  count_ = new (page) std::atomic<int>(0);
+}
+
+Counter::~Counter() { munmap(count_, kPage); }
+
+void Counter::await(int count) const {
+  eventually([&] { return *count_ >= count; });
+}
+
+size_t count_open_descriptors() {
+  DIR* folder = opendir("/proc/self/fd");
+  CHECK(folder);
+  size_t count = 0;
+  while (readdir(folder)) ++count;
+  closedir(folder);
+  return count;
+}
+
+std::vector<int32_t> numbers(size_t count, int first) {
+  std::vector<int32_t> values(count);
+  std::iota(values.begin(), values.end(), first);
+  return values;
+}
+
+std::optional<Error> error_of(const std::function<void()>& call) try {
+  call();
+  return std::nullopt;
+} catch (const Error& error) {
+  return error;
+}
+
+bool throws(Failure failure, const std::function<void()>& call) {
+  const auto error = error_of(call);
+  if (error && error->failure != failure) std::fprintf(stderr, "got: %s\n", error->what());
+  return error && error->failure == failure;
+}
+
+bool throws(Failure failure, int rank, const std::function<void()>& call) {
+  const auto error = error_of(call);
+  const bool is_expected = error && error->failure == failure && error->rank == rank;
+  if (error && !is_expected) std::fprintf(stderr, "got: %s\n", error->what());
+  return is_expected;
 }
 
 }  // namespace mesh::test
 
 // libstdc++ counts an exception's references with atomics that TSan cannot see.
 extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
-  return "race:std::__exception_ptr::exception_ptr::_M_release\nrace:std::runtime_error::~runtime_"
-         "error\n";
+  return "race:std::__exception_ptr::exception_ptr::_M_release\n"
+         "race:std::runtime_error::~runtime_error\n";
 }
 
+// A forked child abandons the tables of these two files, whose mutexes may have been held.
+extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
+  return "leak:base/cancel_scope.cpp\nleak:memory/segment.cpp\n";
+}
+
+extern "C" [[gnu::visibility("default")]] const char* __lsan_default_options() {
+  return "print_suppressions=0";
+}
+
+// TSan would otherwise sleep for a second at the exit of each process that has had threads.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
+  return "atexit_sleep_ms=0";
+}
+
+// The options are --seconds=N for the time limit, and --first-failure to stop at that.
 int main(int argc, char** argv) {
+  using namespace mesh::test;
+  std::vector<std::string_view> prefixes;
+  bool stops_at_failure = false;
+  for (const std::string_view argument : std::span(argv + 1, argc - 1)) {
+    if (argument == "--first-failure") {
+      stops_at_failure = true;
+    } else if (std::sscanf(argument.data(), "--seconds=%u", &seconds_per_test) != 1) {
+      prefixes.push_back(argument);
+    }
+  }
   int passed = 0, failed = 0;
-  for (const auto& [name, body] : mesh::test::tests()) {
-    if (argc > 1 && !std::string(name).starts_with(argv[1])) continue;
-    const bool ok = mesh::test::succeeded(mesh::test::start_process(body));
-    std::printf("%s %s\n", ok ? "ok    " : "FAILED", name);
+  for (const Test& test : tests()) {
+    const auto selects = [&](std::string_view prefix) {
+      return test.name.starts_with(prefix) || test.file.starts_with(prefix);
+    };
+    if (!prefixes.empty() && std::ranges::none_of(prefixes, selects)) continue;
+    const mesh::Instant start = mesh::Clock::now();
+    const bool ok = succeeded(start_process(test.body));
+    std::printf("%s %5.2f s  %s\n", ok ? "ok    " : "FAILED",
+                mesh::to_seconds(mesh::Clock::now() - start), test.name.data());
     ++(ok ? passed : failed);
+    if (!ok && stops_at_failure) break;
   }
   std::printf("%d passed, %d failed\n", passed, failed);
-  return failed != 0;
+  return failed != 0 || passed == 0;
 }

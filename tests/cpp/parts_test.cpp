@@ -3,7 +3,11 @@
 #include <random>
 #include <thread>
 
+#include "base/doorbell.h"
 #include "harness.h"
+#include "kernels/reduce.h"
+#include "memory/arena.h"
+#include "transport/ring.h"
 
 namespace mesh::test {
 
