@@ -53,7 +53,8 @@ class Counter {
   Counter(const Counter&) = delete;
   ~Counter();
 
-  void add() const { ++*count_; }
+  void add(int amount = 1) const { *count_ += amount; }
+  int value() const { return *count_; }
   void await(int count = 1) const;
   // This is a barrier for `count` processes.
   void meet(int count) const { add(), await(count); }
