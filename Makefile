@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: setup demo test test-cpp test-install test-torch test-compat test-gpu soak fuzz \
-	lint format bench bench-gpu clean
+.PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
+	soak fuzz lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,6 +33,10 @@ sanitize-%: .venv/installed
 		-DMESH_SANITIZE=$(SANITIZERS) -DMESH_WERROR=ON >/dev/null
 	$(BIN)/cmake --build build/$@ -- --quiet
 	setarch -R build/$@/tests/cpp/core_tests
+
+# Checks that the C++ tests catch faults, by making some.
+test-mutations:
+	$(PYTHON) tests/cpp/mutate.py
 
 test-install: setup
 	$(BIN)/pytest -q -m slow tests/test_install.py

@@ -1,63 +1,20 @@
-// Feeds a messenger whatever a peer could send, between calls of its own. `make fuzz` runs this.
+// Feeds a rank whatever a peer could send, between calls of its own. `make fuzz` runs this.
 //
-// Rank 1 is a link, which gets raw bytes. Rank 2 is on this host: it writes frames and tickets, and
-// allows direct copies. The sanitizers catch any access outside a call's buffer.
+// Rank 0 is under test, and rank 2 follows the protocols. The input writes for rank 1: raw bytes on
+// TCP, or frames and copy states in shared memory. The sanitizers catch any access outside a
+// call's buffer.
 
 #include <fuzzer/FuzzedDataProvider.h>
-#include <sys/socket.h>
 
-#include <deque>
-
-#include "runtime/messenger.h"
+#include "../cpp/scripted.h"
 #include "transport/tcp/tcp_connection.h"
 
 namespace {
 
 using namespace mesh;
+using namespace mesh::test;
 
-constexpr size_t kCapacity = 4096;
-
-struct RingMemory {
-  Ring ring{};
-  std::byte data[kCapacity + kCapacity / 2];
-};
-
-class Neighbour final : public Peer, public DirectAccess {
- public:
-  Neighbour() : sender(inbound.get(), kCapacity), taker(outbound.get(), kCapacity) {
-    in = RingReader(inbound.get(), kCapacity);
-    out = RingWriter(outbound.get(), kCapacity);
-    bounce_buffers = BounceBuffers(out, in);
-    direct = this;
-  }
-
-  void wake() override {}
-  PeerState state() override { return state; }
-  void hang_up(PeerState) override {}
-  Location locate(Block) const override { return {}; }
-  bool reaches(const Location&) const override { return true; }
-  int read(const Location& from, size_t, Block to) override {
-    std::ranges::fill(clip(to, 0, kCapacity), std::byte{1});
-    return from.address % 5 == 4 ? EFAULT : 0;
-  }
-  int write(const Location& to, size_t, Block from) override {
-    return std::ranges::count(from, std::byte{7}) != 0 || to.address % 5 == 4 ? EFAULT : 0;
-  }
-
-  const std::unique_ptr<RingMemory> inbound = std::make_unique<RingMemory>();
-  const std::unique_ptr<RingMemory> outbound = std::make_unique<RingMemory>();
-  RingWriter sender;
-  RingReader taker;
-  PeerState state = PeerState::alive;
-};
-
-class NoGpu final : public GpuAccess {
-  std::unique_ptr<GpuBuffer> allocate(size_t) override { std::abort(); }
-  std::unique_ptr<GpuDownload> make_download() override { std::abort(); }
-  std::unique_ptr<GpuPipe> make_pipe(int, Outbox&) override { std::abort(); }
-};
-
-// Mostly small, so that ids, sizes and tags often fit.
+// The numbers are mostly small, so that ids, sizes and tags often fit.
 uint64_t draw(FuzzedDataProvider& input) {
   const auto first = input.ConsumeIntegral<uint8_t>();
   return first < 240   ? first % 4 << first / 4 % 3 * 4
@@ -72,16 +29,58 @@ std::vector<uint8_t> draw_payload(FuzzedDataProvider& input) {
   for (int words = input.ConsumeIntegralInRange(0, 4); words > 0; --words) {
     const uint64_t word = draw(input) | (in_halves ? draw(input) << 32 : 0);
     payload.resize(payload.size() + sizeof word);
-    std::memcpy(&*payload.end() - sizeof word, &word, sizeof word);
+    std::memcpy(&payload[payload.size() - sizeof word], &word, sizeof word);
   }
   return payload;
 }
 
 FrameHeader draw_header(FuzzedDataProvider& input) {
-  const auto kind = static_cast<FrameKind>(input.ConsumeIntegral<uint8_t>() % 18);
+  constexpr int kUnknownKind = static_cast<int>(FrameKind::goodbye) + 1;
+  const auto kind = static_cast<FrameKind>(input.ConsumeIntegralInRange(0, kUnknownKind));
   const DType dtype =
-      input.ConsumeBool() ? DType::uint8 : static_cast<DType>(input.ConsumeIntegral<uint8_t>());
+      input.ConsumeBool() ? DType::int32 : static_cast<DType>(input.ConsumeIntegral<uint8_t>());
   return {kind, dtype, 0, static_cast<int32_t>(draw(input)), draw(input) & 1, draw(input)};
+}
+
+Envelope draw_envelope(FuzzedDataProvider& input) {
+  const auto bits = input.ConsumeIntegral<uint8_t>();
+  return {.tag = bits & 1 ? kWorkspaceTag : bits >> 1 & 1,
+          .context = bits >> 2 & 1u,
+          .scope = bits & 8 ? make_scope(1 + (bits >> 4 & 1), {0, 1, 2}) : nullptr,
+          .dtype = bits & 32 ? DType::object : DType::int32,
+          .has_timeout = (bits & 64) != 0};
+}
+
+void write_frame(FuzzedDataProvider& input, ScriptedWorld& world) {
+  const FrameHeader header = draw_header(input);
+  std::vector<uint8_t> payload = draw_payload(input);
+  if (world.route == Route::tcp) {
+    const bool is_honest = input.ConsumeIntegral<uint8_t>() < 250;
+    const TcpConnection::WireHeader framed{header, is_honest ? payload.size() : draw(input)};
+    world.wire(1, 0).inject(&framed, sizeof framed);
+    return world.wire(1, 0).inject(payload.data(), payload.size());
+  }
+  // Rank 1's memory is this process's, so rank 0 must not be asked to write to a real address.
+  if (header.kind == FrameKind::help && payload.size() == sizeof(Location))
+    std::memset(payload.data(), 0, sizeof(Location::address));
+  world[1].connection(0).post(header, payload.data(), payload.size());
+}
+
+void write_garbage(FuzzedDataProvider& input, ScriptedWorld& world) {
+  if (world.route == Route::tcp) {
+    const auto bytes = input.ConsumeBytes<uint8_t>(draw(input) % 100);
+    return world.wire(1, 0).inject(bytes.data(), bytes.size());
+  }
+  Connection& connection = world[1].connection(0);
+  if (input.ConsumeBool()) {
+    connection.out.shared().slots[draw(input) % 4].bytes = static_cast<uint32_t>(draw(input));
+    return;
+  }
+  Ring& ring = input.ConsumeBool() ? connection.out.shared() : connection.in.shared();
+  CopyState& state = ring.copies[draw(input) % 4];
+  state.outcome = static_cast<CopyState::Outcome>(draw(input));
+  state.claimed = draw(input);
+  state.pushed = draw(input);
 }
 
 }  // namespace
@@ -91,95 +90,58 @@ extern "C" const char* __asan_default_options() {
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  // With this, small offsets into the shared heap can be mapped.
+  static const auto shared_page = shared_heap()->allocate(kPage);
   FuzzedDataProvider input(data, size);
-  int ends[2];
-  socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends);
-  const Descriptor wire(ends[1]);
-  const auto doorbell = std::make_shared<Doorbell>();
-  const auto link = std::make_shared<TcpConnection>(Descriptor(ends[0]), kCapacity, doorbell);
-  const auto neighbour = std::make_shared<Neighbour>();
-  const auto status = std::make_unique<RankStatus>();
-  const Settings settings{{kCapacity, 64, 32, 128, 512, 192, 1024, 128, 1024, 256, 64, 64, 64},
-                          600,
-                          60s,
-                          true,
-                          true,
-                          true,
-                          true};
-  const auto group = std::make_shared<const Group>(Group{0, {0, 1, 2}, 0});
-  std::deque<std::vector<std::byte>> buffers;
-  std::vector<std::shared_ptr<Request>> requests;
-  const auto messenger = std::make_shared<Messenger>(0, Peers{nullptr, link, neighbour}, doorbell,
-                                                     std::map<int, RankStatus*>{{0, status.get()}},
-                                                     settings, std::make_shared<NoGpu>());
+  const auto route = static_cast<Route>(input.ConsumeIntegralInRange(0, 2));
+  Settings settings = scripted_settings(route);
+  settings.buffer_limit = 600;
+  settings.tuning.eager_bytes = 64;
+  ScriptedWorld world(3, route, settings);
+  ScriptedRank& tested = world[0];
+  world[1].is_paused = true;
+  std::vector<Operation*> operations;
 
   while (input.remaining_bytes() != 0) {
     try {
-      Caller caller(0ns), patient;
-      switch (const int step = input.ConsumeIntegralInRange(0, 8)) {
+      const int action = input.ConsumeIntegralInRange(0, 11);
+      const Envelope envelope = action < 4 ? draw_envelope(input) : Envelope{};
+      const size_t count = action < 4 ? draw(input) % 1025 : 0;
+      // Cancelling waits for the chunks of a direct copy, which rank 1 may have claimed for good.
+      const bool can_cancel = !tested.runtime.protocol.inbox.busy();
+      switch (action) {
         case 0:
-        case 1: {
-          const auto direction = step == 0 ? Request::Direction::send : Request::Direction::receive;
-          const int peer = input.ConsumeIntegralInRange(step == 0 ? 0 : kAnySource, 2);
-          const DType dtype = input.ConsumeBool() ? DType::uint8 : DType::object;
-          requests.push_back(std::make_shared<Request>(direction, *group, peer, draw(input) & 1,
-                                                       dtype,
-                                                       buffers.emplace_back(draw(input) % 1025)));
-          messenger->start(patient, requests.back(), group);
+          operations.push_back(
+              &tested.send(input.ConsumeIntegralInRange(0, 2), numbers(count, 0), envelope));
           break;
-        }
-        case 2: {
-          const FrameHeader header = draw_header(input);
-          const auto payload = draw_payload(input);
-          if (neighbour->sender.has_room(1, payload.size()))
-            neighbour->sender.push(header, payload.data(), payload.size());
+        case 1:
+          operations.push_back(
+              &tested.receive(input.ConsumeIntegralInRange(kAnySource, 2), count, envelope));
           break;
-        }
-        case 3: {
-          const FrameHeader header = draw_header(input);
-          const auto payload = draw_payload(input);
-          const uint64_t bytes =
-              input.ConsumeIntegral<uint8_t>() < 250 ? payload.size() : draw(input);
-          send(wire.get(), &header, sizeof header, MSG_NOSIGNAL);
-          send(wire.get(), &bytes, sizeof bytes, MSG_NOSIGNAL);
-          send(wire.get(), payload.data(), payload.size(), MSG_NOSIGNAL);
+        case 2: world[2].send(0, numbers(count, 0), envelope); break;
+        case 3: world[2].receive(0, count, envelope); break;
+        case 4:
+        case 5: write_frame(input, world); break;
+        case 6: write_garbage(input, world); break;
+        case 7:
+          for (RingReader& ring = world[1].connection(0).in; ring.has_frame();)
+            ring.pop(ring.front());
           break;
-        }
-        case 4: {
-          const auto bytes = input.ConsumeBytes<uint8_t>(draw(input) % 100);
-          send(wire.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+        case 8: tested.takes_in = !tested.takes_in; break;
+        case 9:
+          if (!operations.empty()) tested.time_out(*operations[draw(input) % operations.size()]);
           break;
-        }
-        case 5: {
-          Ticket& ticket = (input.ConsumeBool() ? neighbour->inbound : neighbour->outbound)
-                               ->ring.tickets[draw(input) % 4];
-          ticket.state = static_cast<Ticket::State>(draw(input));
-          ticket.claimed = draw(input);
-          ticket.pushed = draw(input);
+        case 10:
+          if (can_cancel) tested.cancel(make_scope(1 + input.ConsumeBool(), {0, 1, 2}));
           break;
-        }
-        case 6:
-          while (neighbour->taker.has_frame()) neighbour->taker.pop(neighbour->taker.front());
-          break;
-        case 7: {
-          Caller brief(70us);  // Long enough to take offers in.
-          messenger->wait(brief, [] { return false; }, [] {}, [] { return Awaiting{}; });
-          break;
-        }
         default:
-          neighbour->inbound->ring.slots[draw(input) % 4].bytes =
-              static_cast<uint32_t>(draw(input));
+          if (can_cancel) tested.control(1).leave(nullptr);
       }
-      link->pump();
-      messenger->poll(caller);
+      world.step();
     } catch (const Error&) {
       // An absurd size is refused for lack of memory.
     }
   }
-  neighbour->state = PeerState::died;  // Or a copy that it has claimed would be waited for.
-  try {
-    messenger->close(PeerState::shut_down);
-  } catch (const Error&) {
-  }
+  error_of([&] { world.end(1, PeerState::died); });
   return 0;
 }
