@@ -17,6 +17,7 @@ class Communicator::Job final : public Work {
         signature(given->signature()),
         timeout(caller.timeout()),
         scope(caller.scope()),
+        called(owner.engine_->progress().has_cancellations() ? Clock::now() : Instant{}),
         owner_(owner.weak_from_this()) {
     attachment = std::move(given);
   }
@@ -33,6 +34,7 @@ class Communicator::Job final : public Work {
   const Signature signature;
   const Duration timeout;
   const ScopePtr scope;
+  const Instant called;
 
  private:
   std::weak_ptr<Communicator> owner_;
@@ -41,17 +43,25 @@ class Communicator::Job final : public Work {
 // Holds the group's turn, and not its lock, for one collective.
 class Communicator::Turn {
  public:
-  Turn(Communicator& owner, std::unique_lock<std::mutex>& lock, uint64_t scope, bool for_job)
+  Turn(Communicator& owner, std::unique_lock<std::mutex>& lock, uint64_t scope, const Job* job)
       : owner_(owner), lock_(lock) {
     owner.runner_ = std::this_thread::get_id();
-    owner.running_job_ = for_job;
-    owner.latest_scope_ = scope;
+    owner.running_job_ = job != nullptr;
+    owner.called_ = job ? job->called : kNever;
+    if (std::exchange(owner.latest_scope_, scope) != scope &&
+        !owner.engine_->settings().agree_between_hosts) {
+      constexpr size_t kScopesKept = 1024;
+      owner.recent_scopes_.push_back(scope);
+      if (owner.recent_scopes_.size() > kScopesKept) owner.recent_scopes_.pop_front();
+    }
     lock.unlock();
   }
   ~Turn() {
     lock_.lock();
     owner_.runner_ = {};
     owner_.running_job_ = false;
+    if (owner_.owed_abandonment_) [[unlikely]]
+      owner_.control_.abandon_for(std::exchange(owner_.owed_abandonment_, nullptr), true);
     owner_.announce_change();
   }
 
@@ -87,7 +97,7 @@ void Communicator::run(Caller& caller, Procedure& procedure) {
   if (runner_ != std::thread::id() || !queue_.empty())
     await_turn(caller, lock, procedure.signature());
   require_in_step_or_renewal();
-  const Turn turn(*this, lock, caller.scope_id(), false);
+  const Turn turn(*this, lock, caller.scope_id(), nullptr);
   execute(caller, procedure);
 }
 
@@ -164,9 +174,11 @@ void Communicator::follow_cancellations(Caller& caller, const Signature& call) {
     }
   };
   require_own_scope();
-  uint32_t generation;
   try {
-    generation = control_.await_generation(caller, call);
+    const uint32_t generation = control_.await_generation(caller, call, called_);
+    // The wait may have brought the news that it was this very scope which ended the generation.
+    require_own_scope();
+    if (generation != group_->generation) renew(caller, generation);
   } catch (const Error& error) {
     error.failure == Failure::cancelled ? control_.abandon_for(caller.scope())
                                         : give_up(call, &error);
@@ -175,9 +187,6 @@ void Communicator::follow_cancellations(Caller& caller, const Signature& call) {
     give_up(call, nullptr);
     throw;
   }
-  // The wait may have brought the news that it was this very scope which ended the generation.
-  require_own_scope();
-  if (generation != group_->generation) renew(caller, generation);
   control_.require_not_overtaken(caller, call);
   const std::lock_guard lock(mutex_);
   require_in_step();
@@ -185,8 +194,7 @@ void Communicator::follow_cancellations(Caller& caller, const Signature& call) {
 
 void Communicator::renew(Caller& caller, uint32_t generation) {
   caller.release();
-  RelayCaller briefly(1s, nullptr);
-  gpu_group_.finish(briefly);  // Earlier collectives that all members have launched stay valid.
+  gpu_group_.finish(caller);  // Earlier collectives that all members have launched stay valid.
   gpu_group_.reset();
   workspace_.reset();
   const bool took_part = control_.renew(generation);
@@ -347,7 +355,7 @@ std::shared_ptr<Communicator::Job> Communicator::run_front_job(std::unique_lock<
   background_jobs += caller.in_background();
   try {
     require_in_step_or_renewal();
-    const Turn turn(*this, lock, job->scope_id(), true);
+    const Turn turn(*this, lock, job->scope_id(), job.get());
     execute(caller, job->procedure);
   } catch (const Error&) {
     error = std::current_exception();
@@ -453,20 +461,37 @@ void Communicator::cancel(const ScopePtr& scope) {
   if (runner_ != std::this_thread::get_id())
     sleep_until(patient, lock, [&] { return !is_running() || latest_scope_ != scope->id; });
 
+  if (stopped_.load()) return;
+  const bool was_latest = latest_scope_ == scope->id;
+  // A member that runs ahead may have finished collectives which the others never began.
+  const bool ran_ahead = runs_ahead() && std::ranges::count(recent_scopes_, scope->id) != 0;
+  if (ran_ahead && !was_latest) {
+    lock.unlock();
+    const Error error(Failure::other,
+                      "with MESH_AGREE=0, this rank ran ahead of a call that failed");
+    give_up({Kind::barrier}, &error);
+    // What it has sent since would be lost in a renewal, so the next generation cannot serve
+    // either.
+    return control_.give_up({.cause = Departure::failed, .generation = 1});
+  }
   // A group that was out of step gets a new start, if the scope used it or covers all its members.
-  const bool was_used = latest_scope_ == scope->id;
   const auto is_inside = [&](int rank) {
     return scope->includes(engine_->world().peers[rank].process);
   };
   const bool is_forgiven = (out_of_step_ || gpu_group_.has_failed()) &&
-                           (was_used || std::ranges::all_of(group_->ranks, is_inside));
-  // Without MESH_AGREE a member runs ahead, so a collective that it has finished proves nothing.
-  const bool may_have_run_ahead =
-      was_used && !engine_->settings().agree_between_hosts && (spans_hosts() || gpu_route());
-  if (stopped_.load() || (dropped.empty() && !is_forgiven && !may_have_run_ahead)) return;
+                           (was_latest || std::ranges::all_of(group_->ranks, is_inside));
+  if (dropped.empty() && !is_forgiven && !ran_ahead) return;
   is_forgiven_ |= is_forgiven;
-  // Our lock keeps the next collective from starting. One that is running is left to finish.
-  control_.abandon_for(scope, is_running() && !out_of_step_);
+  // A collective of another scope is left to finish. Our lock keeps the next from starting.
+  if (is_running() && !is_forgiven) {
+    owed_abandonment_ = scope;
+  } else {
+    control_.abandon_for(scope);
+  }
+}
+
+bool Communicator::runs_ahead() const {
+  return !engine_->settings().agree_between_hosts && (spans_hosts() || gpu_route());
 }
 
 size_t Communicator::stop(const char* why) {

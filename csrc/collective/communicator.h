@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <list>
 #include <thread>
 
@@ -110,6 +111,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void execute(Caller& caller, Procedure& procedure);
   bool prepare_to_repeat(Caller& caller, const Signature& call);
   void follow_cancellations(Caller& caller, const Signature& call);
+  bool runs_ahead() const;
   void renew(Caller& caller, uint32_t generation);
   void give_up(const Signature& call, const Error* error);  // Null for an interrupt.
   void require_in_step() const;
@@ -150,6 +152,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool running_job_ = false;
   uint64_t latest_scope_ = 0;  // This is the scope of the running collective, or of the last.
   int sleepers_ = 0;
+  Instant called_ = kNever;    // This is when the running collective was queued, if it was.
+  ScopePtr owed_abandonment_;  // Its collectives were dropped while an earlier one was running.
+  std::deque<uint64_t> recent_scopes_;  // These are kept only where members can run ahead.
   std::optional<Error> out_of_step_;
   Departure reason_out_of_step_{};
   bool is_forgiven_ = false;  // A cancellation has come since, whose renewal clears that error.

@@ -81,10 +81,7 @@ bool GroupControl::is_explained(int rank) {
 }
 
 const Membership::Abandonment* GroupControl::find_abandonment(const Lock& lock) const {
-  const auto* abandonment = lock->membership.abandonment(group_, group_.generation);
-  // The member that cancelled had done its part in all earlier collectives, so those can finish.
-  const bool is_later = is_cancellation(abandonment) && abandonment->departure.position > finished_;
-  return is_later ? nullptr : abandonment;
+  return lock->membership.abandonment(group_, group_.generation, finished_);
 }
 
 std::optional<Error> GroupControl::find_failure(uint64_t scope, std::span<const int> awaited,
@@ -146,7 +143,7 @@ void GroupControl::notify_members(const Lock& lock, Departure departure, const C
 
 void GroupControl::give_up(Departure departure, const Error* error) {
   const Lock lock(progress_);
-  departure.generation = group_.generation;
+  departure.generation += group_.generation;
   lock->membership.on_departure(group_.context, lock->rank(), departure);
   notify_members(lock, departure);
   if (error) lock->pass_on(*error);
@@ -175,11 +172,11 @@ std::optional<Error> GroupControl::cancellation(uint64_t scope, const Signature&
                                           ": the call that it is in has failed on another rank"));
 }
 
-void GroupControl::abandon_for(const ScopePtr& scope, bool spare_running) {
+void GroupControl::abandon_for(const ScopePtr& scope, bool is_owed) {
   const uint64_t id = scope ? scope->id : 0;
   const Lock lock(progress_);
   // Once this rank has said that it has left the scope, the others may be in a later generation.
-  if (group_.size() == 1 || lock->cancellation.has_left(id) ||
+  if (group_.size() == 1 || (lock->cancellation.has_left(id) && !is_owed) ||
       lock->cancellation.has_abandoned(id, group_.context))
     return;
   const auto* earlier = lock->membership.abandonment(group_, group_.generation);
@@ -188,14 +185,14 @@ void GroupControl::abandon_for(const ScopePtr& scope, bool spare_running) {
                             .generation = group_.generation,
                             .includes_receiver = true,
                             .scope = id,
-                            .position = finished_ + spare_running};
+                            .position = finished_};
   lock->cancellation.note_abandoned(id, group_.context);
   lock->membership.on_departure(group_.context, lock->rank(), departure);
   notify_members(lock, departure, scope.get());
 }
 
-std::vector<int> GroupControl::members_winding_down(uint64_t own_scope) {
-  const std::set<int> inside = QuietLock(progress_)->cancellation.winding_down(own_scope);
+std::vector<int> GroupControl::members_winding_down(uint64_t own_scope, Instant called) {
+  const std::set<int> inside = QuietLock(progress_)->cancellation.winding_down(own_scope, called);
   std::vector<int> ranks;
   if (!inside.empty())
     std::ranges::copy_if(group_.ranks, std::back_inserter(ranks),
@@ -203,10 +200,12 @@ std::vector<int> GroupControl::members_winding_down(uint64_t own_scope) {
   return ranks;
 }
 
-uint32_t GroupControl::await_generation(Caller& caller, const Signature& call) {
-  const auto awaited = [&] { return members_winding_down(caller.scope_id()); };
+uint32_t GroupControl::await_generation(Caller& caller, const Signature& call, Instant called) {
+  const auto awaited = [&] { return members_winding_down(caller.scope_id(), called); };
   const auto check = [&] {
+    const std::vector<int> ranks = awaited();
     const QuietLock lock(progress_);
+    for (const int rank : ranks) lock->try_connect(rank);  // It may have failed to dial us.
     const auto* abandonment = lock->membership.abandonment(group_, group_.generation);
     if (lock->closed || group_.left ||
         (abandonment && abandonment->departure.cause == Departure::closed))
@@ -233,7 +232,7 @@ bool GroupControl::expects_renewal() {
     Lock lock(progress_);
     lock.changed = !lock->closed && lock->protocol.drain_all();
   }
-  if (!members_winding_down(0).empty()) return true;
+  if (!members_winding_down(0, kNever).empty()) return true;
   const QuietLock lock(progress_);
   return is_cancellation(lock->membership.abandonment(group_, group_.generation));
 }

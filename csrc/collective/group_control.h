@@ -34,6 +34,7 @@ class GroupControl {
   void swap(Caller& caller, const Signature& call, int tag, std::span<const Swap> swaps);
 
   // Tells the other members that this one has given up on the group's collectives.
+  // Departure::generation counts from the present one.
   void give_up(Departure departure, const Error* error = nullptr);
   // Ends this rank's part in the group. `memory` is kept until no member can be reading it.
   void leave(std::shared_ptr<void> memory);
@@ -52,12 +53,12 @@ class GroupControl {
 
   // Whether the scope can run no more collectives in this group, and why.
   std::optional<Error> cancellation(uint64_t scope, const Signature& call);
-  // Abandons the generation for this scope, from the first collective that has not finished or,
-  // with `spare_running`, from the one after that.
-  void abandon_for(const ScopePtr& scope, bool spare_running = false);
-  // Waits until no member is in a scope that has been cancelled here, but for the caller's own.
-  // Returns the generation in which the next collective will run.
-  uint32_t await_generation(Caller& caller, const Signature& call);
+  // Abandons the generation for this scope, from the first collective that has not finished. Once
+  // this rank has left the scope, it does so only with `is_owed`.
+  void abandon_for(const ScopePtr& scope, bool is_owed = false);
+  // Waits until no member is in a scope that was cancelled here before the collective was `called`.
+  // Returns the generation in which the collective will run.
+  uint32_t await_generation(Caller& caller, const Signature& call, Instant called = kNever);
   // Whether await_generation() might return a later generation than the present one.
   bool expects_renewal();
   // Moves to that generation. Returns whether this rank took part in a scope that ended the others.
@@ -80,7 +81,7 @@ class GroupControl {
   bool is_explained(int rank);
   Error timeout_error(Caller& caller, const Signature& call, std::span<const int> ranks) const;
   void notify_members(const Lock& lock, Departure departure, const CancelScope* scope = nullptr);
-  std::vector<int> members_winding_down(uint64_t own_scope);
+  std::vector<int> members_winding_down(uint64_t own_scope, Instant called);
 
   const Group& group_;
   Progress& progress_;

@@ -21,6 +21,7 @@ Cancellation::Scope& Cancellation::record_of(uint64_t scope) {
   if (scopes_.contains(scope)) return scopes_[scope];
   for (; oldest_first_.size() >= kScopesKept; oldest_first_.pop_front()) {
     scopes_.erase(oldest_first_.front());
+    still_inside_.erase(oldest_first_.front());
     protocol_.inbox.forget_scope(oldest_first_.front());
   }
   oldest_first_.push_back(scope);
@@ -35,6 +36,7 @@ bool Cancellation::is_cancelled_here(uint64_t scope) const {
 bool Cancellation::begin(uint64_t scope, const std::vector<int>& participants) {
   Scope& record = record_of(scope);
   if (std::exchange(record.is_cancelled_here, true)) return false;
+  record.cancelled_at = Clock::now();
   std::set<int>& inside = still_inside_[scope] = {protocol_.rank()};
   for (const int rank : participants) {
     if (!record.leavers.contains(rank)) inside.insert(rank);
@@ -138,10 +140,11 @@ std::optional<Error> Cancellation::refusal(const Request& receive) const {
   return failure(receive.scope, needed_ranks(receive), [&] { return receive.describe(); });
 }
 
-std::set<int> Cancellation::winding_down(uint64_t own) const {
+std::set<int> Cancellation::winding_down(uint64_t own, Instant before) const {
   std::set<int> ranks;
   for (const auto& [scope, inside] : still_inside_) {
-    if (scope != own) ranks.insert(inside.begin(), inside.end());
+    if (scope != own && scopes_.at(scope).cancelled_at <= before)
+      ranks.insert(inside.begin(), inside.end());
   }
   return ranks;
 }

@@ -45,8 +45,9 @@ class Cancellation {
                                FunctionRef<std::string> call) const;
   // Returns the error for a receive that must not be posted.
   std::optional<Error> refusal(const Request& receive) const;
-  // Returns the ranks that are still inside a scope which this one has cancelled, but for `own`.
-  std::set<int> winding_down(uint64_t own) const;
+  // Returns the ranks that are still inside a scope, other than `own`, which this rank cancelled
+  // before the given time. Earlier work comes first on every rank, so it must not wait for them.
+  std::set<int> winding_down(uint64_t own, Instant before = kNever) const;
   void on_gone(int rank);
 
   // A collective of this group was abandoned in this scope, so the scope can use it no more.
@@ -64,6 +65,7 @@ class Cancellation {
   };
   struct Scope {
     bool is_cancelled_here = false;
+    Instant cancelled_at{};
     std::map<int, Leaver> leavers;
     std::set<uint64_t> abandoned_groups;
     std::map<uint64_t, uint32_t> name_counts;  // These apply once it is cancelled here.

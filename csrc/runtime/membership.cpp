@@ -21,6 +21,8 @@ const char* explain(PeerState state) {
       return " can no longer be reached. Its host is down, the network is cut or a firewall is in "
              "the way, or it needs MESH_ADDRESS set to another of its addresses";
     case PeerState::garbled: return " sent data that breaks mesh's protocol, and was cut off";
+    case PeerState::excluded:
+      return " no longer answers this rank, which another rank could not reach. Check the network";
     case PeerState::refused:
       return " could not be connected, because one of the two ran out of file descriptors or "
              "memory. Raise the limit on open files (ulimit -n)";
@@ -134,10 +136,11 @@ void Membership::on_departure(uint64_t context, int rank, Departure departure) {
     forget_if_dissolved(context);
   } else if (departure.cause == Departure::closed) {
     if (!state.closed) state.closed = abandonment;
-  } else {
-    Abandonment& first = state.abandoned.emplace(departure.generation, abandonment).first->second;
-    if (departure.cause == Departure::cancelled && first.departure.cause != Departure::cancelled)
-      first = abandonment;
+  } else if (departure.cause == Departure::cancelled) {
+    auto& lowest = state.abandoned[departure.generation].cancelled;
+    if (!lowest || departure.position < lowest->departure.position) lowest = abandonment;
+  } else if (auto& first = state.abandoned[departure.generation].failed; !first) {
+    first = abandonment;
   }
 }
 
@@ -164,16 +167,20 @@ void Membership::forget_if_dissolved(uint64_t context) {
   discard_messages_of(context);
 }
 
-const Membership::Abandonment* Membership::abandonment(const Group& group,
-                                                       uint32_t generation) const {
+const Membership::Abandonment* Membership::abandonment(const Group& group, uint32_t generation,
+                                                       uint64_t position) const {
   const auto state = groups_.find(group.context);
   if (state == groups_.end()) return nullptr;
-  const auto& [abandoned, closed] = std::tie(state->second.abandoned, state->second.closed);
-  const auto found = abandoned.find(generation);
-  if (found == abandoned.end()) return closed ? &*closed : nullptr;
-  // A group that a member has closed is never renewed.
-  return closed && found->second.departure.cause == Departure::cancelled ? &*closed
-                                                                         : &found->second;
+  const auto& closed = state->second.closed;
+  if (const auto found = state->second.abandoned.find(generation);
+      found != state->second.abandoned.end()) {
+    const auto& [cancelled, failed] = found->second;
+    // The member that cancelled had done its part in all earlier collectives, so those can finish.
+    // A group that a member has closed is never renewed.
+    if (cancelled && cancelled->departure.position <= position && !closed) return &*cancelled;
+    if (failed) return &*failed;
+  }
+  return closed ? &*closed : nullptr;
 }
 
 void Membership::forget_generation(const Group& group) {

@@ -61,9 +61,10 @@ class Membership {
   void on_departure(uint64_t context, int rank, Departure departure);
   // `memory`, which other members may be reading, is kept until all have left.
   void on_own_departure(const Group& group, std::shared_ptr<void> memory);
-  // Returns the first member to give up on a collective of the group's present generation, or the
-  // first to cancel one.
-  const Abandonment* abandonment(const Group& group, uint32_t generation) const;
+  // Returns what ends the group's collective at this position of a generation, if anything does.
+  // A cancellation comes before other causes, since it renews the group whatever else has happened.
+  const Abandonment* abandonment(const Group& group, uint32_t generation,
+                                 uint64_t position = UINT64_MAX) const;
   Error describe(const Group& group, const Abandonment& abandonment, const std::string& call) const;
   void forget_generation(const Group& group);
 
@@ -80,9 +81,13 @@ class Membership {
   }
 
  private:
+  struct Generation {
+    std::optional<Abandonment> cancelled;  // This has the lowest position.
+    std::optional<Abandonment> failed;     // This is the first with another cause.
+  };
   struct GroupState {
     std::set<int> destroyed;
-    std::map<uint32_t, Abandonment> abandoned;  // These are by generation.
+    std::map<uint32_t, Generation> abandoned;
     std::optional<Abandonment> closed;
     std::set<int> reported_dead;
     std::vector<int> members;  // These are known once this rank has left.

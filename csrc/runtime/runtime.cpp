@@ -17,6 +17,8 @@ Peer* Runtime::connect_first(int rank) {
 Peer* Runtime::try_connect(int other) try {
   return closed || other == rank() ? nullptr : connect(other);
 } catch (const Error&) {
+  // A notice that is lost in silence would leave the rank waiting for ever.
+  peers.refuse(other);
   return nullptr;
 }
 

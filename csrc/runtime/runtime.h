@@ -23,7 +23,7 @@ class Runtime final : Protocol::Listener {
       peer = connect_first(rank);
     return membership.state(rank) == PeerState::alive ? peer : nullptr;
   }
-  // The same for sending a notice, which is not worth an error of its own.
+  // This is for sending a notice. If the rank cannot be dialled, it is treated as gone.
   Peer* try_connect(int rank);
 
   // This needs no lock.

@@ -26,7 +26,7 @@ struct Trailer {
     bool differs() const { return (value & complement) != 0; }
   };
   uint64_t changed = 0;
-  Compared buffers, buckets_started, averaged_in_vain, epoch;
+  Compared buffers, renewals, buckets_started, averaged_in_vain, epoch;
 };
 
 at::ScalarType gradient_type(const at::Tensor& parameter) {
@@ -268,13 +268,20 @@ Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, cons
   Trailer trailer;
   trailer.changed = changed;
   trailer.buffers.set(hash_sizes(buffers));
+  trailer.renewals.set(renewals_);
   trailer.buckets_started.set(buckets_started_);
   trailer.averaged_in_vain.set(averaged_in_vain_);
   if (epoch) trailer.epoch.set(*epoch);
   const std::vector<uint8_t> flags = agree(caller, parameters, who.contributes, bytes_of(trailer));
   averaged_in_vain_ = 0;
-  if (trailer.buckets_started.differs()) realign(caller);
-  if (trailer.averaged_in_vain.differs()) {
+  if (trailer.renewals.differs()) {
+    // A member heard of a cancellation only during this pass, so all start counting from here.
+    follow_renewals(caller);
+    passes_ = 0;
+    buckets_started_ = started_.size();
+  }
+  if (trailer.renewals.differs() || trailer.buckets_started.differs()) realign(caller);
+  if (!trailer.renewals.differs() && trailer.averaged_in_vain.differs()) {
     fail(Failure::other,
          "this step's gradients are not valid, because some were averaged with those of a "
          "backward() that failed on another rank. Every rank gets this error; call zero_grad() and "

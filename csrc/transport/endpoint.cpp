@@ -18,6 +18,8 @@ namespace {
 constexpr Duration kPulse = 1s;
 // A peer says hello at once, so a caller that stays silent this long is a stranger.
 constexpr Duration kSilentCallerTimeout = 60s;
+constexpr Duration kGreetAgainAfter = 2ms;
+constexpr Duration kGreetingTimeout = 30s;
 constexpr size_t kMostSilentCallers = 256;
 
 std::shared_ptr<Signals> make_signals(Arena& arena) {
@@ -62,6 +64,7 @@ void Endpoint::listen(Descriptor listener) {
   if (getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &domain, &size) != 0 ||
       fcntl(socket, F_SETFL, O_NONBLOCK) != 0)
     fail_system("listen for connections");
+  if (domain != AF_UNIX) TcpConnection::tune(socket);
   keep_spare_descriptor();
   const std::lock_guard lock(mutex_);
   watch(socket, true);
@@ -104,6 +107,28 @@ Hello Endpoint::own_hello(const Key::Half& proof) const {
   return {.generation = options_.generation, .sender = options_.id, .proof = proof};
 }
 
+void Endpoint::greet(const ConnectionPtr& connection, const Key::Half& proof) {
+  connection->greet(own_hello(proof));
+  if (!connection->retry_greeting())
+    ungreeted_.emplace_back(Clock::now() + kGreetingTimeout, connection);
+}
+
+void Endpoint::retry_greetings(Instant now) {
+  std::erase_if(ungreeted_, [&](const auto& entry) {
+    const auto& [deadline, connection] = entry;
+    try {
+      if (connection->retry_greeting()) return poller_.signals()->doorbell.ring(), true;
+      if (now < deadline) return false;
+    } catch (const Error&) {
+      // It ends as it does at the deadline.
+    }
+    send_refusal(connection->write_socket(), PeerState::refused);
+    connection->end(PeerState::refused);
+    report_if_ended(connection);
+    return true;
+  });
+}
+
 std::shared_ptr<Connection> Endpoint::connect(const Address& address, uint64_t peer) {
   const std::lock_guard lock(mutex_);
   if (const auto known = by_peer_.find(peer); known != by_peer_.end()) return known->second;
@@ -114,7 +139,7 @@ std::shared_ptr<Connection> Endpoint::connect(const Address& address, uint64_t p
     sockets_.insert_or_assign(socket,
                               Watched{address.is_local(), connection, {}, address.key.answer});
     try {
-      connection->greet(own_hello(address.key.call));
+      greet(connection, address.key.call);
     } catch (const Error&) {
       unwatch(socket);
       throw;
@@ -146,6 +171,7 @@ Endpoint::Events Endpoint::poll(Duration longest) {
   const Instant next_timer =
       std::min(next_pulse_, unanswered_.empty() ? kNever : unanswered_.front().first);
   if (!events_.ended.empty() || !events_.notices.empty()) longest = 0s;
+  if (!ungreeted_.empty()) longest = std::min(longest, kGreetAgainAfter);
   lock.unlock();
   if (next_timer != kNever) longest = std::min<Duration>(longest, next_timer - Clock::now());
   const auto milliseconds =
@@ -160,6 +186,7 @@ Endpoint::Events Endpoint::poll(Duration longest) {
       listeners_.contains(ready[i].data.fd) ? accept_all() : serve(ready[i].data.fd);
     }
   }
+  if (!ungreeted_.empty()) retry_greetings(Clock::now());
   if (next_pulse_ != kNever || !unanswered_.empty()) run_timers(Clock::now());
   return std::exchange(events_, {});
 }
@@ -178,7 +205,7 @@ void Endpoint::accept_all() {
       try {
         watch(socket, listener.is_local);
       } catch (const Error&) {
-        send_refusal(socket);
+        send_refusal(socket, PeerState::refused);
         continue;
       }
       sockets_.insert_or_assign(
@@ -202,16 +229,16 @@ bool Endpoint::refuse_next(const Listener& listener) {
     if (caller.incoming->read(accepted.get()) == IncomingHello::Result::complete &&
         is_valid(caller))
       events_.notices.push_back({caller.incoming->hello.sender, PeerState::refused});
-    send_refusal(accepted.get());
+    send_refusal(accepted.get(), PeerState::refused);
     accepted = {};
   }
   keep_spare_descriptor();
   return found;
 }
 
-void Endpoint::send_refusal(int socket) const {
+void Endpoint::send_refusal(int socket, PeerState why) const {
   Hello refusal = own_hello({});
-  refusal.is_refusal = true;
+  refusal.refusal = why;
   send_hello(socket, refusal);
 }
 
@@ -229,7 +256,7 @@ void Endpoint::serve(int socket) {
     const auto result = watched.incoming->read(socket);
     if (result != IncomingHello::Result::incomplete) {
       const bool is_complete = result == IncomingHello::Result::complete;
-      watched.connection ? on_answer(watched, is_complete) : on_call(watched, is_complete);
+      watched.connection ? on_answer(watched, result) : on_call(watched, is_complete);
       if ((found = sockets_.find(socket)) == sockets_.end()) return;
     }
   }
@@ -242,7 +269,7 @@ void Endpoint::serve(int socket) {
 bool Endpoint::is_valid(const Watched& watched) const {
   const Hello& hello = watched.incoming->hello;
   return hello.magic == Hello::kMagic && hello.generation == options_.generation &&
-         !hello.is_refusal &&
+         hello.refusal == PeerState::alive &&
          (watched.is_local || equal_in_constant_time(hello.proof, watched.expected_proof));
 }
 
@@ -252,13 +279,19 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
   IncomingHello incoming = *std::exchange(watched.incoming, std::nullopt);
   const uint64_t peer = incoming.hello.sender;
   std::erase(callers_, socket);
+  const auto turn_away = [&](PeerState known) {
+    send_refusal(socket, known == PeerState::refused ? known : PeerState::excluded);
+    unwatch(socket);
+  };
+  if (const auto found = turned_away_.find(peer); found != turned_away_.end())
+    return turn_away(found->second);
 
   if (const auto known = by_peer_.find(peer); known != by_peer_.end()) {
     // Both sides have dialled, so the peer has our hello already.
     const ConnectionPtr connection = known->second;
     if (connection->is_established() || connection->state() != PeerState::alive ||
         connection->is_remote() == watched.is_local)
-      return unwatch(socket);
+      return turn_away(connection->state());
     connection->second_socket_ = std::move(watched.accepted);
     watched.connection = connection;
     return establish(connection, incoming);
@@ -270,9 +303,9 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
     connection->first_socket_ = std::move(watched.accepted);
     watched.connection = connection;
     connection->peer_id_ = peer;
-    connection->greet(own_hello(options_.key.answer));
+    greet(connection, options_.key.answer);
   } catch (const Error&) {
-    send_refusal(socket);
+    send_refusal(socket, PeerState::refused);
     events_.notices.push_back({peer, PeerState::refused});
     return unwatch(socket);
   }
@@ -280,11 +313,15 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
   establish(watched.connection, incoming);
 }
 
-void Endpoint::on_answer(Watched& watched, bool has_hello) {
+void Endpoint::on_answer(Watched& watched, IncomingHello::Result result) {
   const ConnectionPtr connection = watched.connection;
+  const bool has_hello = result == IncomingHello::Result::complete;
   const bool is_answer = has_hello && is_valid(watched);
   IncomingHello incoming = *std::exchange(watched.incoming, std::nullopt);
-  if (has_hello && incoming.hello.is_refusal) return connection->end(PeerState::refused);
+  if (const PeerState why = incoming.hello.refusal;
+      has_hello && (why == PeerState::refused || why == PeerState::excluded))
+    return connection->end(why);
+  if (result == IncomingHello::Result::unreachable) return connection->end(PeerState::unreachable);
   if (connection->is_established() || connection->state() != PeerState::alive) return;
   if (is_answer) return establish(connection, incoming);
   unanswered_.emplace_back(Clock::now() + options_.patience, connection);
@@ -348,7 +385,7 @@ bool Endpoint::end_unless_established(Notice notice) {
   const std::lock_guard lock(mutex_);
   read_pending_hellos();
   const auto found = by_peer_.find(notice.peer);
-  if (found == by_peer_.end()) return true;
+  if (found == by_peer_.end()) return turned_away_.emplace(notice.peer, notice.state), true;
   const ConnectionPtr connection = found->second;
   serve(connection->write_socket());
   if (connection->is_established()) return false;

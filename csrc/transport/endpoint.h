@@ -65,7 +65,7 @@ class Endpoint {
   std::shared_ptr<Connection> find(uint64_t peer) const;
   std::vector<std::shared_ptr<Connection>> connections() const;
   // Acts on a notice. Returns false, and does nothing, if that peer has an established connection,
-  // which will report its own end after its last frame.
+  // which will report its own end after its last frame. Otherwise the peer is refused from now on.
   bool end_unless_established(Notice notice);
   void send_notice(Connection& connection, Notice notice);
 
@@ -99,12 +99,14 @@ class Endpoint {
   void unwatch(int socket);
   void accept_all();
   bool refuse_next(const Listener& listener);
-  void send_refusal(int socket) const;
+  void send_refusal(int socket, PeerState why) const;
+  void greet(const ConnectionPtr& connection, const Key::Half& proof);
+  void retry_greetings(Instant now);
   void read_pending_hellos();
   void serve(int socket);
   bool is_valid(const Watched& watched) const;
   void on_call(Watched& watched, bool has_hello);
-  void on_answer(Watched& watched, bool has_hello);
+  void on_answer(Watched& watched, IncomingHello::Result result);
   void establish(const ConnectionPtr& connection, IncomingHello& incoming);
   void report_if_ended(const ConnectionPtr& connection);
   void run_timers(Instant now);
@@ -122,6 +124,8 @@ class Endpoint {
   std::vector<int> callers_;  // The accepted sockets whose hello is still to come.
   std::unordered_map<uint64_t, ConnectionPtr> by_peer_;
   std::deque<std::pair<Instant, ConnectionPtr>> unanswered_;  // With the end of our patience.
+  std::vector<std::pair<Instant, ConnectionPtr>> ungreeted_;  // The same, for our own hello.
+  std::unordered_map<uint64_t, PeerState> turned_away_;       // These are refused, for that reason.
   Instant next_pulse_ = kNever;
   Events events_;
 };

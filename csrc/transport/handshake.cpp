@@ -71,6 +71,8 @@ IncomingHello::Result IncomingHello::read(int socket) {
     const ssize_t got = recvmsg(socket, &packet.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (got < 0 && errno == EAGAIN) return Result::incomplete;
     if (got < 0 && (errno == EINTR || (errno == ECONNRESET && resets++ == 0))) continue;
+    if (got < 0 && (errno == EHOSTUNREACH || errno == ENETUNREACH || errno == ETIMEDOUT))
+      return Result::unreachable;
     if (got <= 0) return Result::closed;
     received += got;
     const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);

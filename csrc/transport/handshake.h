@@ -35,7 +35,8 @@ struct Hello {
   uint64_t generation = 0;
   uint64_t sender = 0;
   Key::Half proof{};
-  uint64_t is_refusal = 0;
+  PeerState refusal = PeerState::alive;  // Any other value ends the connection in that state.
+  uint32_t unused = 0;
   // The rest is only for shared memory.
   uint64_t ring_capacity = 0;
   uint64_t probe_address = 0, probe_value = 0;
@@ -45,7 +46,7 @@ struct Hello {
 
 // A peer's hello, as far as it has come.
 struct IncomingHello {
-  enum class Result { incomplete, complete, closed };
+  enum class Result { incomplete, complete, closed, unreachable };
 
   // Reads nothing beyond the hello, and never waits.
   Result read(int socket);

@@ -12,11 +12,12 @@ enum class PeerState : uint32_t {
   died,         // Its process ended without shutting down.
   unreachable,  // Its host stopped answering.
   garbled,      // It sent what makes no sense.
+  excluded,     // It takes this process to be gone, and no longer answers it.
   refused,      // One of the two processes had no descriptors or memory left for a connection.
 };
 
 constexpr bool is_death(PeerState state) { return state >= PeerState::crashed; }
-// The last two states describe one connection, so they mean nothing to a third process.
+// The last three states describe one connection, so they mean nothing to a third process.
 constexpr bool concerns_others(PeerState state) {
   return state > PeerState::alive && state <= PeerState::unreachable;
 }

@@ -119,6 +119,13 @@ bool PeerTable::is_news(Notice notice) const {
 
 void PeerTable::record(Notice notice) {
   if (!is_news(notice)) return;
+  if (notice.state == PeerState::vanished) {
+    // Next to a death, the likeliest reason why nobody saw a rank end is that they died together.
+    for (const int step : {1, world_.size() - 1}) {
+      const PeerState beside = states_[(notice.peer + step) % world_.size()].load();
+      if (beside == PeerState::died || beside == PeerState::unreachable) notice.state = beside;
+    }
+  }
   states_[notice.peer].store(notice.state, std::memory_order_release);
   notices_.push_back(notice);
   notice_count_.store(notices_.size(), std::memory_order_release);

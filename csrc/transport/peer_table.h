@@ -48,6 +48,11 @@ class PeerTable {
   // Returns null unless the rank is on this host and its connection is established.
   std::shared_ptr<ShmConnection> find_local(int rank) const;
 
+  // This rank could not dial that one, which may be waiting for it. It is refused from now on.
+  void refuse(int rank) {
+    handle({.ended = {}, .notices = {{uint64_t(rank), PeerState::refused}}});
+  }
+
   PeerState state(int rank) const { return states_[rank].load(std::memory_order_acquire); }
   // The ranks that are gone, in the order in which that became known. A rank that had `vanished`
   // is listed again when its real end is learnt.

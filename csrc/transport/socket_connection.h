@@ -14,6 +14,8 @@ class SocketConnection : public Connection {
  public:
   // Sends this side's hello. Throws if this process lacks the means.
   virtual void greet(Hello hello) = 0;
+  // Returns false while the system refuses the hello for a passing reason. Then call again soon.
+  virtual bool retry_greeting() { return true; }
   // Takes the peer's hello. Throws if this process lacks the means.
   virtual void establish(IncomingHello& incoming) = 0;
   // Does all that can be done on the sockets, and appends the notices that have come.

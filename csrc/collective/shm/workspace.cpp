@@ -64,6 +64,8 @@ void Workspace::open(const Signature& signature) { require_agreement(gather(sign
 std::span<const Signature> Workspace::gather(const Signature& signature) {
   headers_[me()]->posts[(round_ + 1) & 1].signature = signature;
   sync();
+  // A post that its owner has abandoned may be of a cancelled scope, and this call of a later one.
+  if (caller_->scope()) require_not_abandoned();
   control_.has_agreed |= size() == control_.group().size();
   for (int member = 0; member < size(); ++member) {
     signatures_[member] =
@@ -108,6 +110,10 @@ void Workspace::sync_after_direct_reads() {
   sync();
   // The fence in sync() came after our reads. So a member that is not marked yet had not returned
   // to its user while we read.
+  require_not_abandoned();
+}
+
+void Workspace::require_not_abandoned() {
   for (int member = 0; member < size(); ++member) {
     const uint64_t round = headers_[member]->abandoned_in.load();
     if (round != 0 && round <= round_) fail_because_of(member);

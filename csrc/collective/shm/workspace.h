@@ -135,6 +135,7 @@ class Workspace {
   }
 
   void connect();
+  void require_not_abandoned();
   [[noreturn]] void fail_because_of(int member);
   std::vector<int> late_ranks() const;
 

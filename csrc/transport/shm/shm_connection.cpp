@@ -44,18 +44,30 @@ size_t ShmConnection::ring_bytes(size_t capacity) const {
 }
 
 void ShmConnection::greet(Hello hello) {
-  const Descriptor ring_file = std::move(outbound_file_);
-  if (!first_socket_) return;
   hello.ring_capacity = out.capacity();
   hello.probe_address = reinterpret_cast<uintptr_t>(probe_word());
   hello.probe_value = *probe_word();
   hello.bucket = bucket_;
   hello.pid = getpid();
-  errno = send_hello(write_socket(), hello,
-                     {ring_file.get(), own_arena_->segment().fd(), own_heap_->segment().fd()});
-  // A peer that has gone meanwhile is noticed by reading.
-  if (errno != 0 && errno != EPIPE && errno != ECONNRESET)
-    fail_system("pass shared memory to a peer");
+  hello_ = hello;
+  retry_greeting();
+}
+
+bool ShmConnection::retry_greeting() {
+  if (has_greeted_.load()) return true;
+  if (first_socket_) {
+    errno =
+        send_hello(write_socket(), hello_,
+                   {outbound_file_.get(), own_arena_->segment().fd(), own_heap_->segment().fd()});
+    // Linux limits the descriptors that a user has in transit, which many first calls can exceed.
+    if (errno == ETOOMANYREFS) return false;
+    // A peer that has gone meanwhile is noticed by reading.
+    if (errno != 0 && errno != EPIPE && errno != ECONNRESET)
+      fail_system("pass shared memory to a peer");
+  }
+  outbound_file_ = {};
+  has_greeted_.store(true);
+  return true;
 }
 
 void ShmConnection::establish(IncomingHello& incoming) {
@@ -100,8 +112,9 @@ void ShmConnection::close(PeerState own_state) {
   send_packet(kWakeUp);
 }
 
-// Returns false only if the socket is full. Its reader has then been woken already.
+// Returns false if the socket is full, or the hello is still to be sent. Either wakes the reader.
 bool ShmConnection::send_packet(Notice notice) const {
+  if (!has_greeted_.load()) return false;
   const uint64_t words[] = {notice.peer, static_cast<uint64_t>(notice.state)};
   return send(write_socket(), words, sizeof words, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0 ||
          errno != EAGAIN;

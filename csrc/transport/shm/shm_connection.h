@@ -30,7 +30,10 @@ class ShmConnection final : public SocketConnection {
   void wake() override;
   void close(PeerState own_state) override;
 
+  bool is_flushed() override { return has_greeted_.load() || state() != PeerState::alive; }
+
   void greet(Hello hello) override;
+  bool retry_greeting() override;
   void establish(IncomingHello& incoming) override;
   void on_sockets_ready(std::vector<Notice>& notices) override;
   bool send_notice(Notice notice) override;
@@ -74,6 +77,8 @@ class ShmConnection final : public SocketConnection {
   const std::shared_ptr<Arena> own_arena_, own_heap_;
   Descriptor outbound_file_;  // It is closed once the hello has taken it to the peer.
   Mapping outbound_, inbound_;
+  Hello hello_;
+  std::atomic<bool> has_greeted_{false};
   std::deque<Notice> pending_notices_;  // The endpoint's lock guards these.
   std::atomic<uint32_t> sleep_woken_{0};
 

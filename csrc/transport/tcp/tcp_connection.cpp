@@ -16,7 +16,14 @@ constexpr int kSilentPulses = 7;
 constexpr size_t kReadBytes = 8 << 10;  // One call reads many small frames.
 constexpr uint8_t kSynSent = 2;  // This is TCP_SYN_SENT, whose header clashes with linux/tcp.h.
 
-void tune(int socket) {
+bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+}  // namespace
+
+static_assert(std::has_unique_object_representations_v<TcpConnection::WireHeader>,
+              "padding would put stray bytes on the wire");
+
+void TcpConnection::tune(int socket) {
   const auto set = [&](int level, int option, int value) {
     setsockopt(socket, level, option, &value, sizeof value);
   };
@@ -27,13 +34,6 @@ void tune(int socket) {
   set(IPPROTO_TCP, TCP_KEEPINTVL, 1);
   set(IPPROTO_TCP, TCP_KEEPCNT, kSilentPulses);
 }
-
-bool would_block() { return errno == EAGAIN || errno == EINTR; }
-
-}  // namespace
-
-static_assert(std::has_unique_object_representations_v<TcpConnection::WireHeader>,
-              "padding would put stray bytes on the wire");
 
 TcpConnection::TcpConnection(Descriptor socket, size_t ring_capacity,
                              std::shared_ptr<Signals> own_signals)
@@ -273,7 +273,11 @@ bool TcpConnection::on_pulse() {
   segments_seen_ = info.tcpi_segs_in;
   // While we take nothing in, the peer's kernel has reason to be quiet.
   silent_pulses_ = heard || waits_for_room_ ? 0 : silent_pulses_ + 1;
-  if (silent_pulses_ >= kSilentPulses) end(PeerState::unreachable);
+  if (silent_pulses_ < kSilentPulses) return true;
+  end(PeerState::unreachable);
+  // Should the network come back, the peer must not be left with a connection that never speaks.
+  can_write_ = false;
+  for (const int socket : {write_socket(), read_socket()}) shutdown(socket, SHUT_RDWR);
   return true;
 }
 

@@ -25,6 +25,9 @@ class TcpConnection final : public SocketConnection {
 
   TcpConnection(Descriptor socket, size_t ring_capacity, std::shared_ptr<Signals> own_signals);
 
+  // A listener needs this too, so that its kernel sends heartbeats before a caller is accepted.
+  static void tune(int socket);
+
   bool try_stream(const FrameHeader& header, Block payload) override;
   void wake() override;
   void close(PeerState own_state) override;

@@ -88,12 +88,11 @@ class Cancellation:
 
     def open(self, token: int, number: int, participants: Participants | None) -> CallScope | None:
         session = process.session
-        if participants is None:
-            if session is None:
-                return None
+        if session is not None:
             # A group that another rank has abandoned before this call must not fail it.
             session.engine.poll()
-            return CallScope(0, [])
+        if participants is None:
+            return None if session is None else CallScope(0, [])
         generation = None if session is None else session.engine.generation
         scope = CallScope(_scope_id(token, number), participants.processes, generation)
         with self._lock:
