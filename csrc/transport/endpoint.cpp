@@ -84,7 +84,11 @@ void Endpoint::watch(int socket, bool is_local) {
 void Endpoint::unwatch(int socket) {
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket, nullptr);
   std::erase(callers_, socket);
-  sockets_.erase(socket);
+  const auto found = sockets_.find(socket);
+  if (found == sockets_.end()) return;
+  const bool held_spare_descriptor = found->second.holds_spare_descriptor;
+  sockets_.erase(found);
+  if (held_spare_descriptor) keep_spare_descriptor();
 }
 
 Endpoint::ConnectionPtr Endpoint::make_connection(Descriptor socket, bool is_local) {
@@ -222,18 +226,24 @@ bool Endpoint::refuse_next(const Listener& listener) {
   if (const int spare = spare_descriptor.exchange(-1); spare >= 0) close(spare);
   Descriptor accepted(accept_one(listener.socket.get()));
   const bool found = bool(accepted);
-  // Another thread has taken the spare descriptor's place, so the next pulse tries again.
+  // Another thread or caller has taken the spare descriptor's place, so the next pulse tries again.
   if (!found && errno != EAGAIN) start_pulse();
-  if (found) {
-    Watched caller{listener.is_local, nullptr, {}, options_.key.call};
-    if (caller.incoming->read(accepted.get()) == IncomingHello::Result::complete &&
-        is_valid(caller))
-      events_.notices.push_back({caller.incoming->hello.sender, PeerState::refused});
-    send_refusal(accepted.get(), PeerState::refused);
-    accepted = {};
+  if (!found) return keep_spare_descriptor(), false;
+  // The refusal waits for the hello, since this side must learn which peer it has turned away.
+  const int socket = accepted.get();
+  Watched caller{listener.is_local, nullptr, std::move(accepted), options_.key.call};
+  caller.holds_spare_descriptor = true;
+  sockets_.insert_or_assign(socket, std::move(caller));
+  callers_.push_back(socket);
+  try {
+    watch(socket, listener.is_local);
+  } catch (const Error&) {
+    send_refusal(socket, PeerState::refused);
+    return unwatch(socket), true;
   }
-  keep_spare_descriptor();
-  return found;
+  serve(socket);
+  if (!callers_.empty()) start_pulse();
+  return true;
 }
 
 void Endpoint::send_refusal(int socket, PeerState why) const {
@@ -276,6 +286,11 @@ bool Endpoint::is_valid(const Watched& watched) const {
 void Endpoint::on_call(Watched& watched, bool has_hello) {
   const int socket = watched.accepted.get();
   if (!has_hello || !is_valid(watched)) return unwatch(socket);
+  if (watched.holds_spare_descriptor) {
+    events_.notices.push_back({watched.incoming->hello.sender, PeerState::refused});
+    send_refusal(socket, PeerState::refused);
+    return unwatch(socket);
+  }
   IncomingHello incoming = *std::exchange(watched.incoming, std::nullopt);
   const uint64_t peer = incoming.hello.sender;
   std::erase(callers_, socket);

@@ -91,6 +91,7 @@ class Endpoint {
     Key::Half expected_proof{};
     std::optional<IncomingHello> incoming = IncomingHello{};
     Instant since = Clock::now();
+    bool holds_spare_descriptor = false;  // This caller was accepted only to be refused.
   };
 
   ConnectionPtr make_connection(Descriptor socket, bool is_local);
