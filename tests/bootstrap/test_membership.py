@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support.system import eventually, held_resources
+from support.system import eventually
 
 import mesh as mon
 from mesh._bootstrap import engine
@@ -77,12 +77,12 @@ def no_descriptors_left():
 @pytest.mark.parametrize("on_one_host", [True, False])
 def test_a_ranks_descriptors_do_not_grow_with_the_world(ranks, on_one_host):
     def start(rank):
-        before = held_resources()["descriptors"]
+        before = len(os.listdir("/proc/self/fd"))
         mon.init()
         return before
 
     def count(rank, before):
-        return held_resources()["descriptors"] - before[rank]
+        return len(os.listdir("/proc/self/fd")) - before[rank]
 
     def opened_by_init(size):
         world = ranks(size, hosts=None if on_one_host else range(size), init=False)
