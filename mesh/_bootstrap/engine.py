@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from mesh import _gpu
-from mesh._bootstrap.deadline import StartupDeadline
+from mesh._bootstrap.deadline import StartupDeadline, ended_early
 from mesh._bootstrap.rendezvous import Bootstrap
-from mesh._bootstrap.store_exchange import await_ready, post_ready
+from mesh._bootstrap.store_exchange import await_ready, first_failure, post_ready
+from mesh._errors import PeerDiedError
 from mesh._native import C
 from mesh._settings import Settings
 
@@ -36,9 +37,15 @@ def join_ring(engine: C.Engine, bootstrap: Bootstrap, rank: int, deadline: Start
     rank reports only once it is in the ring. So if one fails, a rank that has not reported ends
     next to rank 0's part of the ring, and rank 0 hears of that.
     """
-    while missing := engine.await_neighbours(deadline.nap()):
-        deadline.check(missing)
-    if rank == 0:
-        await_ready(bootstrap.store, len(bootstrap.peers), engine.gone, deadline)
-    else:
-        post_ready(bootstrap.store, rank)
+    try:
+        while missing := engine.await_neighbours(deadline.nap()):
+            deadline.check(missing)
+        if rank == 0:
+            await_ready(bootstrap.store, len(bootstrap.peers), engine.gone, deadline)
+        else:
+            post_ready(bootstrap.store, rank)
+    except PeerDiedError as error:
+        # The rank that is gone may only have given up, because of the one that users need to know.
+        if (first := first_failure(bootstrap.store, error.rank)) not in (error.rank, rank):
+            raise ended_early([first]) from None
+        raise

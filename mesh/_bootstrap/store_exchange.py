@@ -157,6 +157,14 @@ def await_ready(
         raise posts.store_lost() from error
 
 
+def first_failure(generation: dist.Store, failed: int) -> int:
+    """Reports a rank that is gone, and returns the first that any rank has reported."""
+    try:
+        return int(generation.compare_set("failed", "", str(failed)))
+    except RuntimeError:  # The store is lost, or is a custom one without this operation.
+        return failed
+
+
 def _collect(
     store: dist.Store, own: dict[str, Any], deadline: StartupDeadline
 ) -> tuple[dist.Store, dict[str, Any]]:

@@ -129,23 +129,23 @@ def test_only_rank_0_reads_the_keys_of_other_ranks(placed, tmp_path):
 
 
 @pytest.mark.parametrize("victim", [0, 3])
-def test_a_death_during_start_up_ends_rank_0s_wait_and_the_neighbours(placed, victim):
+def test_a_death_during_start_up_is_named(placed, victim):
     def body(rank):
         if rank == victim:
             engine.create_engine = lambda *arguments: os.kill(os.getpid(), signal.SIGSTOP)
         try:
             mon.init()
-        except mon.PeerDiedError:
-            return mon.is_initialized()
-        return "started"
+        except mon.PeerDiedError as error:
+            assert not mon.is_initialized()
+            return error.rank
+        return named_by_receive(rank, victim)
 
     world = placed(6, init=False)
     world.start(body)
     eventually(lambda: psutil.Process(world.pid(victim)).status() == psutil.STATUS_STOPPED)
     world.kill(victim)
     survivors = [rank for rank in range(6) if rank != victim]
-    outcomes = dict(zip(survivors, world.results(on=survivors), strict=True))
-    assert {outcomes[rank] for rank in {0, (victim - 1) % 6, victim + 1} - {victim}} == {False}
+    assert world.results(on=survivors) == [victim] * 5
 
 
 @pytest.mark.parametrize("source", [3, None], ids=["directed", "any_source"])
