@@ -60,8 +60,8 @@ class Communicator::Turn {
     lock_.lock();
     owner_.runner_ = {};
     owner_.running_job_ = false;
-    if (owner_.owed_abandonment_) [[unlikely]]
-      owner_.control_.abandon_for(std::exchange(owner_.owed_abandonment_, nullptr), true);
+    for (; !owner_.owed_skips_.empty(); owner_.owed_skips_.pop_back())
+      owner_.control_.skip(owner_.owed_skips_.back(), true);
     owner_.announce_change();
   }
 
@@ -156,7 +156,7 @@ void Communicator::execute(Caller& caller, Procedure& procedure) {
 // A collective of a later scope may have begun before this rank heard of the cancellation. It has
 // written nothing until all members have agreed, so it can start again in the next generation.
 bool Communicator::prepare_to_repeat(Caller& caller, const Signature& call) {
-  control_.abandon_for(caller.scope());
+  control_.abandon_running(caller.scope());
   if (control_.has_agreed || control_.cancellation(caller.scope_id(), call)) {
     control_.note_reported();
     return false;
@@ -168,20 +168,26 @@ bool Communicator::prepare_to_repeat(Caller& caller, const Signature& call) {
 
 void Communicator::follow_cancellations(Caller& caller, const Signature& call) {
   const auto require_own_scope = [&] {
-    if (const auto error = control_.cancellation(caller.scope_id(), call)) {
-      control_.abandon_for(caller.scope());  // Members outside the scope may be waiting.
-      throw *error;
-    }
+    if (const auto error = control_.cancellation(caller.scope_id(), call)) throw *error;
   };
-  require_own_scope();
   try {
-    const uint32_t generation = control_.await_generation(caller, call, called_);
-    // The wait may have brought the news that it was this very scope which ended the generation.
-    require_own_scope();
-    if (generation != group_->generation) renew(caller, generation);
+    for (;;) {
+      require_own_scope();
+      const uint32_t generation = control_.await_generation(caller, call, called_);
+      // The wait may have brought the news that it was this very scope which ended the generation.
+      require_own_scope();
+      if (generation == group_->generation) break;
+      renew(caller, generation);
+      try {
+        if (const std::lock_guard lock(mutex_); out_of_step_) break;
+        control_.meet(caller, call);
+      } catch (const Error& error) {
+        if (error.failure != Failure::cancelled) throw;
+        control_.abandon_running(caller.scope());
+      }
+    }
   } catch (const Error& error) {
-    error.failure == Failure::cancelled ? control_.abandon_for(caller.scope())
-                                        : give_up(call, &error);
+    error.failure == Failure::cancelled ? control_.skip(caller.scope()) : give_up(call, &error);
     throw;
   } catch (...) {
     give_up(call, nullptr);
@@ -424,11 +430,11 @@ void Communicator::finish_pending(Caller& caller) {
   if (await_jobs(caller)) gpu_group_.finish(caller);
 }
 
-uint32_t Communicator::await_generation(Caller& caller, const Signature& call,
-                                        bool after_other_scopes) {
+uint64_t Communicator::count_abandonments(Caller& caller, const Signature& call,
+                                          bool after_other_scopes) {
   admit();
   if (after_other_scopes && caller.scope_id() != 0) {
-    // If one of those collectives is cancelled, the generation changes.
+    // If one of those collectives is cancelled, the count changes.
     const auto is_other = [&](const auto& job) {
       return job && job->scope_id() != caller.scope_id();
     };
@@ -440,9 +446,9 @@ uint32_t Communicator::await_generation(Caller& caller, const Signature& call,
     if (!have_ended()) sleep_until(caller, lock, have_ended, &call);
   }
   if (!engine_->progress().has_cancellations()) return 0;
-  const uint32_t generation = control_.await_generation(caller, call);
+  control_.await_generation(caller, call);
   if (const auto error = control_.cancellation(caller.scope_id(), call)) throw *error;
-  return generation;
+  return Progress::QuietLock(engine_->progress())->cancellation.count_abandonments(group_->context);
 }
 
 void Communicator::cancel(const ScopePtr& scope) {
@@ -483,10 +489,12 @@ void Communicator::cancel(const ScopePtr& scope) {
   if (dropped.empty() && !is_forgiven && !ran_ahead) return;
   is_forgiven_ |= is_forgiven;
   // A collective of another scope is left to finish. Our lock keeps the next from starting.
-  if (is_running() && !is_forgiven) {
-    owed_abandonment_ = scope;
+  if (is_forgiven) {
+    control_.abandon_running(scope);
+  } else if (is_running()) {
+    owed_skips_.push_back(scope);
   } else {
-    control_.abandon_for(scope);
+    control_.skip(scope);
   }
 }
 

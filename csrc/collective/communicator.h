@@ -84,9 +84,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   // Throws if the GPU's part of an earlier collective was cut short.
   void require_gpu_results() const { gpu_group_.require_intact(); }
-  // Returns the generation in which the caller's next collective will run. It changes when a
-  // cancellation has left the members with different histories.
-  uint32_t await_generation(Caller& caller, const Signature& call, bool after_other_scopes);
+  // Returns how many cancelled scopes have left the members with different histories. It first
+  // waits for the scopes that are winding down and, if asked to, for other scopes' pending
+  // collectives.
+  uint64_t count_abandonments(Caller& caller, const Signature& call, bool after_other_scopes);
   const char* gpu_route() const { return gpu_group_.route_name(); }
 
  private:
@@ -152,8 +153,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool running_job_ = false;
   uint64_t latest_scope_ = 0;  // This is the scope of the running collective, or of the last.
   int sleepers_ = 0;
-  Instant called_ = kNever;    // This is when the running collective was queued, if it was.
-  ScopePtr owed_abandonment_;  // Its collectives were dropped while an earlier one was running.
+  Instant called_ = kNever;  // This is when the running collective was queued, if it was.
+  // Collectives of these scopes were dropped while another one was running.
+  std::vector<ScopePtr> owed_skips_;
   std::deque<uint64_t> recent_scopes_;  // These are kept only where members can run ahead.
   std::optional<Error> out_of_step_;
   Departure reason_out_of_step_{};

@@ -172,15 +172,21 @@ std::optional<Error> GroupControl::cancellation(uint64_t scope, const Signature&
                                           ": the call that it is in has failed on another rank"));
 }
 
-void GroupControl::abandon_for(const ScopePtr& scope, bool is_owed) {
-  const uint64_t id = scope ? scope->id : 0;
+void GroupControl::abandon_running(const ScopePtr& scope) {
   const Lock lock(progress_);
-  // Once this rank has said that it has left the scope, the others may be in a later generation.
-  if (group_.size() == 1 || (lock->cancellation.has_left(id) && !is_owed) ||
-      lock->cancellation.has_abandoned(id, group_.context))
-    return;
-  const auto* earlier = lock->membership.abandonment(group_, group_.generation);
-  if (is_cancellation(earlier) && !lock->cancellation.is_cancelled(id)) return;
+  if (!is_cancellation(find_abandonment(lock))) abandon(lock, scope);
+}
+
+void GroupControl::skip(const ScopePtr& scope, bool is_owed) {
+  const Lock lock(progress_);
+  // A thread that outlives its scope must not disturb the scopes that came after it.
+  if (!scope || (lock->cancellation.has_left(scope->id) && !is_owed)) return;
+  if (!lock->cancellation.has_abandoned(scope->id, group_.context)) abandon(lock, scope);
+}
+
+void GroupControl::abandon(const Lock& lock, const ScopePtr& scope) {
+  if (group_.size() == 1) return;
+  const uint64_t id = scope ? scope->id : 0;
   const Departure departure{.cause = Departure::cancelled,
                             .generation = group_.generation,
                             .includes_receiver = true,
@@ -248,6 +254,16 @@ bool GroupControl::renew(uint32_t generation) {
   }
   finished_ = 0;
   return took_part;
+}
+
+void GroupControl::meet(Caller& caller, const Signature& call) {
+  std::vector<std::byte> tokens(group_.size());
+  std::vector<Swap> swaps;
+  for (int member = 0; member < group_.size(); ++member) {
+    if (member != group_.me)
+      swaps.push_back({group_.ranks[member], {&tokens[group_.me], 1}, {&tokens[member], 1}});
+  }
+  swap(caller, call, kWorkspaceTag, swaps);
 }
 
 // The members that cancelled will not repeat their collective for work that this rank had begun by

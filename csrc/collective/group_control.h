@@ -53,9 +53,11 @@ class GroupControl {
 
   // Whether the scope can run no more collectives in this group, and why.
   std::optional<Error> cancellation(uint64_t scope, const Signature& call);
-  // Abandons the generation for this scope, from the first collective that has not finished. Once
-  // this rank has left the scope, it does so only with `is_owed`.
-  void abandon_for(const ScopePtr& scope, bool is_owed = false);
+  // The running collective ends half-way, so the generation is abandoned.
+  void abandon_running(const ScopePtr& scope);
+  // This rank leaves out a collective of the scope, which others may have begun. Once it has left
+  // the scope, this has an effect only with `is_owed`.
+  void skip(const ScopePtr& scope, bool is_owed = false);
   // Waits until no member is in a scope that was cancelled here before the collective was `called`.
   // Returns the generation in which the collective will run.
   uint32_t await_generation(Caller& caller, const Signature& call, Instant called = kNever);
@@ -63,6 +65,9 @@ class GroupControl {
   bool expects_renewal();
   // Moves to that generation. Returns whether this rank took part in a scope that ended the others.
   bool renew(uint32_t generation);
+  // Starts a new generation with a message from each member. So each then knows all the scopes
+  // whose collectives the others have skipped, and none of those can pair with a later scope's.
+  void meet(Caller& caller, const Signature& call);
   // Throws if the caller's collective belongs with one that the other members have cancelled.
   void require_not_overtaken(Caller& caller, const Signature& call);
   // The user has been given an error for the cancellation that ended the present generation.
@@ -78,6 +83,7 @@ class GroupControl {
   std::optional<Error> find_failure(uint64_t scope, std::span<const int> awaited,
                                     const Signature& call);
   const Membership::Abandonment* find_abandonment(const Lock& lock) const;
+  void abandon(const Lock& lock, const ScopePtr& scope);
   bool is_explained(int rank);
   Error timeout_error(Caller& caller, const Signature& call, std::span<const int> ranks) const;
   void notify_members(const Lock& lock, Departure departure, const CancelScope* scope = nullptr);

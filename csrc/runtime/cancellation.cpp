@@ -151,7 +151,8 @@ std::set<int> Cancellation::winding_down(uint64_t own, Instant before) const {
 
 void Cancellation::note_abandoned(uint64_t scope, uint64_t context) {
   in_use_.store(true, std::memory_order_release);
-  if (scope != 0) record_of(scope).abandoned_groups.insert(context);
+  if (scope != 0)
+    abandonments_[context] += record_of(scope).abandoned_groups.insert(context).second;
 }
 
 bool Cancellation::has_abandoned(uint64_t scope, uint64_t context) const {

@@ -53,6 +53,11 @@ class Cancellation {
   // A collective of this group was abandoned in this scope, so the scope can use it no more.
   void note_abandoned(uint64_t scope, uint64_t context);
   bool has_abandoned(uint64_t scope, uint64_t context) const;
+  // Returns how many scopes have done that.
+  uint64_t count_abandonments(uint64_t context) const {
+    const auto found = abandonments_.find(context);
+    return found == abandonments_.end() ? 0 : found->second;
+  }
 
   // Ranks tell their groups apart by counting how often each name has been used. This returns the
   // count so far. A rank that left a scope early catches up with the counts of the others.
@@ -84,6 +89,7 @@ class Cancellation {
   std::unordered_map<uint64_t, Scope> scopes_;
   std::deque<uint64_t> oldest_first_;
   std::map<uint64_t, std::set<int>> still_inside_;  // This has the scopes that are winding down.
+  std::unordered_map<uint64_t, uint64_t> abandonments_;
   std::unordered_map<uint64_t, uint32_t> name_counts_;
   std::deque<NameUse> recent_names_;
 };

@@ -26,7 +26,7 @@ struct Trailer {
     bool differs() const { return (value & complement) != 0; }
   };
   uint64_t changed = 0;
-  Compared buffers, renewals, buckets_started, averaged_in_vain, epoch;
+  Compared buffers, abandonments, buckets_started, averaged_in_vain, epoch;
 };
 
 at::ScalarType gradient_type(const at::Tensor& parameter) {
@@ -122,12 +122,12 @@ size_t Reducer::bucket_bytes(c10::Device device) const {
 }
 
 // After a cancellation the members have started different numbers of buckets.
-void Reducer::follow_renewals(Caller& caller) {
+void Reducer::follow_cancellations(Caller& caller) {
   const Signature call{.kind = Kind::all_reduce, .purpose = Purpose::gradient_sync};
-  uint64_t renewals = group_->await_generation(caller, call, true);
+  uint64_t abandonments = group_->count_abandonments(caller, call, true);
   // A bucket that was withdrawn may wait for any time, so those of other scopes are not awaited.
-  if (background_) renewals += background_->await_generation(caller, call, false);
-  if (std::exchange(renewals_, renewals) == renewals) return;
+  if (background_) abandonments += background_->count_abandonments(caller, call, false);
+  if (std::exchange(abandonments_, abandonments) == abandonments) return;
   predicted_.clear();
   passes_ = buckets_started_ = averaged_in_vain_ = 0;
 }
@@ -203,7 +203,7 @@ void Reducer::on_gradient(Caller& caller, size_t index, const at::Tensor& parame
   overlapping_ = true;
   if (is_gpu(parameter.device()))
     slots_[index].produced_on = current_side(parameter.device().index());
-  if (started_.empty()) follow_renewals(caller);
+  if (started_.empty()) follow_cancellations(caller);
   while (started_.size() < predicted_.size() && is_ready(predicted_[started_.size()], index))
     start_bucket(caller, nullptr);
 }
@@ -250,7 +250,7 @@ Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, cons
                                  std::optional<Participation> join) {
   RECORD_USER_SCOPE("mesh.gradient_sync");
   const c10::NoGradGuard no_grad;
-  if (started_.empty()) follow_renewals(caller);
+  if (started_.empty()) follow_cancellations(caller);
   const Participation who = join.value_or(Participation{group_->group().size(), 0, true});
   for (size_t i = 0; i < slots_.size(); ++i) {
     const Slot& slot = slots_[i];
@@ -268,20 +268,20 @@ Reducer::Outcome Reducer::finish(Caller& caller, const Tensors& parameters, cons
   Trailer trailer;
   trailer.changed = changed;
   trailer.buffers.set(hash_sizes(buffers));
-  trailer.renewals.set(renewals_);
+  trailer.abandonments.set(abandonments_);
   trailer.buckets_started.set(buckets_started_);
   trailer.averaged_in_vain.set(averaged_in_vain_);
   if (epoch) trailer.epoch.set(*epoch);
   const std::vector<uint8_t> flags = agree(caller, parameters, who.contributes, bytes_of(trailer));
   averaged_in_vain_ = 0;
-  if (trailer.renewals.differs()) {
+  if (trailer.abandonments.differs()) {
     // A member heard of a cancellation only during this pass, so all start counting from here.
-    follow_renewals(caller);
+    follow_cancellations(caller);
     passes_ = 0;
     buckets_started_ = started_.size();
   }
-  if (trailer.renewals.differs() || trailer.buckets_started.differs()) realign(caller);
-  if (!trailer.renewals.differs() && trailer.averaged_in_vain.differs()) {
+  if (trailer.abandonments.differs() || trailer.buckets_started.differs()) realign(caller);
+  if (!trailer.abandonments.differs() && trailer.averaged_in_vain.differs()) {
     fail(Failure::other,
          "this step's gradients are not valid, because some were averaged with those of a "
          "backward() that failed on another rank. Every rank gets this error; call zero_grad() and "

@@ -79,7 +79,7 @@ class Reducer {
   };
 
   size_t bucket_bytes(c10::Device device) const;
-  void follow_renewals(Caller& caller);
+  void follow_cancellations(Caller& caller);
   std::vector<Bucket> plan(const std::vector<size_t>& indices) const;
   bool is_ready(const Bucket& bucket, size_t latest) const;
   void start_bucket(Caller& caller, const Tensors* parameters);
@@ -110,7 +110,7 @@ class Reducer {
   std::vector<Bucket> predicted_;
   std::vector<StartedBucket> started_;
   bool overlapping_ = false;  // The running pass may start buckets.
-  uint64_t renewals_ = 0;
+  uint64_t abandonments_ = 0;
   uint64_t passes_ = 0;
   uint64_t buckets_started_ = 0;
   // Buckets that were averaged in a pass that then failed here. If the members' counts differ, one
