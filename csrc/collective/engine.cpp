@@ -111,8 +111,8 @@ void Engine::close(Communicator& communicator, Caller& caller) {
         messenger_.flush(caller, &communicator.group());
       },
       [&] {
-        communicator.stop("this group has been destroyed");
-        communicator.leave();
+        communicator.calls_->stop("this group has been destroyed");
+        communicator.calls_->runner().leave();
         gpu_.free_retired();
       });
 }
@@ -134,7 +134,7 @@ void Engine::cancel(const ScopePtr& scope, const std::string& reason) {
   std::unique_lock groups_lock(mutex_);
   const auto communicators = communicators_;
   groups_lock.unlock();
-  for (const auto& [context, communicator] : communicators) communicator->cancel(scope);
+  for (const auto& [context, communicator] : communicators) communicator->calls_->cancel(scope);
 
   const Progress::Lock lock(progress_);
   for (const int other : participants) {
@@ -191,7 +191,7 @@ std::vector<std::string> Engine::shutdown(Caller& caller, PeerState own_state) {
         arena().keep_contents();
         monitor_.own().has_left.store(true);
         for (const auto& entry : communicators)
-          dropped += entry.second->stop("mesh has been shut down");
+          dropped += entry.second->calls_->stop("mesh has been shut down");
         warnings = messenger_.close(own_state);
         gpu_.close();
       });
