@@ -83,7 +83,8 @@ def test_a_failed_call_winds_down_on_a_rank_that_was_restarted_before_it_ran(own
 
     procs = own_procs(2)
     kept, lost = procs.spawn("kept", Runner, max_restarts=1), procs.spawn("lost", Runner)
-    pids = values(lost.run.call(pid))
+    # A connection that the old process has not accepted would be served by the new one.
+    pids = values(kept.run.call(pid))
     for actors in (kept, lost):
         actors.slice(gpus=1).run.call_one(lambda self: time.sleep(100))
     streams = [actors.run.stream(fail_when_told) for actors in (kept, lost)]
