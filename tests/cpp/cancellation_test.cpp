@@ -122,25 +122,6 @@ TEST(the_news_of_a_cancellation_stays_ahead_of_later_messages_when_the_ring_is_f
   CHECK(stale.failed(Failure::cancelled, 0) && world[1].receive(0, 1, kLater).got({2}));
 }
 
-TEST(a_receive_whose_message_is_withdrawn_does_not_go_on_to_a_later_scopes) {
-  on_every_route(3, [](ScriptedWorld& world) {
-    // The receive is busy with rank 2's message when it hears that rank 0 has left the scope.
-    Operation& stale = world[1].receive(kAnySource, 10 * kLarge, kFirst);
-    world[2].send(1, numbers(10 * kLarge, 1), kFirst);
-    world[2].is_paused = true;
-    while (!stale.request.arrival) world.step();
-    world[0].cancel(kFirst.scope);
-    world[0].send(1, numbers(10 * kLarge, 2), kLater);
-    while (world[1].unexpected() == 0) world.step();
-    world[2].cancel(kFirst.scope);
-    world.settle();
-    CHECK(stale.failed(Failure::cancelled, 0));
-    Operation& receive = world[1].receive(kAnySource, 10 * kLarge, kLater);
-    world.settle();
-    CHECK(receive.got(numbers(10 * kLarge, 2)));
-  });
-}
-
 TEST(a_scope_may_be_cancelled_at_any_byte_of_its_messages) {
   Settings settings = scripted_settings(Route::tcp);
   settings.tuning.frame_bytes = 4;

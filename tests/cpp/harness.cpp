@@ -12,6 +12,9 @@
 #include <numeric>
 #include <thread>
 
+extern "C" [[gnu::weak]] void __lsan_enable();
+extern "C" [[gnu::weak]] void __lsan_disable();
+
 namespace mesh::test {
 namespace {
 
@@ -42,7 +45,7 @@ bool add_test(const char* file, const char* name, void (*body)()) {
 void fail_check(const char* condition, const char* file, int line) {
   std::fprintf(stderr, "%s:%d: failed: %s\n", file, line, condition);
   for (const std::string& trace : traces) std::fprintf(stderr, "  with %s\n", trace.c_str());
-  if (getppid() == test_process) kill(test_process, SIGKILL);
+  if (test_process != 0 && getppid() == test_process) kill(test_process, SIGKILL);
   _exit(1);
 }
 
@@ -59,9 +62,15 @@ Settings tiny_settings(bool direct_copy) {
   return settings;
 }
 
+void track_leaks(bool on) {
+  if (__lsan_enable) on ? __lsan_enable() : __lsan_disable();
+}
+
 pid_t start_process(const std::function<void()>& body) {
   std::fflush(nullptr);
+  track_leaks(false);
   const pid_t parent = getpid(), child = fork();
+  track_leaks(true);
   CHECK(child >= 0);
   if (child != 0) return child;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -139,34 +148,10 @@ bool throws(Failure failure, int rank, const std::function<void()>& call) {
   return is_expected;
 }
 
-}  // namespace mesh::test
-
-// libstdc++ counts an exception's references with atomics that TSan cannot see.
-extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
-  return "race:std::__exception_ptr::exception_ptr::_M_release\n"
-         "race:std::runtime_error::~runtime_error\n";
-}
-
-// A forked child abandons the tables of these two files, whose mutexes may have been held.
-extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
-  return "leak:base/cancel_scope.cpp\nleak:memory/segment.cpp\n";
-}
-
-extern "C" [[gnu::visibility("default")]] const char* __lsan_default_options() {
-  return "print_suppressions=0";
-}
-
-// TSan would otherwise sleep for a second at the exit of each process that has had threads.
-extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
-  return "atexit_sleep_ms=0";
-}
-
-// The options are --seconds=N for the time limit, and --first-failure to stop at that.
-int main(int argc, char** argv) {
-  using namespace mesh::test;
+int run_tests(std::span<char*> arguments) {
   std::vector<std::string_view> prefixes;
   bool stops_at_failure = false;
-  for (const std::string_view argument : std::span(argv + 1, argc - 1)) {
+  for (const std::string_view argument : arguments) {
     if (argument == "--first-failure") {
       stops_at_failure = true;
     } else if (std::sscanf(argument.data(), "--seconds=%u", &seconds_per_test) != 1) {
@@ -179,13 +164,15 @@ int main(int argc, char** argv) {
       return test.name.starts_with(prefix) || test.file.starts_with(prefix);
     };
     if (!prefixes.empty() && std::ranges::none_of(prefixes, selects)) continue;
-    const mesh::Instant start = mesh::Clock::now();
+    const Instant start = Clock::now();
     const bool ok = succeeded(start_process(test.body));
-    std::printf("%s %5.2f s  %s\n", ok ? "ok    " : "FAILED",
-                mesh::to_seconds(mesh::Clock::now() - start), test.name.data());
+    std::printf("%s %5.2f s  %s\n", ok ? "ok    " : "FAILED", to_seconds(Clock::now() - start),
+                test.name.data());
     ++(ok ? passed : failed);
     if (!ok && stops_at_failure) break;
   }
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0 || passed == 0;
 }
+
+}  // namespace mesh::test

@@ -1,7 +1,8 @@
 #pragma once
 
 // Each test runs in a process of its own, with a time limit. `core_tests NAME...` runs the tests
-// whose name or file starts with one of the names.
+// whose name or file starts with one of the names. With `--seconds=N` the limit changes, and with
+// `--first-failure` the run stops early.
 
 #include <sys/types.h>
 
@@ -17,6 +18,10 @@
 namespace mesh::test {
 
 bool add_test(const char* file, const char* name, void (*body)());
+int run_tests(std::span<char*> arguments);
+// The engine makes some tables at start-up, and on purpose leaks them for new ones at each fork.
+// LeakSanitizer ignores what is allocated while this is off.
+void track_leaks(bool on);
 [[noreturn]] void fail_check(const char* condition, const char* file, int line);
 
 #define TEST(name)                                                                   \

@@ -12,14 +12,17 @@ bool is_connected(PeerTable& table, int rank) {
   return connection && connection->is_ready();
 }
 
-// Runs `body` once the ring stands. The ranks that return from it leave together.
+// Runs `body` once the ring stands. The ranks that return from it leave together. The `stalled`
+// ones stop running their endpoint then.
 void run_ring(const std::vector<int>& hosts, int survivors,
-              const std::function<void(PeerTable&, int)>& body) {
+              const std::function<void(PeerTable&, int)>& body, const std::set<int>& stalled = {}) {
   const Counter started, finished;
   run_world(hosts, [&](World world, std::vector<Descriptor> listeners) {
     PeerTable table(world, std::move(listeners), tiny_settings());
-    table.start();
+    const bool stalls = stalled.contains(world.rank);
+    stalls ? void(table.connect(table.next_rank())) : table.start();
     eventually([&] {
+      if (stalls) table.endpoint().poll(0s);
       return is_connected(table, table.next_rank()) && is_connected(table, table.previous_rank());
     });
     started.meet(world.size());
@@ -71,11 +74,27 @@ TEST(the_ring_is_repaired_after_each_death) {
   }
 }
 
+// The notices of rank 0's death are lost with ranks 2 and 4, before rank 3 has had them.
+TEST(a_new_neighbour_is_told_of_earlier_deaths) {
+  for (const auto& hosts : kLayouts) {
+    const Counter passed_on;
+    const auto body = [&](PeerTable& table, int rank) {
+      if (rank == 0) _exit(0);
+      if (rank == 2 || rank == 4) passed_on.await(2), _exit(0);
+      CHECK(await_end(table, 0) == PeerState::died);
+      table.notice(0);  // This waits for the lock, under which the notice is passed on.
+      passed_on.add();
+    };
+    run_ring(hosts, 3, body, {2, 4});
+  }
+}
+
 TEST(the_last_rank_learns_of_all_the_others) {
   for (const auto& hosts : kLayouts) {
     run_ring(hosts, 1, [&](PeerTable& table, int rank) {
       if (rank != 0) _exit(0);
-      for (int other = 1; other < 6; ++other) CHECK(is_death(await_end(table, other)));
+      // Nobody may be left to say how a stranger has ended, and then it counts as vanished.
+      for (int other = 1; other < 6; ++other) CHECK(await_end(table, other) >= PeerState::vanished);
     });
   }
 }

@@ -122,7 +122,8 @@ void Wire::cut() {
 }
 
 void Wire::inject(const void* data, size_t bytes) {
-  CHECK(::send(to_, data, bytes, MSG_NOSIGNAL) == static_cast<ssize_t>(bytes));
+  const auto* first = static_cast<const std::byte*>(data);
+  held_.insert(held_.end(), first, first + bytes);
 }
 
 bool Wire::relay() {

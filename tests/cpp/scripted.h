@@ -108,7 +108,7 @@ class Wire {
   void allow(size_t bytes) { allowed_ = bytes; }
   // Ends the stream after what has been let through, as the sender's death would.
   void cut();
-  // Writes bytes that the sender never sent.
+  // Adds bytes that the sender never sent.
   void inject(const void* data, size_t bytes);
   size_t delivered() const { return delivered_; }
 
@@ -120,7 +120,7 @@ class Wire {
   const int from_, to_;
   size_t allowed_ = kAll;
   size_t delivered_ = 0;
-  std::vector<std::byte> held_;  // The receiver's socket had no room for these.
+  std::vector<std::byte> held_;  // These are next for the receiver's socket.
 };
 
 // All pairs of its ranks are connected by the same route.
