@@ -322,14 +322,17 @@ bool Inbox::cancel(Request& request, std::exception_ptr reason) {
   return true;
 }
 
-// A receive that had matched the message goes back to waiting.
+// A receive that had matched the message goes back to waiting, unless its scope has been cancelled.
 void Inbox::drop(ArrivalPtr arrival) {
   end_transfer(*arrival, Stage::dropped);
   unexpected_.remove(*arrival);
   flow_control_.refund(*arrival);
   arrival->storage = {};
   arrival->gpu_storage.reset();
-  if (Request* request = unbind(*arrival)) match(*request);
+  Request* request = unbind(*arrival);
+  if (!request) return;
+  const auto error = refusal ? refusal(*request) : std::nullopt;
+  error ? completions_.fail(*request, *error) : match(*request);
 }
 
 void Inbox::discard(const ArrivalPtr& arrival) {

@@ -59,6 +59,9 @@ class Inbox {
   // Fails the receive that matches this message, now or later.
   void mark_lost(Arrival& arrival);
 
+  // This is asked before a receive whose message was dropped may match another. An error ends it.
+  std::function<std::optional<Error>(const Request&)> refusal;
+
  private:
   bool is_discarded(uint64_t scope) const {
     return scope != 0 && discarded_scopes_.contains(scope);

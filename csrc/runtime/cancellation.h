@@ -22,7 +22,9 @@ namespace mesh {
 // since only then is it known which groups were abandoned half-way and have to be renewed.
 class Cancellation {
  public:
-  explicit Cancellation(Protocol& protocol) : protocol_(protocol) {}
+  explicit Cancellation(Protocol& protocol) : protocol_(protocol) {
+    protocol.inbox.refusal = [this](const Request& receive) { return refusal(receive); };
+  }
 
   // This is false until a scope has been cancelled somewhere. It needs no lock.
   bool is_in_use() const { return in_use_.load(std::memory_order_acquire); }

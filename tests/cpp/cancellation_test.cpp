@@ -122,6 +122,30 @@ TEST(the_news_of_a_cancellation_stays_ahead_of_later_messages_when_the_ring_is_f
   CHECK(stale.failed(Failure::cancelled, 0) && world[1].receive(0, 1, kLater).got({2}));
 }
 
+// The receive has matched rank 2's message, before or after it hears that rank 0 has left.
+TEST(a_receive_whose_message_is_withdrawn_does_not_go_on_to_a_later_scopes) {
+  constexpr size_t kCount = 10 * kLarge;
+  for (const bool is_posted : {true, false}) {
+    on_every_route(3, [&](ScriptedWorld& world) {
+      Operation* stale = is_posted ? &world[1].receive(kAnySource, kCount, kFirst) : nullptr;
+      world[2].send(1, numbers(kCount, 1), kFirst);
+      world[2].is_paused = true;
+      world.step(), world.step();
+      world[0].cancel(kFirst.scope);
+      world[0].send(1, numbers(kCount, 2), kLater);
+      world.step(), world.step();
+      if (!is_posted) stale = &world[1].receive(kAnySource, kCount, kFirst);
+      CHECK(stale->request.arrival && world[1].unexpected() == 1);
+      world[2].cancel(kFirst.scope);
+      world.settle();
+      CHECK(stale->failed(Failure::cancelled, 0));
+      Operation& receive = world[1].receive(kAnySource, kCount, kLater);
+      world.settle();
+      CHECK(receive.got(numbers(kCount, 2)));
+    });
+  }
+}
+
 TEST(a_scope_may_be_cancelled_at_any_byte_of_its_messages) {
   Settings settings = scripted_settings(Route::tcp);
   settings.tuning.frame_bytes = 4;
