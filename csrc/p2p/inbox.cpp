@@ -168,6 +168,7 @@ void Inbox::deliver_own(const Request& send) {
 }
 
 void Inbox::put_back(Request& receive, Peer* sender) {
+  if (is_discarded(receive.scope)) return;
   FrameHeader header = receive.header(FrameKind::message);
   if (receive.dtype == DType::object) header.count = receive.object.size();
   const ArrivalPtr arrival = make_arrival(receive.source, sender, header, receive.scope);

@@ -146,6 +146,17 @@ TEST(a_receive_whose_message_is_withdrawn_does_not_go_on_to_a_later_scopes) {
   }
 }
 
+// A send and a receive that fail together put back what the receive had got.
+TEST(a_message_is_not_put_back_once_its_scope_has_been_cancelled) {
+  ScriptedWorld world(3, Route::shm);
+  Operation& receive = world[0].receive(1, 1, kFirst);
+  world[1].send(0, {1}, kFirst);
+  world.settle();
+  world[0].cancel(kFirst.scope);
+  world[0].messenger.put_back(receive.request);
+  CHECK(world[0].receive(1, 1, kLater).is_pending());
+}
+
 TEST(a_scope_may_be_cancelled_at_any_byte_of_its_messages) {
   Settings settings = scripted_settings(Route::tcp);
   settings.tuning.frame_bytes = 4;
