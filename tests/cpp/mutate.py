@@ -72,8 +72,9 @@ CHANGES = {
         ("!is_step(request.tag) && connection_.out", "connection_.out"),
     ],
     ("stream_test", "transport/tcp/tcp_connection.cpp"): [
-        ("parsed_ < sizeof wire + wire.bytes)", "parsed_ + 1 < sizeof wire + wire.bytes)"),
-        ("sent_ += written;", "sent_ = sizeof wire + frame.bytes;"),
+        ("if (present < payload.size())", "if (present + 1 < payload.size())"),
+        (", sent_ = written;", ", sent_ = 0;"),
+        ("sent_ += written;", "sent_ = sizeof(WireHeader) + frame.bytes;"),
     ],
     ("stream_test", "p2p/inbox.cpp"): [
         ("frame.bytes > arrival.bytes - arrival.received", "frame.bytes > arrival.bytes"),
@@ -95,6 +96,8 @@ CHANGES = {
     ],
     ("cancellation_test", "p2p/inbox.cpp"): [
         ("if (is_discarded(scope)) return;", ""),
+        ("if (is_discarded(receive.scope)) return;", ""),
+        ("refusal ? refusal(*request)", "false ? refusal(*request)"),
     ],
     ("group_control_test", "collective/group_control.cpp"): [
         ("departure.position > finished_", "departure.position >= finished_"),

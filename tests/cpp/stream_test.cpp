@@ -62,6 +62,24 @@ void at_each_byte(int sender, bool receives_first,
   }
 }
 
+// Rank 0's socket takes only a part of each frame, and the wire stalls early in the stream.
+struct NarrowSocket : ScriptedWorld {
+  NarrowSocket() : ScriptedWorld(2, Route::tcp, long_frames()) {
+    const int socket = static_cast<SocketConnection&>((*this)[0].connection(1)).write_socket();
+    const int bytes = 1;
+    CHECK(setsockopt(socket, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes) == 0);
+    wire(0, 1).allow(100);
+  }
+
+  static Settings long_frames() {
+    Settings settings = scripted_settings(Route::tcp);
+    settings.tuning.ring_bytes = 1 << 17;
+    settings.tuning.eager_bytes = 1 << 16;
+    settings.tuning.frame_bytes = 1 << 11;
+    return settings;
+  }
+};
+
 void inject(Wire& wire, const FrameHeader& header, size_t bytes = 0) {
   const TcpConnection::WireHeader framed{header, bytes};
   wire.inject(&framed, sizeof framed);
@@ -140,23 +158,41 @@ TEST(a_stream_may_end_at_any_byte) {
 }
 
 TEST(a_send_ends_only_when_the_socket_has_taken_it) {
-  Settings settings = scripted_settings(Route::tcp);
-  settings.tuning.ring_bytes = 1 << 17;
-  settings.tuning.eager_bytes = 1 << 16;
-  settings.tuning.frame_bytes = 1 << 11;
-  ScriptedWorld world(2, Route::tcp, settings);
-  // A socket this small takes only a part of each frame.
-  const int bytes = 1;
-  setsockopt(static_cast<SocketConnection&>(world[0].connection(1)).write_socket(), SOL_SOCKET,
-             SO_SNDBUF, &bytes, sizeof bytes);
-  world.wire(0, 1).allow(0);
-  Operation& send = world[0].send(1, numbers(10'000, 0));
-  Operation& receive = world[1].receive(0, 10'000);
+  for (const size_t count : {10'000, 50'000}) {  // The first is eager.
+    NarrowSocket world;
+    Operation& send = world[0].send(1, numbers(count, 0));
+    Operation& receive = world[1].receive(0, count);
+    world.settle();
+    CHECK(send.is_pending());
+    world.wire(0, 1).allow(Wire::kAll);
+    world.settle();
+    CHECK(send.succeeded() && receive.got(numbers(count, 0)));
+  }
+}
+
+TEST(a_send_may_be_withdrawn_in_the_middle_of_a_frame) {
+  NarrowSocket world;
+  Operation& send = world[0].send(1, numbers(50'000, 0));
+  Operation& receive = world[1].receive(0, 50'000);
   world.settle();
-  CHECK(send.is_pending());
+  CHECK(world[0].time_out(send) && send.failed(Failure::timeout));
+  send.values = std::vector<int32_t>();  // The buffer is freed, so ASan sees any further read.
+  world[0].send(1, numbers(50'000, 1));
   world.wire(0, 1).allow(Wire::kAll);
   world.settle();
-  CHECK(send.succeeded() && receive.got(numbers(10'000, 0)));
+  CHECK(receive.got(numbers(50'000, 1)));
+}
+
+TEST(a_stream_ends_only_after_the_frames_that_did_not_fit_into_the_ring) {
+  constexpr int kMessages = 60;
+  ScriptedWorld world(2, Route::tcp);
+  world[1].is_paused = true;
+  for (int i = 0; i < kMessages; ++i) world[0].send(1, numbers(kMedium, i)), world.settle();
+  world.end(0, PeerState::died);
+  world[1].is_paused = false;
+  world.settle();
+  CHECK(world[1].runtime.membership.state(0) == PeerState::died);
+  for (int i = 0; i < kMessages; ++i) CHECK(world[1].receive(0, kMedium).got(numbers(kMedium, i)));
 }
 
 TEST(a_peer_that_sends_nonsense_is_cut_off) {
