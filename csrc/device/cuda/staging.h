@@ -6,6 +6,7 @@
 // The counters lie in shared host memory, and not in IPC events, so that the host can let a stream
 // go on when the rank that it waits for has died.
 
+#include "base/settings.h"
 #include "device/cuda/device_memory.h"
 #include "transport/shm/shm_connection.h"
 
