@@ -165,6 +165,27 @@ TEST(a_later_collective_that_began_before_the_news_starts_again) {
   }
 }
 
+TEST(an_earlier_scopes_collective_finishes_when_one_queued_behind_it_is_cancelled) {
+  on_each_layout([](Communicator& world, int me, const Counter& cancelled) {
+    int32_t earlier = 1, later = -1000;
+    const Block earlier_data = bytes_of(earlier), later_data = bytes_of(later);
+    if (me != 0) cancelled.await();
+    Caller caller(kForever, make_scope(1, {0, 1, 2}));
+    const auto work = world.start(caller, sum_of(world, earlier_data));
+    {
+      const InScope scope(2);
+      Caller failing;
+      const auto dropped = world.start(failing, sum_of(world, later_data));
+      if (me == 0) cancel(world), cancelled.add();
+      CHECK(throws(Failure::cancelled, [&] { dropped->wait(failing); }));
+      cancel(world);
+    }
+    work->wait(caller);
+    CHECK(earlier == 3);
+    require_sum(world, 2);
+  });
+}
+
 TEST(a_cancellation_restores_a_group_that_has_timed_out) {
   on_each_layout([](Communicator& world, int me, const Counter& timed_out) {
     {

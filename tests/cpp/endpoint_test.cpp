@@ -216,6 +216,16 @@ TEST(a_notice_does_not_end_a_connection_whose_frames_are_still_to_be_read) {
   });
 }
 
+TEST(a_peer_that_a_notice_has_declared_gone_is_turned_away) {
+  on_both_transports([](bool local) {
+    Party caller(1), callee(2);
+    CHECK(callee.endpoint.end_unless_established({1, PeerState::unreachable}));
+    const auto connection = caller.dial(callee, local);
+    poll_until({&caller, &callee}, [&] { return !caller.ended.empty(); });
+    CHECK(connection->state() == PeerState::excluded && callee.endpoint.connections().empty());
+  });
+}
+
 TEST(notices_reach_the_peers_endpoint_and_not_its_ring) {
   on_both_transports([](bool local) {
     Party caller(1), callee(2);

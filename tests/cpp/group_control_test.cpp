@@ -68,6 +68,16 @@ TEST(collectives_before_the_cancelled_one_can_finish) {
   });
 }
 
+TEST(of_two_cancellations_the_one_at_the_earlier_collective_counts) {
+  ScriptedWorld world(3, Route::shm);
+  world[1].control().note_finished();
+  abandon(world[1], make_scope(1, {1}));
+  world[0].step();
+  abandon(world[2], make_scope(2, {2}));
+  world.settle();
+  CHECK(is(outcome(world[0], {2}), Failure::cancelled, 2));
+}
+
 TEST(the_next_generation_begins_when_the_scope_has_wound_down) {
   on_every_route(2, [](ScriptedWorld& world) {
     const ScopePtr scope = make_scope(1, {0, 1});

@@ -100,11 +100,12 @@ CHANGES = {
         ("refusal ? refusal(*request)", "false ? refusal(*request)"),
     ],
     ("group_control_test", "collective/group_control.cpp"): [
-        ("departure.position > finished_", "departure.position >= finished_"),
+        (".position = finished_", ".position = 0"),
         ("finished_ = 0;", ""),
         ("scope->opened > cause.heard ||", ""),
     ],
     ("group_control_test", "runtime/membership.cpp"): [
+        ("departure.position < lowest->departure.position", "false"),
         ("group.generation) <= 0)", "group.generation) <= 1)"),
     ],
     ("poller_test", "transport/poller.cpp"): [

@@ -89,12 +89,11 @@ TEST(a_new_neighbour_is_told_of_earlier_deaths) {
   }
 }
 
-TEST(the_last_rank_learns_of_all_the_others) {
+TEST(the_last_rank_learns_that_all_the_others_have_died) {
   for (const auto& hosts : kLayouts) {
     run_ring(hosts, 1, [&](PeerTable& table, int rank) {
       if (rank != 0) _exit(0);
-      // Nobody may be left to say how a stranger has ended, and then it counts as vanished.
-      for (int other = 1; other < 6; ++other) CHECK(await_end(table, other) >= PeerState::vanished);
+      for (int other = 1; other < 6; ++other) CHECK(is_death(await_end(table, other)));
     });
   }
 }
