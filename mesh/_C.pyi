@@ -1,6 +1,5 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from socket import socket
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -83,7 +82,9 @@ class Engine:
     def shutdown(self, linger: float, crashed: bool, /) -> list[str]: ...
 
 class Backend:
-    def __init__(self, communicator: Communicator, on_shutdown: Callable[[bool], None], /) -> None: ...
+    def __init__(
+        self, communicator: Communicator, on_shutdown: Callable[[bool], None], /
+    ) -> None: ...
     @property
     def communicator(self) -> Communicator: ...
 
