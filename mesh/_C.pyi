@@ -1,6 +1,5 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from socket import socket
 from typing import Any, TypeAlias
 
 import numpy as np

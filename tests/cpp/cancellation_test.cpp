@@ -122,23 +122,39 @@ TEST(the_news_of_a_cancellation_stays_ahead_of_later_messages_when_the_ring_is_f
   CHECK(stale.failed(Failure::cancelled, 0) && world[1].receive(0, 1, kLater).got({2}));
 }
 
+// The receive has matched rank 2's message, before or after it hears that rank 0 has left.
 TEST(a_receive_whose_message_is_withdrawn_does_not_go_on_to_a_later_scopes) {
-  on_every_route(3, [](ScriptedWorld& world) {
-    // The receive is busy with rank 2's message when it hears that rank 0 has left the scope.
-    Operation& stale = world[1].receive(kAnySource, 10 * kLarge, kFirst);
-    world[2].send(1, numbers(10 * kLarge, 1), kFirst);
-    world[2].is_paused = true;
-    while (!stale.request.arrival) world.step();
-    world[0].cancel(kFirst.scope);
-    world[0].send(1, numbers(10 * kLarge, 2), kLater);
-    while (world[1].unexpected() == 0) world.step();
-    world[2].cancel(kFirst.scope);
-    world.settle();
-    CHECK(stale.failed(Failure::cancelled, 0));
-    Operation& receive = world[1].receive(kAnySource, 10 * kLarge, kLater);
-    world.settle();
-    CHECK(receive.got(numbers(10 * kLarge, 2)));
-  });
+  constexpr size_t kCount = 10 * kLarge;
+  for (const bool is_posted : {true, false}) {
+    on_every_route(3, [&](ScriptedWorld& world) {
+      Operation* stale = is_posted ? &world[1].receive(kAnySource, kCount, kFirst) : nullptr;
+      world[2].send(1, numbers(kCount, 1), kFirst);
+      world[2].is_paused = true;
+      world.step(), world.step();
+      world[0].cancel(kFirst.scope);
+      world[0].send(1, numbers(kCount, 2), kLater);
+      world.step(), world.step();
+      if (!is_posted) stale = &world[1].receive(kAnySource, kCount, kFirst);
+      CHECK(stale->request.arrival && world[1].unexpected() == 1);
+      world[2].cancel(kFirst.scope);
+      world.settle();
+      CHECK(stale->failed(Failure::cancelled, 0));
+      Operation& receive = world[1].receive(kAnySource, kCount, kLater);
+      world.settle();
+      CHECK(receive.got(numbers(kCount, 2)));
+    });
+  }
+}
+
+// A send and a receive that fail together put back what the receive had got.
+TEST(a_message_is_not_put_back_once_its_scope_has_been_cancelled) {
+  ScriptedWorld world(3, Route::shm);
+  Operation& receive = world[0].receive(1, 1, kFirst);
+  world[1].send(0, {1}, kFirst);
+  world.settle();
+  world[0].cancel(kFirst.scope);
+  world[0].messenger.put_back(receive.request);
+  CHECK(world[0].receive(1, 1, kLater).is_pending());
 }
 
 TEST(a_scope_may_be_cancelled_at_any_byte_of_its_messages) {
