@@ -25,7 +25,7 @@ uint32_t next_generation(ScriptedRank& rank) {
 
 // The rank is in a collective when it cancels the scope.
 void abandon(ScriptedRank& rank, const ScopePtr& scope) {
-  rank.control().abandon_for(scope);
+  rank.control().abandon_running(scope);
   rank.cancel(scope);
 }
 
@@ -113,7 +113,7 @@ TEST(a_scope_ends_at_most_one_generation_of_a_group) {
   abandon(world[0], scope);
   world.settle();
   world[1].control().renew(1);
-  world[1].control().abandon_for(scope);
+  world[1].control().skip(scope);
   CHECK(next_generation(world[1]) == 1);
 }
 
