@@ -122,7 +122,7 @@ class RpcClient:
     def __init__(
         self,
         token: int,
-        on_reply: Callable[[Any, int, RpcConnection, int, int, bytes], bool],
+        on_reply: Callable[[Any, int, int, RpcConnection, int, int, bytes], bool],
         on_loss: Callable[[Any, int, int, bool], None],
         after_failures: Callable[[], None],
         /,

@@ -52,7 +52,9 @@ class CallQueue::Turn {
     lock_.lock();
     owner_.turn_holder_ = {};
     owner_.running_job_ = false;
-    owner_.runner_.on_turn_ended();
+    if (!owner_.owed_skips_.empty()) [[unlikely]] {
+      for (const ScopePtr& scope : std::exchange(owner_.owed_skips_, {})) owner_.skip(scope);
+    }
     owner_.announce_change();
   }
 
@@ -130,6 +132,7 @@ void CallQueue::await_turn(Caller& caller, std::unique_lock<std::mutex>& lock,
     lock.unlock();
     runner_.give_up(call, error);
     lock.lock();
+    if (error && error->failure == Failure::cancelled) skip(caller.scope());
     queue_.erase(place);
     announce_change();
   };
@@ -144,6 +147,9 @@ void CallQueue::await_turn(Caller& caller, std::unique_lock<std::mutex>& lock,
       fail(Failure::timeout, "rank ", engine_->rank(), " timed out after ",
            to_seconds(caller.timeout()), " s in ", describe(call, *group_),
            ", waiting for its earlier collectives on this group");
+    }
+    if (engine_->progress().has_cancellations()) {
+      if (const auto error = runner_.control().cancellation(caller.scope_id(), call)) throw *error;
     }
   } catch (const Error& error) {
     drop_out(&error);
@@ -283,14 +289,20 @@ void CallQueue::cancel(const ScopePtr& scope) {
         std::make_exception_ptr(*runner_.control().cancellation(scope->id, job->signature)));
     engine_->progress().settle_later(job);
   }
+  // This comes before the lock is released, so that no later collective takes a dropped one's
+  // place.
+  if (!dropped.empty()) skip(scope);
   announce_change();
+  const bool was_latest = latest_scope_ == scope->id;
   Caller patient(kForever, nullptr);
-  const auto is_running = [&] { return turn_holder_ != std::thread::id(); };
   if (turn_holder_ != std::this_thread::get_id())
     sleep_until(patient, lock, [&] { return !is_running() || latest_scope_ != scope->id; });
+  if (!stopped_.load() && runner_.on_cancelled(scope, was_latest)) skip(scope);
+}
 
-  if (!stopped_.load())
-    runner_.on_cancelled(scope, {latest_scope_ == scope->id, !dropped.empty(), is_running()});
+void CallQueue::skip(const ScopePtr& scope) {
+  // The collective that is running is left to finish first.
+  is_running() ? owed_skips_.push_back(scope) : runner_.control().skip(scope, true);
 }
 
 size_t CallQueue::stop(const char* why) {

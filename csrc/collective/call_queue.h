@@ -47,6 +47,8 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
     return turn_holder_ == std::thread::id() && !queue_.empty() && queue_.front();
   }
   std::shared_ptr<Job> run_front_job(std::unique_lock<std::mutex>& lock, Caller* waiting);
+  bool is_running() const { return turn_holder_ != std::thread::id(); }
+  void skip(const ScopePtr& scope);
   void announce_change();
   void work();
 
@@ -62,6 +64,8 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   std::thread::id turn_holder_;
   bool running_job_ = false;
   uint64_t latest_scope_ = 0;  // This is the scope of the running collective, or of the last.
+  // Collectives of these scopes were dropped while another one was running.
+  std::vector<ScopePtr> owed_skips_;
   int sleepers_ = 0;
   std::thread worker_;
 };

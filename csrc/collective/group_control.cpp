@@ -144,8 +144,13 @@ void GroupControl::notify_members(const Lock& lock, Departure departure, const C
 void GroupControl::give_up(Departure departure, const Error* error) {
   const Lock lock(progress_);
   departure.generation += group_.generation;
+  // The first member to fail has told all the others. A second notice could be taken for the cause.
+  const auto* earlier = lock->membership.abandonment(group_, departure.generation);
+  const bool is_consequence = earlier && !is_cancellation(earlier) &&
+                              earlier->rank != lock->rank() && error &&
+                              error->rank == earlier->rank;
   lock->membership.on_departure(group_.context, lock->rank(), departure);
-  notify_members(lock, departure);
+  if (!is_consequence) notify_members(lock, departure);
   if (error) lock->pass_on(*error);
 }
 

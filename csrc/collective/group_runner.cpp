@@ -164,31 +164,30 @@ void GroupRunner::note_scope(uint64_t scope) {
   if (recent_scopes_.size() > kScopesKept) recent_scopes_.pop_front();
 }
 
-void GroupRunner::on_cancelled(const ScopePtr& scope, Use use) {
+bool GroupRunner::on_cancelled(const ScopePtr& scope, bool was_latest) {
   // Without MESH_AGREE, a member may have finished collectives which the others never began.
   const bool can_run_ahead = spans_hosts() || gpu_group_.route_name();
   std::unique_lock lock(mutex_);
   const bool ran_ahead = can_run_ahead && std::ranges::count(recent_scopes_, scope->id) != 0;
-  if (ran_ahead && !use.was_latest) {
+  if (ran_ahead && !was_latest) {
     lock.unlock();
     const Error error(Failure::other,
                       "with MESH_AGREE=0, this rank ran ahead of a call that failed");
     give_up({Kind::barrier}, &error);
     // A renewal would lose what it has sent since, so the next generation cannot serve either.
-    return control_.give_up({.cause = Departure::failed, .generation = 1});
+    control_.give_up({.cause = Departure::failed, .generation = 1});
+    return false;
   }
   // A group that was out of step gets a new start, if the scope used it or covers all its members.
   const auto is_inside = [&](int rank) {
     return scope->includes(engine_.world().peers[rank].process);
   };
   const bool is_forgiven = (out_of_step_ || gpu_group_.has_failed()) &&
-                           (use.was_latest || std::ranges::all_of(group_.ranks, is_inside));
+                           (was_latest || std::ranges::all_of(group_.ranks, is_inside));
   is_forgiven_ |= is_forgiven;
   lock.unlock();
-  if (is_forgiven) return control_.abandon_running(scope);
-  if (!use.dropped_some && !ran_ahead) return;
-  // A collective of another scope is left to finish first.
-  use.other_is_running ? owed_skips_.push_back(scope) : control_.skip(scope);
+  if (is_forgiven) control_.abandon_running(scope);
+  return ran_ahead && !is_forgiven;
 }
 
 void GroupRunner::free_routes() {

@@ -32,17 +32,9 @@ class GroupRunner {
   void give_up(const Signature& call, const Error* error);
   Error out_of_step_error() const;
 
-  // How a scope that has been cancelled on this rank had used the group.
-  struct Use {
-    bool was_latest;    // The collective that began last was the scope's.
-    bool dropped_some;  // Queued collectives of the scope will never run.
-    bool other_is_running;
-  };
-  // No collective may begin or end during these two.
-  void on_cancelled(const ScopePtr& scope, Use use);
-  void on_turn_ended() {
-    for (; !owed_skips_.empty(); owed_skips_.pop_back()) control_.skip(owed_skips_.back(), true);
-  }
+  // A scope has been cancelled on this rank. `was_latest` says that the collective which began last
+  // was the scope's. Returns whether to act as if one of the scope's collectives had been skipped.
+  bool on_cancelled(const ScopePtr& scope, bool was_latest);
 
   // Frees what only collectives need. None may be running.
   void free_routes();
@@ -65,8 +57,6 @@ class GroupRunner {
   std::optional<Hierarchical> hierarchical_;
   GpuGroup gpu_group_;
   Instant called_ = kNever;
-  // Collectives of these scopes were dropped while another one was running.
-  std::vector<ScopePtr> owed_skips_;
 
   mutable std::mutex mutex_;
   std::atomic<bool> is_out_of_step_{false};

@@ -125,7 +125,26 @@ std::set<int> Monitor::find_awaited_ranks() const {
       }
     }
   }
+  if (!waits_in_a_cycle(found)) return found;
+  // Ranks that wait for the cycle from outside are stuck too, and the report is for all of them.
+  for (int rank = 0; rank < own_.world_size; ++rank) {
+    const RankStatus* status = found.contains(rank) ? nullptr : lookup_(rank, true);
+    if (status && !status->waits().empty()) found.insert(rank);
+  }
   return found;
+}
+
+bool Monitor::waits_in_a_cycle(std::set<int> ranks) const {
+  for (size_t before = 0; before != ranks.size();) {
+    before = ranks.size();
+    std::erase_if(ranks, [&, others = ranks](int rank) {
+      const std::vector<ShownWait> waits = status_of(rank)->waits();
+      return !std::ranges::any_of(waits, [&](const ShownWait& wait) {
+        return wait.needs != Awaiting::own_thread && is_blocked(wait, waits.size(), others);
+      });
+    });
+  }
+  return ranks.contains(rank_);
 }
 
 std::string Monitor::examine(Instant now) {

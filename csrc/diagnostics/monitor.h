@@ -16,7 +16,7 @@ namespace mesh {
 // A rank is stuck if, for a whole period, nothing has moved there although its waits kept looking.
 // One that computes has no wait, and one that is stopped does not look. A deadlock is a set of
 // stuck ranks in which every wait needs a rank of the set. Each rank looks only at those that it
-// waits for, directly or through others.
+// waits for, directly or through others, until those form a cycle.
 class Monitor {
  public:
   // Returns the status of a rank of this host, or null if that is not connected. With the second
@@ -74,6 +74,7 @@ class Monitor {
 
   RankStatus* status_of(int rank) const { return rank == rank_ ? &own_ : lookup_(rank, false); }
   std::set<int> find_awaited_ranks() const;
+  bool waits_in_a_cycle(std::set<int> ranks) const;
   // Reports a deadlock, or returns a warning about a possible one.
   std::string examine(Instant now);
   std::set<int> find_deadlock(const Samples& earlier, const Samples& latest, bool only_sure) const;

@@ -242,7 +242,9 @@ void RpcClient::read(Server& server) {
     const pybind11::bytes body(reply.body);
     if (reply.kind == 0 && reply.form == 0) {
       call.attr(answer)(index, body);
-    } else if (handlers_.on_reply(call, index, server.connection, reply.kind, reply.form, body)
+    } else if (handlers_
+                   .on_reply(call, index, reply.number, server.connection, reply.kind, reply.form,
+                             body)
                    .cast<bool>()) {
       has_failures_ = true;
     }

@@ -93,8 +93,12 @@ bool RpcEndpoint::flush() {
     const bool is_alive = connection->is_alive();
     if (!is_alive) transport.drop_backlog();
     has_sent |= transport.flush();
+    // A connection can fail on this side alone, and then the peer may still read what we sent.
+    const bool may_be_read = is_alive || (transport.state() == PeerState::refused &&
+                                          transport.local()->process_exists());
     auto& unread = connection->unread_;
-    while (!unread.empty() && (!is_alive || unread.front().frame <= transport.out.frames_read())) {
+    while (!unread.empty() &&
+           (!may_be_read || unread.front().frame <= transport.out.frames_read())) {
       dropped.push_back(std::move(unread.front().buffers));
       connection->unread_bytes_ -= unread.front().bytes;
       unread.pop_front();

@@ -63,6 +63,9 @@ void RpcServer::enqueue(Connection& transport) {
 }
 
 bool RpcServer::may_take(RpcConnection& connection, bool only_constructor) {
+  // This caller has been told that its calls have failed.
+  while (connection.has_message() && connection.transport().state() == PeerState::refused)
+    pop(connection);
   if (!connection.has_message()) return false;
   if (only_constructor) return connection.front().role == RpcMessage::Role::constructor;
   Connection& transport = connection.transport();

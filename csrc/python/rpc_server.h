@@ -15,7 +15,9 @@ class RpcServer : RpcEndpoint {
   // Accepts callers, forgets those that have gone, and flushes the replies. It never waits.
   void poll();
   // Whether poll() has work ahead that fd() does not announce.
-  bool needs_polling() const { return !is_flushed() || has_unaccepted_caller_; }
+  bool needs_polling() const {
+    return !is_flushed() || has_unaccepted_caller_ || endpoint_.is_greeting();
+  }
   // Whether a caller has ever been turned away for lack of descriptors or memory.
   bool has_refused() const { return has_refused_; }
   // While this is set, a call makes fd() readable. Set it, and then peek once more.

@@ -65,6 +65,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     return is_established() && (is_remote() || out.shared().reader_access.load(
                                                    std::memory_order_acquire) != Ring::unknown);
   }
+  // Whether this side has dialled, and nobody has taken the call.
+  bool is_unanswered() const { return unanswered_.load() && !is_established(); }
   // Once this is no longer `alive`, all that the peer sent is in `in`.
   PeerState state() const;
   uint64_t peer_id() const { return peer_id_; }
@@ -83,6 +85,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   ShmConnection* local_ = nullptr;
   uint64_t peer_id_ = 0;
+  std::atomic<bool> unanswered_{false};
   uint32_t bucket_ = 0;  // The bit of this process's Signals::news that stands for this connection.
 
  private:

@@ -1,6 +1,7 @@
 #include "transport/endpoint.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -25,6 +26,11 @@ constexpr size_t kMostSilentCallers = 256;
 std::shared_ptr<Signals> make_signals(Arena& arena) {
   const std::shared_ptr<Arena::Allocation> page = arena.allocate(kPage);
   return {page, reinterpret_cast<Signals*>(page->block.data())};
+}
+
+bool is_readable(int socket) {
+  pollfd request{socket, POLLIN, 0};
+  return ::poll(&request, 1, 0) > 0 && (request.revents & (POLLIN | POLLHUP | POLLERR)) != 0;
 }
 
 int accept_one(int listener) {
@@ -113,8 +119,9 @@ Hello Endpoint::own_hello(const Key::Half& proof) const {
 
 void Endpoint::greet(const ConnectionPtr& connection, const Key::Half& proof) {
   connection->greet(own_hello(proof));
-  if (!connection->retry_greeting())
-    ungreeted_.emplace_back(Clock::now() + kGreetingTimeout, connection);
+  if (connection->retry_greeting()) return;
+  ungreeted_.emplace_back(Clock::now() + kGreetingTimeout, connection);
+  is_greeting_.store(true, std::memory_order_relaxed);
 }
 
 void Endpoint::retry_greetings(Instant now) {
@@ -131,6 +138,7 @@ void Endpoint::retry_greetings(Instant now) {
     report_if_ended(connection);
     return true;
   });
+  is_greeting_.store(!ungreeted_.empty(), std::memory_order_relaxed);
 }
 
 std::shared_ptr<Connection> Endpoint::connect(const Address& address, uint64_t peer) {
@@ -153,6 +161,7 @@ std::shared_ptr<Connection> Endpoint::connect(const Address& address, uint64_t p
     report_if_ended(connection);
   } else {
     connection->greet({});  // This lets go of what a hello would have carried.
+    connection->unanswered_.store(true);
     unanswered_.emplace_back(Clock::now() + options_.patience, connection);
   }
   if (options_.one_connection_per_peer) by_peer_.emplace(peer, connection);
@@ -176,6 +185,7 @@ Endpoint::Events Endpoint::poll(Duration longest) {
       std::min(next_pulse_, unanswered_.empty() ? kNever : unanswered_.front().first);
   if (!events_.ended.empty() || !events_.notices.empty()) longest = 0s;
   if (!ungreeted_.empty()) longest = std::min(longest, kGreetAgainAfter);
+  if (short_since_ != kNever) longest = std::min(longest, kTick);
   lock.unlock();
   if (next_timer != kNever) longest = std::min<Duration>(longest, next_timer - Clock::now());
   const auto milliseconds =
@@ -190,16 +200,38 @@ Endpoint::Events Endpoint::poll(Duration longest) {
       listeners_.contains(ready[i].data.fd) ? accept_all() : serve(ready[i].data.fd);
     }
   }
+  if (short_since_ != kNever) retry_handshakes();
   if (!ungreeted_.empty()) retry_greetings(Clock::now());
   if (next_pulse_ != kNever || !unanswered_.empty()) run_timers(Clock::now());
   return std::exchange(events_, {});
 }
 
+// A caller's first messages lie in the ring that its hello brings, and a refusal would lose them.
+bool Endpoint::waits_for_descriptors() {
+  if (options_.shortage_limit == 0s) return false;
+  std::array<Descriptor, kHelloFiles + 2> trial;  // The other two are a socket and our own ring.
+  for (Descriptor& descriptor : trial) descriptor = Descriptor(fcntl(fd(), F_DUPFD_CLOEXEC, 0));
+  if (trial.back()) return false;
+  short_since_ = std::min(short_since_, Clock::now());
+  return Clock::now() - short_since_ < options_.shortage_limit;
+}
+
+void Endpoint::retry_handshakes() {
+  if (waits_for_descriptors()) return;
+  std::vector<int> waiting;
+  for (const auto& [socket, watched] : sockets_) {
+    if (watched.incoming) waiting.push_back(socket);
+  }
+  for (const int socket : waiting) serve(socket);
+  accept_all();
+  if (!waits_for_descriptors()) short_since_ = kNever;
+}
+
 void Endpoint::accept_all() {
   for (const auto& [listening, listener] : listeners_) {
-    for (;;) {
+    while (is_readable(listening) && !waits_for_descriptors()) {
       Descriptor accepted(accept_one(listening));
-      if (!accepted && errno == EAGAIN) break;
+      if (!accepted && (errno == EAGAIN || errno == EINVAL)) break;
       if (!accepted) {
         if (refuse_next(listener)) continue;
         break;
@@ -262,7 +294,10 @@ void Endpoint::read_pending_hellos() {
 void Endpoint::serve(int socket) {
   auto found = sockets_.find(socket);
   if (found == sockets_.end()) return;
-  if (Watched& watched = found->second; watched.incoming) {
+  if (Watched& watched = found->second; watched.incoming && is_readable(socket)) {
+    const bool needs_files =
+        watched.is_local && !(watched.connection && watched.connection->is_established());
+    if (needs_files && waits_for_descriptors()) return;
     const auto result = watched.incoming->read(socket);
     if (result != IncomingHello::Result::incomplete) {
       const bool is_complete = result == IncomingHello::Result::complete;
@@ -339,6 +374,7 @@ void Endpoint::on_answer(Watched& watched, IncomingHello::Result result) {
   if (result == IncomingHello::Result::unreachable) return connection->end(PeerState::unreachable);
   if (connection->is_established() || connection->state() != PeerState::alive) return;
   if (is_answer) return establish(connection, incoming);
+  connection->unanswered_.store(true);
   unanswered_.emplace_back(Clock::now() + options_.patience, connection);
 }
 
@@ -377,7 +413,8 @@ void Endpoint::run_timers(Instant now) {
   for (const auto& [socket, watched] : sockets_) {
     if (!watched.connection || socket != watched.connection->write_socket()) continue;
     goes_on |= watched.connection->on_pulse();
-    if (!watched.is_local) watched.connection->on_sockets_ready(events_.notices);
+    if (watched.is_local) continue;
+    watched.connection->on_sockets_ready(events_.notices);
     report_if_ended(watched.connection);
   }
   if (goes_on) start_pulse();
@@ -417,6 +454,10 @@ void Endpoint::send_notice(Connection& connection, Notice notice) {
 
 void Endpoint::stop_listening() {
   const std::lock_guard lock(mutex_);
+  // A Unix socket then refuses new callers, and still hands over those that have connected.
+  for (const auto& [socket, listener] : listeners_) {
+    if (listener.is_local) shutdown(socket, SHUT_RD);
+  }
   read_pending_hellos();
   for (const auto& [socket, listener] : listeners_) {
     epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket, nullptr);

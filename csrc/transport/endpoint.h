@@ -30,6 +30,8 @@ class Endpoint {
     bool one_connection_per_peer = false;
     // How long a peer that does not answer stays `alive`, so that a notice can say how it ended.
     Duration patience = 0s;
+    // How long handshakes wait for this process to free some descriptors, before they fail.
+    Duration shortage_limit = 0s;
   };
 
   struct Events {
@@ -58,6 +60,8 @@ class Endpoint {
   Events poll(Duration longest);
   // This is readable when poll() has something to do, apart from its timers.
   int fd() const { return epoll_.get(); }
+  // Whether a hello waits for one of those timers.
+  bool is_greeting() const { return is_greeting_.load(std::memory_order_relaxed); }
   // Makes poll() return whenever this descriptor is written to.
   void wake_on(int descriptor);
 
@@ -98,6 +102,8 @@ class Endpoint {
   Hello own_hello(const Key::Half& proof) const;
   void watch(int socket, bool is_local);
   void unwatch(int socket);
+  bool waits_for_descriptors();
+  void retry_handshakes();
   void accept_all();
   bool refuse_next(const Listener& listener);
   void send_refusal(int socket, PeerState why) const;
@@ -127,6 +133,8 @@ class Endpoint {
   std::deque<std::pair<Instant, ConnectionPtr>> unanswered_;  // With the end of our patience.
   std::vector<std::pair<Instant, ConnectionPtr>> ungreeted_;  // The same, for our own hello.
   std::unordered_map<uint64_t, PeerState> turned_away_;       // These are refused, for that reason.
+  std::atomic<bool> is_greeting_{false};
+  Instant short_since_ = kNever;  // Since then, handshakes have been waiting for descriptors.
   Instant next_pulse_ = kNever;
   Events events_;
 };

@@ -17,9 +17,9 @@ enum class PeerState : uint32_t {
 };
 
 constexpr bool is_death(PeerState state) { return state >= PeerState::crashed; }
-// The last three states describe one connection, so they mean nothing to a third process.
+// The other states say only what one connection has seen, which means nothing to a third process.
 constexpr bool concerns_others(PeerState state) {
-  return state > PeerState::alive && state <= PeerState::unreachable;
+  return state == PeerState::shut_down || (is_death(state) && state <= PeerState::unreachable);
 }
 
 // Says that a process is gone. It is passed on by those that saw it.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 
 #include "base/threads.h"
 #include "transport/shm/shm_connection.h"
@@ -14,6 +15,9 @@ namespace {
 
 // A notice goes around the ring in far less, and a death is still named within 0.1 s.
 constexpr Duration kNoticeWithin = 40ms;
+constexpr Duration kShortageLimit = 3s;
+// This bounds how long a rank that leaves tries to hand its notices on.
+constexpr Duration kHandOverWithin = 200ms;
 
 Endpoint::Options endpoint_options(const World& world, const Settings& settings) {
   const size_t local_ranks =
@@ -31,7 +35,8 @@ Endpoint::Options endpoint_options(const World& world, const Settings& settings)
           .bounce_buffers = true,
           .direct_copy = settings.direct_copy,
           .one_connection_per_peer = true,
-          .patience = kNoticeWithin};
+          .patience = kNoticeWithin,
+          .shortage_limit = kShortageLimit};
 }
 
 }  // namespace
@@ -75,7 +80,7 @@ std::shared_ptr<Connection> PeerTable::connect(int rank) {
 
 std::shared_ptr<Connection> PeerTable::connect_locked(int rank) {
   if (auto known = endpoint_.find(rank); known || state(rank) != PeerState::alive) return known;
-  if (stopping_.load()) fail(Failure::other, "mesh has been shut down");
+  if (is_closed_) fail(Failure::other, "mesh has been shut down");
   Address address = world_.peers[rank].address;
   if (!world_.is_local(rank)) address.socket_name.clear();
   try {
@@ -101,14 +106,15 @@ Notice PeerTable::notice(size_t index) const {
 }
 
 void PeerTable::handle(const Endpoint::Events& events) {
-  if (events.ended.empty() && events.notices.empty()) return;
   const std::lock_guard lock(mutex_);
+  if (events.ended.empty() && events.notices.empty() && !is_leaving_) return;
   for (const auto& connection : events.ended) record({connection->peer_id(), connection->state()});
   for (const Notice& notice : events.notices) {
     if (is_news(notice) && endpoint_.end_unless_established(notice)) record(notice);
   }
+  // Looking for one neighbour can find a death, of which the other must hear too.
+  for (const int side : {0, 1, 0}) inform(neighbours_[side]);
   endpoint_.poller().signals()->doorbell.ring();
-  for (Neighbour& neighbour : neighbours_) inform(neighbour);
 }
 
 bool PeerTable::is_news(Notice notice) const {
@@ -119,25 +125,25 @@ bool PeerTable::is_news(Notice notice) const {
 
 void PeerTable::record(Notice notice) {
   if (!is_news(notice)) return;
-  if (notice.state == PeerState::vanished) {
-    // Next to a death, the likeliest reason why nobody saw a rank end is that they died together.
-    for (const int step : {1, world_.size() - 1}) {
-      const PeerState beside = states_[(notice.peer + step) % world_.size()].load();
-      if (beside == PeerState::died || beside == PeerState::unreachable) notice.state = beside;
-    }
-  }
   states_[notice.peer].store(notice.state, std::memory_order_release);
   notices_.push_back(notice);
   notice_count_.store(notices_.size(), std::memory_order_release);
 }
 
 void PeerTable::inform(Neighbour& neighbour) try {
-  while (neighbour.rank != world_.rank && state(neighbour.rank) != PeerState::alive) {
-    neighbour.rank = (neighbour.rank + neighbour.step) % world_.size();
+  std::shared_ptr<Connection> connection;
+  for (;; neighbour.rank = (neighbour.rank + neighbour.step) % world_.size()) {
+    if (neighbour.rank == world_.rank) return;
+    // A rank that leaves in order first tells its neighbours, so this one has not.
+    if (state(neighbour.rank) == PeerState::vanished && !is_leaving_)
+      record({static_cast<uint64_t>(neighbour.rank), PeerState::died});
+    if (state(neighbour.rank) == PeerState::alive) {
+      connection = connect_locked(neighbour.rank);
+      // A rank that is leaving cannot wait to learn why nobody answers.
+      if (!is_leaving_ || !connection->is_unanswered()) break;
+    }
     neighbour.notices_sent = 0;
   }
-  if (neighbour.rank == world_.rank) return;
-  const auto connection = connect_locked(neighbour.rank);
   for (; neighbour.notices_sent < notices_.size(); ++neighbour.notices_sent) {
     const Notice& notice = notices_[neighbour.notices_sent];
     if (concerns_others(notice.state)) endpoint_.send_notice(*connection, notice);
@@ -146,11 +152,54 @@ void PeerTable::inform(Neighbour& neighbour) try {
   // There is no descriptor for this neighbour. Notices still go around the ring the other way.
 }
 
+// Neighbours may be leaving at the same moment. Each rank therefore says that it has left, and then
+// looks at its neighbours once more: either they still read its notices, or it sees that they will
+// not, and goes on to the next ones. It answers callers until then, so that none finds it gone
+// before the news is on its way.
 void PeerTable::close(PeerState own_state) {
-  endpoint_.stop_listening();
-  handle(endpoint_.poll(0s));
   stop();
-  for (const auto& connection : endpoint_.connections()) connection->close(own_state);
+  std::unique_lock lock(mutex_);
+  is_leaving_ = true;
+  lock.unlock();
+  std::set<const Connection*> closed;
+  const auto close_new_connections = [&] {
+    const size_t before = closed.size();
+    for (const auto& connection : endpoint_.connections()) {
+      if (closed.insert(connection.get()).second) connection->close(own_state);
+    }
+    return closed.size() != before;
+  };
+  const Instant deadline = Clock::now() + kHandOverWithin;
+  for (const bool listens : {true, false}) {
+    if (!listens) endpoint_.stop_listening();
+    for (Duration pause = 0s;;) {
+      // The acknowledgement is checked first, since a goodbye that crossed our notices precedes it.
+      const bool was_flushed = are_neighbours_flushed();
+      const size_t known = notice_count();
+      handle(endpoint_.poll(pause));
+      const bool has_changed = close_new_connections() | (notice_count() != known);
+      if ((was_flushed && !has_changed && are_neighbours_open()) || Clock::now() > deadline) break;
+      pause = has_changed ? 0ms : 1ms;
+    }
+  }
+  lock.lock();
+  is_closed_ = true;
+}
+
+bool PeerTable::are_neighbours_flushed() const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::all_of(neighbours_, [&](const Neighbour& neighbour) {
+    const auto connection = endpoint_.find(neighbour.rank);
+    return !connection || connection->is_flushed();
+  });
+}
+
+bool PeerTable::are_neighbours_open() const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::all_of(neighbours_, [&](const Neighbour& neighbour) {
+    const auto connection = endpoint_.find(neighbour.rank);
+    return !connection || (connection->state() == PeerState::alive && !connection->is_unanswered());
+  });
 }
 
 }  // namespace mesh

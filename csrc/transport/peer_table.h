@@ -78,6 +78,8 @@ class PeerTable {
   void handle(const Endpoint::Events& events);
   bool is_news(Notice notice) const;
   void record(Notice notice);
+  bool are_neighbours_flushed() const;
+  bool are_neighbours_open() const;
   void inform(Neighbour& neighbour);
   std::shared_ptr<Connection> connect_locked(int rank);
 
@@ -89,6 +91,7 @@ class PeerTable {
   std::atomic<bool> stopping_{false};
 
   mutable std::mutex mutex_;
+  bool is_leaving_ = false, is_closed_ = false;
   std::vector<Notice> notices_;
   std::array<Neighbour, 2> neighbours_;
   std::thread thread_;

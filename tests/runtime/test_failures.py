@@ -326,6 +326,11 @@ def test_a_later_message_does_not_pass_for_one_that_died_with_its_sender(routed)
 def test_a_signal_handler_may_shut_down(ranks, wait):
     def body(rank):
         signal.signal(signal.SIGALRM, lambda *_: shutdown_warnings(rank))
+        mon.barrier(
+            mon.new_group([0])
+        )  # A first call imports code, and the signal could come then.
+        if wait == "behind an async call":
+            mon.barrier(async_op=True)  # The same goes for starting the group's thread.
         signal.setitimer(signal.ITIMER_REAL, 0.05)
         with pytest.raises(mon.MeshError, match="shut down"):
             WAITS[wait]()

@@ -102,7 +102,7 @@ bool TcpConnection::send_notice(Notice notice) {
 bool TcpConnection::is_flushed() {
   const std::lock_guard lock(mutex_);
   if (state() != PeerState::alive || !can_write_) return true;
-  if (unsent_hello_) return !outbound_.has_frame();
+  if (unsent_hello_) return !outbound_.has_frame() && !goodbye_;
   // Closing a socket that has unread data resets it, and discards what is not acknowledged yet.
   int unacknowledged = 0;
   ioctl(write_socket(), SIOCOUTQ, &unacknowledged);
@@ -122,10 +122,10 @@ bool TcpConnection::next_outgoing() {
   } else if (!unsent_notices_.empty()) {
     own_frame(FrameKind::peer_gone, unsent_notices_.front().peer, unsent_notices_.front().state);
     unsent_notices_.pop_front();
-  } else if (outbound_.has_frame()) {
+  } else if (outbound_.has_frame() && !said_goodbye_) {
     sending_ = outbound_.front();
     sending_from_ring_ = true;
-  } else if (goodbye_) {
+  } else if (goodbye_ && !std::exchange(said_goodbye_, true)) {
     own_frame(FrameKind::goodbye, 0, *goodbye_);
   }
   return sending_.has_value();
@@ -155,7 +155,7 @@ bool TcpConnection::try_stream(const FrameHeader& header, Block payload) {
   const std::lock_guard lock(mutex_);
   if (transmit()) own_signals_->doorbell.ring();
   if (outbound_.has_frame() || !out.has_room(1, payload.size())) return false;
-  const bool is_idle = can_write_ && !unsent_hello_ && !sending_;
+  const bool is_idle = can_write_ && !unsent_hello_ && !sending_ && !said_goodbye_;
   const ssize_t written = is_idle ? write_frame({header, payload.data(), payload.size()}, 0) : 0;
   if (written == static_cast<ssize_t>(sizeof(WireHeader) + payload.size())) return true;
   // The rest goes from a copy, since the sender may take its buffer back at any time.
@@ -178,7 +178,6 @@ bool TcpConnection::transmit() {
     }
     sent_ += written;
     if (sent_ < sizeof(WireHeader) + frame.bytes) continue;
-    can_write_ = frame.header.kind != FrameKind::goodbye;
     if (sending_from_ring_) outbound_.pop(frame), popped = true;
     sending_.reset();
   }
@@ -188,9 +187,9 @@ bool TcpConnection::transmit() {
 // Returns whether the owner has news.
 bool TcpConnection::receive() {
   bool news = false;
-  while (state() == PeerState::alive) {
+  while (is_readable()) {
     news |= deliver_frames();
-    if (waits_for_room_ || state() != PeerState::alive) break;
+    if (waits_for_room_ || !is_readable()) break;
     if (news) notify_owner();
     std::memmove(received_.data(), received_.data() + parsed_, filled_ - parsed_);
     filled_ -= std::exchange(parsed_, 0);
@@ -204,7 +203,7 @@ bool TcpConnection::receive() {
     const ssize_t got = recvmsg(read_socket(), &message, MSG_DONTWAIT);
     if (got < 0 && would_block()) break;
     if (got <= 0) end(got < 0 && errno == ETIMEDOUT ? PeerState::unreachable : PeerState::died);
-    if (got <= 0) break;
+    if (got <= 0) return heard_goodbye_ = false, news;
     const size_t placed = std::min<size_t>(got, unplaced_.size());
     unplaced_ = unplaced_.subspan(placed);
     filled_ += got - placed;
@@ -218,13 +217,15 @@ bool TcpConnection::deliver_frames() {
   if (placing_) inbound_.publish(placing_->header, placing_->bytes);
   placing_.reset();
   waits_for_room_ = false;
-  for (WireHeader wire; filled_ - parsed_ >= sizeof wire && state() == PeerState::alive;) {
+  for (WireHeader wire; filled_ - parsed_ >= sizeof wire && is_readable();) {
     std::memcpy(&wire, received_.data() + parsed_, sizeof wire);
-    if (wire.bytes > in.largest_payload()) return end(PeerState::garbled), true;
+    if (wire.bytes > in.largest_payload())
+      return heard_goodbye_ = false, end(PeerState::garbled), true;
     if (wire.bytes == 0 && handle_own_frame(wire.header)) {
       parsed_ += sizeof wire;
       continue;
     }
+    if (std::exchange(heard_goodbye_, false)) break;  // Only notices may follow a goodbye.
     if ((waits_for_room_ = !inbound_.has_room(1, wire.bytes))) break;
     parsed_ += sizeof wire;
     const Block payload(inbound_.next_payload(wire.bytes), wire.bytes);
@@ -246,6 +247,7 @@ bool TcpConnection::handle_own_frame(const FrameHeader& header) {
   const auto state = static_cast<PeerState>(header.tag);
   switch (header.kind) {
     case FrameKind::goodbye:
+      heard_goodbye_ = true;
       end(state == PeerState::shut_down || state == PeerState::refused ? state
                                                                        : PeerState::crashed);
       return true;

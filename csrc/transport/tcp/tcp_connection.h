@@ -44,6 +44,7 @@ class TcpConnection final : public SocketConnection {
   ssize_t write_frame(const Frame& frame, size_t offset) const;
   bool transmit_hello();
   bool next_outgoing();
+  bool is_readable() const { return heard_goodbye_ || state() == PeerState::alive; }
   bool receive();
   bool deliver_frames();
   bool handle_own_frame(const FrameHeader& header);
@@ -63,6 +64,8 @@ class TcpConnection final : public SocketConnection {
   size_t sent_ = 0;  // This counts that frame's header and payload.
   bool told_throttled_ = false;
   std::optional<PeerState> goodbye_;
+  // A rank that leaves still passes on the notices that reach it meanwhile.
+  bool said_goodbye_ = false, heard_goodbye_ = false;
   bool can_write_ = false;
 
   Bytes received_;

@@ -147,7 +147,8 @@ class Call:
             self.results()
         except MeshError as error:
             if not (isinstance(error, PeerDiedError) and state.deaths_are_expected):
-                print(f"mesh: a call failed, and nobody awaited it: {error}", file=sys.stderr)
+                with suppress(OSError, ValueError):  # The stream may be full or closed.
+                    print(f"mesh: a call failed, and nobody awaited it: {error}", file=sys.stderr)
 
     __del__ = report
 

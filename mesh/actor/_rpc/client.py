@@ -7,9 +7,11 @@ calls that nobody waits for. The steps that Ctrl-C must not split are in csrc/py
 from __future__ import annotations
 
 import math
+import pickle
 import secrets
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import ClassVar
@@ -20,8 +22,10 @@ from mesh.actor._rpc.address import Address
 from mesh.actor._rpc.call import Call
 from mesh.actor._rpc.messages import (
     BROADCAST,
+    CANCEL,
     CONSTRUCT,
     FAILURE,
+    PICKLE,
     Body,
     CancelNotice,
     make_envelope,
@@ -91,12 +95,26 @@ class Client:
     def _read_in_background(self) -> None:
         while True:
             self.rpc.await_unattended_calls(bool(self.awaiters))
-            self.rpc.wait(lambda: False, _TICK)
-            self._tick()
+            try:
+                self.rpc.wait(lambda: False, _TICK)
+                self._tick()
+            except Exception:  # Every later `await` depends on this thread.
+                with suppress(OSError, ValueError):
+                    traceback.print_exc()
+                time.sleep(_TICK)
 
     def _on_reply(
-        self, call: Call, index: int, connection: C.RpcConnection, kind: int, form: int, body: bytes
+        self,
+        call: Call,
+        index: int,
+        number: int,
+        connection: C.RpcConnection,
+        kind: int,
+        form: int,
+        body: bytes,
     ) -> bool:
+        if kind == FAILURE and call.size > 1 and not call.has_raised:
+            self._cancel_in_order(call, number, call.addresses[index])
         try:
             pieces = read_body(form, body, connection, call.gpu)
             call.note_raised(index, pieces) if kind == FAILURE else call.answer(index, pieces)
@@ -106,11 +124,27 @@ class Client:
             self._failed_broadcasts.append(call)
         return bool(call.failures)
 
+    def _cancel_in_order(self, call: Call, number: int, failed: Address) -> None:
+        """Puts the news into the actors' mailboxes, ahead of whatever this process calls next.
+
+        Otherwise a rank that has already returned could begin that call before its agent hears,
+        and exchange messages with the call that has failed.
+        """
+        ranks = [address.rank for address in call.addresses]
+        reason = f"raised in {call.method}"
+        notice = CancelNotice(
+            self.token, number, failed.number, call.method, ranks, failed.rank, reason
+        )
+        others = Call("cancel", [address for address in call.addresses if address != failed])
+        others.seen = others.has_raised = True  # Nobody waits for these answers.
+        with suppress(MeshError):  # The agents still tell each other.
+            self.send(others, CANCEL, b"", (PICKLE, pickle.dumps(notice), None, 0))
+
     def _on_loss(self, call: Call, index: int, number: int, is_refused: bool) -> None:
         cause = call.note_loss(index, is_refused)
         if call.is_broadcast:
             self._failed_broadcasts.append(call)
-        if cause and call.size > 1 and not call.is_for_agents:
+        if cause and call.size > 1 and not (call.is_for_agents or call.has_raised):
             self._cancel(call, number, call.addresses[index], cause)
 
     def _cancel(self, call: Call, number: int, missed: Address, why: str) -> None:

@@ -27,7 +27,7 @@ from mesh.actor._state import state
 
 # These are the kinds of message, and the forms of a body. C.RpcClient takes a shortcut for the
 # first of each.
-RESULT, FAILURE, CALL, BROADCAST, CONSTRUCT = range(5)
+RESULT, FAILURE, CALL, BROADCAST, CONSTRUCT, CANCEL = range(6)
 PICKLE, _INLINE, _SHARED = range(3)
 
 # Waking a sleeping process takes longer than a whole call, so a wait first spins for this long.

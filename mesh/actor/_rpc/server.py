@@ -25,6 +25,7 @@ from mesh.actor._rpc.address import Address
 from mesh.actor._rpc.call import REFUSAL
 from mesh.actor._rpc.messages import (
     BROADCAST,
+    CANCEL,
     CONSTRUCT,
     FAILURE,
     PICKLE,
@@ -187,6 +188,11 @@ class Server:
         body: bytes,
     ) -> Awaitable[None] | None:
         """Runs the call as far as it goes without waiting. The next call must await the rest."""
+        if kind == CANCEL:
+            self._rpc.take(connection)
+            self._cancellation.cancel_if_over(pickle.loads(body))
+            self._rpc.reply(connection, number, RESULT, *_NO_RESULT)
+            return None
         envelope = self._envelopes.get(packed) or self._open(packed)
         key = (token, number)
         self.last_method = envelope.method

@@ -39,9 +39,8 @@ class Participants(NamedTuple):
     actor: int
     method: str
     ranks: list[int]
-    processes: list[
-        int
-    ]  # The engine knows the ranks by these keys, since a world may renumber them.
+    # The engine knows the ranks by these keys, since a world may renumber them.
+    processes: list[int]
 
 
 class _Cancelled:
@@ -130,6 +129,15 @@ class Cancellation:
                 )
                 self._cancel(self._record(notice), scope.native, notice)
 
+    def cancel_if_over(self, notice: CancelNotice) -> None:
+        """Cancels a call that this rank has taken, unless it is still running here."""
+        scope_id = _scope_id(notice.token, notice.number)
+        with self._lock:
+            if scope_id not in self._open:
+                own = notice._replace(rank=self._rank, reason=f"has left {notice.method}")
+                scope = C.CancelScope(scope_id, self._keys(notice.ranks))
+                self._cancel(self._record(notice), scope, own)
+
     async def hear(self, notice: CancelNotice) -> int | None:
         """Returns, once this rank has cancelled the call, the generation of the world it was in."""
         with self._lock:
@@ -192,12 +200,7 @@ class Cancellation:
             # close() cancels a call that runs here. This is for one that is over, or never comes.
             while not call.left.done():
                 if scope_id not in self._open and not self._may_bring(cause):
-                    with self._lock:
-                        if scope_id not in self._open:
-                            reason = f"has left {cause.method}"
-                            self._cancel(
-                                call, scope, cause._replace(rank=self._rank, reason=reason)
-                            )
+                    self.cancel_if_over(cause)
                 await asyncio.wait([call.left], timeout=(nap := min(0.25, nap * 2)))
             others = (rank for rank in cause.ranks if rank != self._rank)
             await asyncio.gather(*(self._await_leaving(rank, scope, call) for rank in others))

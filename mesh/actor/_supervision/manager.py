@@ -279,8 +279,9 @@ class ProcessMeshManager:
         with naming_descriptor_limit("restart the process"):
             self._start(member)
             # The agent's constructor follows all orders, so the agent knows which actors exist.
-            for actor in member.restartable.values():
+            for actor in list(member.restartable.values()):
                 actor.restarts_left -= 1
+                self._read_answers(member)  # The process stops reading once its answers back up.
                 self._order(member, actor.address)
         for actor in member.restartable.values():
             call = Call("__init__", [actor.address])
