@@ -18,7 +18,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 find_package(Threads REQUIRED)
 
-add_compile_options(-Wall -Wextra $<$<BOOL:${MESH_WERROR}>:-Werror>)
+# Looking for warnings takes time, and only those who change the code need them.
+if(MESH_WERROR)
+  add_compile_options(-Wall -Wextra -Werror)
+else()
+  add_compile_options(-w)
+endif()
 if(MESH_SANITIZE)
   add_compile_options(-O1 -g -fsanitize=${MESH_SANITIZE} -fno-sanitize-recover=all)
   # UBSan's check of virtual tables opens a pipe, and so fails in a test that has no descriptors left.
@@ -28,6 +33,8 @@ if(MESH_SANITIZE)
   add_link_options(-fsanitize=${MESH_SANITIZE})
 else()
   add_compile_options(-O2 -fno-plt)
+  # GCC otherwise spends seconds on collecting its own garbage.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=524288>)
 endif()
 include_directories(csrc)
 
@@ -47,12 +54,14 @@ if(MESH_TORCH_DIR)
   set_target_properties(_C PROPERTIES
     PREFIX "" SKIP_BUILD_RPATH ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   compile_as_unit(bindings "." ${torch_sources})
-  # A further unit spends 8 s or more on torch's headers, which pays only if a core is free for it.
+  # Each further unit parses torch's headers again, which pays only if a core is free for it.
+  if(MESH_JOBS GREATER_EQUAL 2)
+    # These need at::Tensor, and may not include pybind11.
+    compile_as_unit(tensors "/(gpu_reduce|gpu_streams|gpu_work|reducer|sparse)[.]cpp$" ${torch_sources})
+  endif()
   if(MESH_JOBS GREATER_EQUAL 4)
     # Only these may include ATen.h, c10d or python_variable.h.
     compile_as_unit(c10d "/(backend|bind_backend|bind_tensors|profiling)[.]cpp$" ${torch_sources})
-    # These need at::Tensor, and may not include pybind11.
-    compile_as_unit(tensors "/(gpu_reduce|gpu_streams|gpu_work|reducer|sparse)[.]cpp$" ${torch_sources})
   endif()
   target_include_directories(_C SYSTEM PRIVATE
     ${MESH_TORCH_DIR}/include ${MESH_TORCH_DIR}/include/torch/csrc/api/include ${MESH_PYTHON_INCLUDE})
@@ -67,7 +76,9 @@ list(FILTER sources EXCLUDE REGEX "${torch_layers}|/reduce_kernels[.]cpp$")
 add_library(engine_core OBJECT ${sources})
 set_target_properties(engine_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 compile_as_unit(messages "." ${sources})
-compile_as_unit(collectives "/csrc/(collective|device)/" ${sources})
+if(MESH_JOBS GREATER_EQUAL 4 OR MESH_SANITIZE)
+  compile_as_unit(collectives "/csrc/(collective|device)/" ${sources})
+endif()
 set(engine_objects $<TARGET_OBJECTS:engine_core>)
 
 # The same kernels are compiled for each instruction set, and reduce.cpp picks one at run time.

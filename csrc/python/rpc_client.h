@@ -16,8 +16,8 @@ namespace mesh {
 class RpcClient : RpcEndpoint {
  public:
   struct Handlers {
-    // This takes (call, index, connection, kind, form, body) and returns whether the reply is a
-    // failure. One whose kind and form are zero goes to call.answer(index, body) instead.
+    // This takes (call, index, number, connection, kind, form, body) and returns whether the reply
+    // is a failure. One whose kind and form are zero goes to call.answer(index, body) instead.
     pybind11::object on_reply;
     // This takes (call, index, number, is_refused), for a call whose connection has ended.
     pybind11::object on_loss;

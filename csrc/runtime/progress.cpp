@@ -26,7 +26,7 @@ inline void relax() {
 #endif
 }
 
-bool advance_locked(Runtime& runtime, bool take_in) {
+inline bool advance_locked(Runtime& runtime, bool take_in) {
   const bool moved = runtime.protocol.advance(take_in);
   return (runtime.has_notices() && runtime.read_notices()) || moved;
 }
@@ -70,17 +70,21 @@ void Progress::unlock(bool changed, int own_waits) {
   if (changed && waiters_.load(std::memory_order_relaxed) > own_waits) doorbell_.ring();
 }
 
-void Progress::publish_state() {
+inline void Progress::publish_state() {
   const Protocol& protocol = runtime_.protocol;
   const Completions& completions = protocol.completions;
   const bool awaits_gpu = protocol.gpu_messages.busy();
   const bool busy = awaits_gpu || protocol.busy();
+  // This is how every small blocking call leaves it.
+  const bool is_idle = !busy && completions.pending == 0 && completions.unsettled.empty() &&
+                       !protocol.inbox.has_announced() && !protocol.inbox.taking_in();
+  has_failure_notices_.store(runtime_.membership.has_failure_notices(), std::memory_order_relaxed);
+  if (std::exchange(was_idle_, is_idle) && is_idle) return;
   busy_.store(busy, std::memory_order_relaxed);
   awaits_gpu_.store(awaits_gpu, std::memory_order_relaxed);
   // However long a GPU takes, waiting for it is no deadlock.
   if (awaits_gpu) RankStatus::add(monitor_.own().activity, 1);
   has_announced_.store(protocol.inbox.has_announced(), std::memory_order_relaxed);
-  has_failure_notices_.store(runtime_.membership.has_failure_notices(), std::memory_order_relaxed);
   next_deadline_.store(
       completions.deadlines.empty() ? kNever : completions.deadlines.begin()->first,
       std::memory_order_relaxed);

@@ -90,6 +90,7 @@ class Progress {
   const Poller& poller_;
   Doorbell& doorbell_;
   std::mutex mutex_;
+  bool was_idle_ = false;
 
   // These mirror the state under the lock, so that idle threads need not take it.
   std::atomic<bool> busy_{false};
