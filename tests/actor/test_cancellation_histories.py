@@ -1,5 +1,6 @@
 """Random sequences of calls, some of which fail, all sent before the first has run."""
 
+import asyncio
 import os
 import random
 import time
@@ -150,3 +151,42 @@ def test_collectives_of_an_earlier_call_outlive_the_failure_of_the_next(own_proc
     first.get(30)
     with pytest.raises(ActorError, match="no good"):
         failing.get(30)
+
+
+def test_the_call_after_an_error_exchanges_no_message_with_the_failed_one(own_procs):
+    def collect(self, value, culprit):
+        fail_if(mon.get_rank() == culprit)
+        if mon.get_rank() != 0:
+            return mon.send_object(value, 0)
+        return [mon.recv_object() for _ in range(0 if value == "unreceived" else 2)]
+
+    actors = own_procs(3).spawn("runner", Runner)
+    actors.run.call(lambda self: mon.init()).get(60)
+    for value in ["unreceived", "awaited"] * 10:
+        with pytest.raises(ActorError, match="no good"):
+            actors.run.call(collect, value, 2).get(30)
+        assert values(actors.run.call(collect, "fresh", None))[0] == ["fresh"] * 2
+
+
+def test_a_concurrent_calls_collective_never_pairs_with_a_dropped_one(own_procs):
+    async def failing(self):
+        self.queued = asyncio.Event()
+        for size in [500_000, 4] * 20:
+            mon.all_reduce(torch.ones(size, dtype=torch.int64), async_op=True)
+        await self.queued.wait()
+        fail_if(mon.get_rank() == 0)
+
+    async def healthy(self):
+        work = mon.all_reduce(data := torch.full((4,), 100), async_op=True)
+        self.queued.set()
+        while not work.is_completed():
+            await asyncio.sleep(0.001)
+        return work.wait() and data.tolist()
+
+    actors = own_procs(2).spawn("runner", Runner)
+    actors.run.call(lambda self: mon.init()).get(60)
+    for _ in range(15):
+        first, second = (actors.run_concurrently.call(body) for body in (failing, healthy))
+        assert values(second) == [[200] * 4] * 2
+        with pytest.raises(ActorError, match="no good"):
+            first.get(30)

@@ -303,3 +303,39 @@ def test_strangers_at_the_tcp_port_hold_up_nobody(ranks):
             with suppress(ConnectionResetError):
                 assert call(refused).recv(1) == b""
         assert world.run(exchange) == [(4, set())] * 4
+
+
+def test_a_passing_shortage_of_descriptors_loses_no_message(placed):
+    def run_short(rank):
+        with no_descriptors_left():
+            mon.send(torch.ones(1), 1)
+            mon.recv(torch.empty(1), 1)  # By then rank 0 has dialled.
+        return mon.recv_object(0)
+
+    def relay(rank):
+        mon.recv(torch.empty(1), 2), mon.send(torch.ones(1), 0)
+        mon.recv(torch.empty(1), 0), mon.send(torch.ones(1), 2)
+
+    def dial(rank):
+        mon.recv(torch.empty(1), 1), mon.send_object("first", 2), mon.send(torch.ones(1), 1)
+
+    bodies = [dial, relay, run_short, lambda rank: None]
+    assert placed(4).run(lambda rank: bodies[rank](rank))[2] == "first"
+
+
+def test_a_death_is_named_though_both_neighbours_leave_at_that_moment(placed):
+    def leave(rank):
+        os.kill(os.getpid(), signal.SIGKILL) if rank == 4 else mon.shutdown()
+
+    world = placed(8)
+    world.start(leave, on=[3, 4, 5])
+    assert world.run(named_by_receive, None, on=[0]) == [4]
+
+
+def test_ranks_that_all_leave_at_once_are_not_taken_for_dead(placed):
+    def last_to_stay(rank):
+        await_gone(rank, range(1, 10))
+        with pytest.raises(mon.PeerDiedError, match="nobody left to send"):
+            mon.recv(torch.empty(1))
+
+    placed(10).run(lambda rank: shut_down(rank) if rank else last_to_stay(rank))

@@ -64,6 +64,14 @@ def test_every_rank_of_a_cycle_raises_with_each_call_and_its_line(ranks):
         world.results()
 
 
+def test_ranks_that_wait_for_a_cycle_from_outside_raise_too(ranks):
+    def body(rank):
+        with pytest.raises(mon.DeadlockError, match=r"(?s)rank 1 waits.*rank 5 waits"):
+            mon.recv(torch.empty(1), [3, 4, 0, 0, 2, 1][rank])
+
+    ranks(6).run(body)
+
+
 def test_what_can_still_end_is_no_deadlock(ranks):
     def chain_to_a_sleeper(rank):
         time.sleep(LONGER_THAN_DETECTION) if rank == 2 else mon.recv_object(None if rank else 1)
