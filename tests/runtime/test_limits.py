@@ -94,6 +94,7 @@ def test_a_shared_tensor_that_cannot_be_mapped_is_not_lost(ranks, limited):
         data.fill_(1 - rank)
         mon.barrier()
         with address_space_limited(100 << 20) if is_limited else nullcontext():
+            mon.barrier()  # A rank that still waited in the first could take the message in early.
             if rank == 0:
                 mon.send(data, 1)
             elif is_limited:
