@@ -64,8 +64,11 @@ void RpcServer::enqueue(Connection& transport) {
 
 bool RpcServer::may_take(RpcConnection& connection, bool only_constructor) {
   // This caller has been told that its calls have failed.
-  while (connection.has_message() && connection.transport().state() == PeerState::refused)
+  while (connection.has_message() && connection.transport().state() == PeerState::refused) {
+    // Other callers would otherwise wait for ever for the constructor that is dropped here.
+    has_refused_ |= connection.front().role == RpcMessage::Role::constructor;
     pop(connection);
+  }
   if (!connection.has_message()) return false;
   if (only_constructor) return connection.front().role == RpcMessage::Role::constructor;
   Connection& transport = connection.transport();

@@ -18,7 +18,7 @@ class RpcServer : RpcEndpoint {
   bool needs_polling() const {
     return !is_flushed() || has_unaccepted_caller_ || endpoint_.is_greeting();
   }
-  // Whether a caller has ever been turned away for lack of descriptors or memory.
+  // Whether a lack of descriptors or memory, on either side, may have cost the constructor's call.
   bool has_refused() const { return has_refused_; }
   // While this is set, a call makes fd() readable. Set it, and then peek once more.
   void set_sleeping(bool sleeping);
