@@ -54,7 +54,8 @@ class Caller {
   Duration nap(Instant now) const { return std::min(next_tick_, deadline_) - now; }
 
   bool yields = false;
-  bool polls = false;  // It waits for a GPU, which rings no doorbell.
+  bool uses_network = false;  // It waits for another host, so it polls the sockets all the time.
+  bool polls = false;         // It waits for a GPU, which rings no doorbell.
 
  private:
   Duration timeout_;

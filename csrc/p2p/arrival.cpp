@@ -16,6 +16,14 @@ bool Arrival::is_withdrawn() const {
   return copy_state().outcome.load(std::memory_order_acquire) == CopyState::withdrawn;
 }
 
+void Arrival::start_placing() {
+  if (!on_gpu && peer->connection->place(rendezvous.id, target)) placing_ = peer->connection;
+}
+
+void Arrival::stop_placing() {
+  if (placing_) received = std::exchange(placing_, nullptr)->stop_placing(rendezvous.id);
+}
+
 void Arrival::aim_at(const Request& request) {
   map_source();
   if (gpu_storage) return;  // It ends its way there, and is then copied.
@@ -25,6 +33,7 @@ void Arrival::aim_at(const Request& request) {
     stream = *request.side;
   } else if (request.dtype != DType::object && !request.side) {
     // What was buffered so far moves over, and the rest goes straight to the receiver.
+    stop_placing();
     copy_bytes(request.data.data(), target.data(), received);
     target = request.data;
     storage = {};
@@ -37,6 +46,7 @@ void Arrival::aim_at(const Request& request) {
 void Arrival::buffer(GpuAccess& gpu) {
   if (on_gpu) return buffer_on_gpu(gpu);
   if (storage.size() == bytes) return;
+  stop_placing();
   storage = Bytes(bytes);
   copy_bytes(storage.data(), target.data(), received);
   target = storage.block();

@@ -7,6 +7,7 @@
 
 namespace mesh {
 
+class Connection;
 struct Peer;
 
 // An incoming message that could not be handed to a receive in one step, and where its bytes go.
@@ -23,12 +24,20 @@ struct Arrival : std::enable_shared_from_this<Arrival> {
   Arrival(int source, Peer* peer, const FrameHeader& header, uint64_t scope, uint64_t order)
       : source(source), peer(peer), header(header), scope(scope), order(order) {}
 
+  Arrival(const Arrival&) = delete;
+  ~Arrival() { stop_placing(); }
+
   bool is_direct() const { return rendezvous.is_direct(); }
   Key key() const { return {header.context, header.tag, header.generation, source, order}; }
   // The sender's record of a direct copy.
   CopyState& copy_state() const;
   // Whether the sender has taken it back, even if that frame has not been read yet.
   bool is_withdrawn() const;
+
+  // Lets the connection write the streamed bytes straight into `target`, if it can.
+  void start_placing();
+  // This must come before `target` is changed, freed or given back to the user.
+  void stop_placing();
 
   // All of these throw if memory runs out, and then lose nothing.
 
@@ -70,6 +79,8 @@ struct Arrival : std::enable_shared_from_this<Arrival> {
   void map_source() const;
   void choose_pipe();
   void buffer_on_gpu(GpuAccess& gpu);
+
+  std::shared_ptr<Connection> placing_;  // This writes into `target`.
 };
 
 using ArrivalPtr = std::shared_ptr<Arrival>;

@@ -74,6 +74,7 @@ void Inbox::on_frame(Peer& peer, const Frame& frame) {
     case FrameKind::more: return on_data(peer, kEagerId, frame);
     case FrameKind::ready_to_send: return on_ready_to_send(peer, frame);
     case FrameKind::data: return on_data(peer, frame.header.count, frame);
+    case FrameKind::placed: return on_placed(peer, frame.header);
     case FrameKind::withdraw: {
       const auto found = peer.incomplete.find(frame.header.count);
       if (found != peer.incomplete.end()) drop(found->second);
@@ -161,6 +162,18 @@ void Inbox::on_data(Peer& peer, uint64_t id, const Frame& frame) {
   if (arrival.received == arrival.bytes) complete(ArrivalPtr(found->second));
 }
 
+void Inbox::on_placed(Peer& peer, const FrameHeader& header) {
+  // Between hosts, only this process's own connection writes such a frame.
+  if (!peer.connection->is_remote()) throw ProtocolError("a frame has an unknown kind");
+  const auto found = peer.incomplete.find(header.count);
+  if (found == peer.incomplete.end()) return;  // The message has been discarded.
+  Arrival& arrival = *found->second;
+  if (arrival.stage != Stage::moving || header.context > arrival.bytes)
+    throw ProtocolError("data does not fit its message");
+  arrival.received = std::max<size_t>(arrival.received, header.context);
+  if (header.context == arrival.bytes) complete(ArrivalPtr(found->second));
+}
+
 void Inbox::deliver_own(const Request& send) {
   const FrameHeader header = send.header(FrameKind::message);
   if (send.side) return keep_copy(make_arrival(send.peer, nullptr, header, send.scope), send);
@@ -220,9 +233,11 @@ void Inbox::start(const ArrivalPtr& arrival) {
   arrival->stage = Stage::moving;
   Peer& peer = *arrival->peer;
   const uint64_t id = arrival->rendezvous.id;
-  if (!arrival->is_direct())
+  if (!arrival->is_direct()) {
+    arrival->start_placing();
     return peer.outbox.notify(
         {.kind = FrameKind::clear_to_send, .tag = arrival->on_gpu, .count = id});
+  }
   pulling_.push_back(arrival);
   // A buffered message gets no help, because a receive may redirect it at any moment.
   if (!arrival->receive || arrival->receive->has_timeout) return;
@@ -269,6 +284,7 @@ bool Inbox::pull() {
 }
 
 void Inbox::end_transfer(Arrival& arrival, Stage stage) {
+  arrival.stop_placing();
   if (std::exchange(arrival.stage, stage) >= Stage::complete || !arrival.peer) return;
   if (arrival.taken_in) --taking_in_;
   auto& incomplete = arrival.peer->incomplete;

@@ -28,7 +28,7 @@ class Inbox {
   // Makes what a receive got the first message in line again.
   void put_back(Request& receive, Peer* sender);
 
-  // Handles a peer's `message`, `more`, `ready_to_send`, `data` or `withdraw`.
+  // Handles a peer's `message`, `more`, `ready_to_send`, `data`, `placed` or `withdraw`.
   void on_frame(Peer& peer, const Frame& frame);
   // Takes a send to oneself, whatever the limit, since nobody else could make room.
   void deliver_own(const Request& send);
@@ -70,6 +70,7 @@ class Inbox {
   void on_message(int source, Peer* peer, uint64_t scope, const Frame& frame);
   void on_ready_to_send(Peer& peer, const Frame& frame);
   void on_data(Peer& peer, uint64_t id, const Frame& frame);
+  void on_placed(Peer& peer, const FrameHeader& header);
 
   Request* take_posted(int source, const FrameHeader& header);
   void match(Request& request);

@@ -8,13 +8,21 @@
 namespace mesh {
 namespace {
 
-// Small frames let a local receiver copy out while we copy in. Each remote one is a system call.
-size_t frame_bytes_for(const Connection& connection, const Tuning& tuning) {
-  return std::min<size_t>(tuning.frame_bytes * (connection.is_remote() ? 8 : 1),
-                          connection.out.largest_payload());
+// Between hosts, each frame is a system call and each rendezvous a round trip, so both are larger.
+constexpr size_t kNetworkScale = 8;
+
+// Small frames let a local receiver copy out while we copy in.
+size_t frame_bytes_for(const Tuning& tuning, size_t ring_capacity, bool is_remote) {
+  return std::min<size_t>(tuning.frame_bytes * (is_remote ? kNetworkScale : 1), ring_capacity / 4);
 }
 
 }  // namespace
+
+// An eager message must fit into the ring whole, so that it never has to be taken back.
+size_t eager_limit(const Tuning& tuning, size_t ring_capacity, bool is_remote) {
+  return std::min<size_t>({tuning.eager_bytes * (is_remote ? kNetworkScale : 1), ring_capacity / 2,
+                           frame_bytes_for(tuning, ring_capacity, is_remote) * Ring::kSlots / 2});
+}
 
 Outbox::Outbox(int rank, Connection& connection, const Context& context)
     : gpu(context.gpu, rank),
@@ -22,10 +30,8 @@ Outbox::Outbox(int rank, Connection& connection, const Context& context)
       tuning_(context.tuning),
       completions_(context.completions),
       busy_(context.busy),
-      frame_bytes_(frame_bytes_for(connection, tuning_)),
-      // An eager message must fit into the ring whole, so that it never has to be taken back.
-      eager_bytes_(std::min<size_t>(
-          {tuning_.eager_bytes, connection.out.capacity() / 2, frame_bytes_ * Ring::kSlots / 2})) {}
+      frame_bytes_(frame_bytes_for(tuning_, connection.out.capacity(), connection.is_remote())),
+      eager_bytes_(eager_limit(tuning_, connection.out.capacity(), connection.is_remote())) {}
 
 void Outbox::list_if_busy() {
   if (!is_listed && busy()) is_listed = true, busy_.push_back(this);
@@ -99,12 +105,10 @@ bool Outbox::try_send_eagerly(Request& request) {
   FrameHeader header = request.header(FrameKind::message);
   const size_t first = std::min(data.size(), frame_bytes_);
   if (!ring.has_room(first == data.size() ? 1 : divide_up(data.size(), first), first)) return false;
-  ring.push(header, data.data(), first);
+  connection_.push(header, data.first(first), first < data.size());
   header.kind = FrameKind::more;
-  for (size_t offset = first; offset < data.size(); offset += frame_bytes_) {
-    const Block piece = clip(data, offset, frame_bytes_);
-    ring.push(header, piece.data(), piece.size());
-  }
+  for (size_t offset = first; offset < data.size(); offset += frame_bytes_)
+    connection_.push(header, clip(data, offset, frame_bytes_), offset + frame_bytes_ < data.size());
   all_written(request);
   return true;
 }
@@ -112,7 +116,8 @@ bool Outbox::try_send_eagerly(Request& request) {
 void Outbox::all_written(Request& request) {
   const uint64_t last_frame = connection_.out.frames_written();
   if (!is_step(request.tag)) last_message_frame_ = last_frame;
-  if (connection_.is_remote()) return leaving_.push_back({&request, last_frame});
+  if (connection_.is_remote() && connection_.out.frames_read() < last_frame)
+    return leaving_.push_back({&request, last_frame});
   completions_.finish(request);
 }
 
@@ -227,10 +232,11 @@ bool Outbox::stream() {
     }
     auto& [id, rendezvous] = *found;
     const Block piece = clip(rendezvous.request->data, rendezvous.moved, frame_bytes_);
-    if (!connection_.try_stream({.kind = FrameKind::data, .count = id}, piece)) break;
+    const bool is_last = rendezvous.moved + piece.size() == rendezvous.request->data.size();
+    if (!connection_.try_stream({.kind = FrameKind::data, .count = id}, piece, !is_last)) break;
     moved = true;
     rendezvous.moved += piece.size();
-    if (rendezvous.moved == rendezvous.request->data.size()) {
+    if (is_last) {
       all_written(*rendezvous.request);
       rendezvous_.erase(found);
     }

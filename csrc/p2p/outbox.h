@@ -10,6 +10,9 @@
 
 namespace mesh {
 
+// The largest message that is sent without asking the receiver first.
+size_t eager_limit(const Tuning& tuning, size_t ring_capacity, bool is_remote);
+
 // The sending half of the eager and rendezvous protocols, for one peer. It is used under the
 // engine's lock.
 class Outbox {

@@ -117,6 +117,7 @@ void Protocol::dispatch(Peer& peer, const Frame& frame) {
     case FrameKind::more:
     case FrameKind::ready_to_send:
     case FrameKind::data:
+    case FrameKind::placed:
     case FrameKind::withdraw: return inbox.on_frame(peer, frame);
     case FrameKind::bounced: {
       BounceBuffers& buffers = peer.connection->bounce_buffers;

@@ -80,6 +80,7 @@ void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request) {
 
 void Messenger::post(const Lock& lock, Caller& caller, Request& request) {
   request.has_timeout = caller.has_timeout();
+  note_route(caller, request);
   if (is_step(request.tag)) {
     request.generation = static_cast<uint16_t>(request.group->generation);
   } else {
@@ -96,6 +97,12 @@ void Messenger::post(const Lock& lock, Caller& caller, Request& request) {
     // Whatever throws an Error does so before the request has been handed to the protocols.
     lock->protocol.completions.fail(request, error);
   }
+}
+
+inline void Messenger::note_route(Caller& caller, const Request& request) const {
+  const PeerTable& peers = progress_.peers();
+  if (peers.has_network() && (request.peer == kAnySource || !peers.world().is_local(request.peer)))
+    caller.uses_network = true;
 }
 
 inline void Messenger::post_receive(const Lock& lock, Request& request) {
@@ -136,9 +143,10 @@ void Messenger::refuse_send(const Lock& lock, Request& request) {
   const PeerState state = lock->membership.state(request.peer);
   const Tuning& tuning = progress_.settings().tuning;
   const size_t bytes = request.data.size(), capacity = ring_capacity(tuning, 1);
-  const bool could_bounce = !request.side && lock->peers.world().is_local(request.peer);
-  const size_t largest = std::max(std::min<size_t>(tuning.eager_bytes, capacity / 2),
-                                  could_bounce ? BounceBuffers::bytes_for(capacity) : 0);
+  const bool is_local = lock->peers.world().is_local(request.peer);
+  const size_t largest =
+      std::max(eager_limit(tuning, capacity, !is_local),
+               is_local && !request.side ? BounceBuffers::bytes_for(capacity) : 0);
   if (state != PeerState::alive && !is_death(state) && bytes <= largest) {
     if (is_step(request.tag)) return lock->protocol.completions.finish(request);
     Discarded& discarded = discarded_[request.peer];
@@ -170,6 +178,7 @@ bool Messenger::await(Caller& caller, const Request& request, const Request* sec
 void Messenger::wait(Caller& caller, Request& request) {
   require_own_process();
   UserThreads::note_this_thread();
+  note_route(caller, request);
   if (!await(caller, request, nullptr)) throw progress_.timeout_error(request, caller.timeout());
 }
 
@@ -237,6 +246,7 @@ void Messenger::flush(Caller& caller, const Group* group) {
 }
 
 std::vector<std::string> Messenger::close(PeerState own_state) {
+  progress_.peers().poll(false);
   {
     const Lock lock(progress_);
     if (std::exchange(lock->closed, true)) return {};

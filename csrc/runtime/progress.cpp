@@ -106,19 +106,28 @@ bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> c
   const bool modest = caller.yields || caller.in_background();
   const bool may_spin = !settings_.crowded && !modest;
   const Duration yield_for = modest ? kBackgroundYieldFor : kYieldFor;
-  int spins = may_spin ? kSpinsPerClockRead : 0;
+  // Polling the sockets is a system call, which would slow down a wait for shared memory.
+  const int spins_per_round = may_spin && !caller.uses_network ? kSpinsPerClockRead : 0;
+  int spins = spins_per_round;
+  std::optional<PeerTable::Sleeper> sleeper;
   bool take_in = false;
   Instant started{}, idle_since{}, next_check{};
 
   for (;;) {
     if (busy_.load(std::memory_order_relaxed)) caller.release();  // There are chunks to copy.
-    const bool moved = try_advance(take_in);
+    bool moved = try_advance(take_in);
     if (ready()) return true;
     if (moved) idle_since = {};
     if (spins > 0) {
       --spins;
       if (!moved) relax();
       continue;
+    }
+
+    if (peers().has_network() && peers().poll(!caller.in_background())) {
+      try_advance(take_in);
+      if (ready()) return true;
+      moved = true, idle_since = {};
     }
 
     const Instant now = Clock::now();
@@ -130,6 +139,8 @@ bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> c
 
     const bool expired = caller.expired(now);
     const bool sleepy = idle >= yield_for;
+    if (!sleepy) sleeper.reset();
+    if (sleepy && !sleeper) sleeper.emplace(peers());
     if (expired || sleepy || now >= next_check) {
       next_check = now + kTick;
       const uint32_t armed = sleepy ? doorbell_.arm() : 0;
@@ -151,7 +162,7 @@ bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> c
         doorbell_.sleep(armed, std::min(caller.nap(now), polls ? kPollEvery : kTick));
       }
     } else if (may_spin && idle < kSpinFor) {
-      spins = moved ? 0 : kSpinsPerClockRead;
+      spins = moved ? 0 : spins_per_round;
     } else if (!moved) {
       sched_yield();
     }
@@ -180,6 +191,7 @@ void Progress::throw_if_awaited_rank_failed(Caller& caller, FunctionRef<bool> re
 void Progress::poll(Caller& caller) {
   if (next_deadline_.load(std::memory_order_relaxed) != kNever)
     expire_requests(caller, Clock::now());
+  if (peers().has_network()) peers().poll(false);
   if (has_news(false)) advance(caller, false);
 }
 

@@ -30,13 +30,24 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Counts the backlog too. out.frames_read() reaches this number when the frames have been taken.
   uint64_t frames_posted() const { return out.frames_written() + backlog_.size(); }
 
+  // Does the same as out.push(), but between hosts the payload usually leaves with no copy. With
+  // `more`, another frame follows at once.
+  virtual void push(const FrameHeader& header, Block payload, bool /*more*/) {
+    out.push(header, payload.data(), payload.size());
+  }
   // Writes one frame of a long stream, or returns false if it has to wait. This side is then woken
   // when it can go on.
-  virtual bool try_stream(const FrameHeader& header, Block payload) {
+  virtual bool try_stream(const FrameHeader& header, Block payload, bool more) {
     if (!out.has_room(1, payload.size())) return false;
-    out.push(header, payload.data(), payload.size());
+    push(header, payload, more);
     return true;
   }
+
+  // Has the payloads of the `data` frames with this id written to `target`, by any thread. `in`
+  // then has a `placed` frame for each. Returns false if this connection cannot do that.
+  virtual bool place(uint64_t /*id*/, Block /*target*/) { return false; }
+  // Ends that, and returns how many bytes are in the target. The rest comes as `data` frames.
+  virtual size_t stop_placing(uint64_t /*id*/) { return 0; }
 
   // Tells the peer that a ring has changed. Whoever writes to `out` directly must call it.
   virtual void wake() = 0;

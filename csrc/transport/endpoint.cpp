@@ -2,26 +2,32 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <ranges>
 #include <utility>
 
+#include "transport/network/network_connection.h"
 #include "transport/shm/shm_connection.h"
-#include "transport/tcp/tcp_connection.h"
 
 namespace mesh {
 namespace {
 
 constexpr Duration kPulse = 1s;
-// A peer says hello at once, so a caller that stays silent this long is a stranger.
-constexpr Duration kSilentCallerTimeout = 60s;
 constexpr Duration kGreetAgainAfter = 2ms;
 constexpr Duration kGreetingTimeout = 30s;
-constexpr size_t kMostSilentCallers = 256;
+// A peer speaks at once, so a caller that stays silent this long is a stranger.
+constexpr Duration kSilentCallerTimeout = 60s;
+// Beyond this many TCP callers that have shown no sign of the key, the oldest is dropped at once.
+constexpr size_t kMostStrangers = 32;
+// Beyond this many unfinished handshakes of any kind, those that have stalled are dropped.
+constexpr size_t kMostHandshakes = 256;
+constexpr Duration kStalledAfter = 10s;
+// After this many TCP callers, the established connections get their turn.
+constexpr int kAcceptsPerTurn = 64;
 
 std::shared_ptr<Signals> make_signals(Arena& arena) {
   const std::shared_ptr<Arena::Allocation> page = arena.allocate(kPage);
@@ -55,10 +61,7 @@ Endpoint::Endpoint(Options options, std::shared_ptr<Arena> heap)
     : options_(std::move(options)),
       heap_(std::move(heap)),
       arena_(std::make_shared<Arena>(options_.name.c_str())),
-      poller_(make_signals(*arena_)),
-      epoll_(epoll_create1(EPOLL_CLOEXEC)) {
-  if (!epoll_) fail_system("watch connections");
-}
+      poller_(make_signals(*arena_)) {}
 
 // Peers that are slower may still be reading the arena.
 Endpoint::~Endpoint() { arena_->keep_contents(); }
@@ -70,25 +73,21 @@ void Endpoint::listen(Descriptor listener) {
   if (getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &domain, &size) != 0 ||
       fcntl(socket, F_SETFL, O_NONBLOCK) != 0)
     fail_system("listen for connections");
-  if (domain != AF_UNIX) TcpConnection::tune(socket);
+  if (domain != AF_UNIX) tune_tcp_listener(socket);
   keep_spare_descriptor();
   const std::lock_guard lock(mutex_);
-  watch(socket, true);
+  epoll_->add(socket, false);
   listeners_.emplace(socket, Listener{std::move(listener), domain == AF_UNIX});
 }
 
-void Endpoint::wake_on(int descriptor) { watch(descriptor, true); }
-
-void Endpoint::watch(int socket, bool is_local) {
+Endpoint::Watched& Endpoint::watch(int socket, Watched watched) {
   // A Unix socket reports room each time its peer reads, which would wake us for nothing.
-  epoll_event event{EPOLLIN | EPOLLRDHUP | EPOLLET | (is_local ? 0u : uint32_t{EPOLLOUT}), {}};
-  event.data.fd = socket;
-  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket, &event) != 0)
-    fail_system("watch a connection");
+  epoll_->add(socket, !watched.is_local);
+  return sockets_.insert_or_assign(socket, std::move(watched)).first->second;
 }
 
 void Endpoint::unwatch(int socket) {
-  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket, nullptr);
+  epoll_->remove(socket);
   std::erase(callers_, socket);
   const auto found = sockets_.find(socket);
   if (found == sockets_.end()) return;
@@ -105,20 +104,21 @@ Endpoint::ConnectionPtr Endpoint::make_connection(Descriptor socket, bool is_loc
     connection = std::make_shared<ShmConnection>(std::move(socket), options, poller_.signals(),
                                                  arena_, heap_);
   } else {
-    connection = std::make_shared<TcpConnection>(std::move(socket), options_.remote_ring_bytes,
-                                                 poller_.signals());
+    connection = std::make_shared<NetworkConnection>(std::move(socket), options_.remote_ring_bytes,
+                                                     poller_.signals());
     start_pulse();
   }
+  connection->epoll_ = epoll_;
   poller_.assign_bucket(*connection);
   return connection;
 }
 
-Hello Endpoint::own_hello(const Key::Half& proof) const {
-  return {.generation = options_.generation, .sender = options_.id, .proof = proof};
+Hello Endpoint::own_hello() const {
+  return {.generation = options_.generation, .sender = options_.id};
 }
 
-void Endpoint::greet(const ConnectionPtr& connection, const Key::Half& proof) {
-  connection->greet(own_hello(proof));
+void Endpoint::greet(const ConnectionPtr& connection) {
+  connection->greet(own_hello());
   if (connection->retry_greeting()) return;
   ungreeted_.emplace_back(Clock::now() + kGreetingTimeout, connection);
   is_greeting_.store(true, std::memory_order_relaxed);
@@ -147,11 +147,14 @@ std::shared_ptr<Connection> Endpoint::connect(const Address& address, uint64_t p
   const ConnectionPtr connection = make_connection(dial(address), address.is_local());
   connection->peer_id_ = peer;
   if (const int socket = connection->write_socket(); socket >= 0) {
-    watch(socket, address.is_local());
-    sockets_.insert_or_assign(socket,
-                              Watched{address.is_local(), connection, {}, address.key.answer});
+    Watched& watched = watch(socket, {address.is_local(), connection});
     try {
-      greet(connection, address.key.call);
+      if (address.is_local()) {
+        greet(connection);
+      } else {
+        tune_tcp_socket(socket);
+        watched.authentication.emplace(Authentication::Role::caller, address.key);
+      }
     } catch (const Error&) {
       unwatch(socket);
       throw;
@@ -160,7 +163,7 @@ std::shared_ptr<Connection> Endpoint::connect(const Address& address, uint64_t p
     connection->end(PeerState::vanished);
     report_if_ended(connection);
   } else {
-    connection->greet({});  // This lets go of what a hello would have carried.
+    connection->abandon_greeting();
     connection->unanswered_.store(true);
     unanswered_.emplace_back(Clock::now() + options_.patience, connection);
   }
@@ -179,30 +182,46 @@ void Endpoint::disconnect(Connection& connection) {
   poller_.remove(connection);
 }
 
-Endpoint::Events Endpoint::poll(Duration longest) {
-  std::unique_lock lock(mutex_);
-  const Instant next_timer =
-      std::min(next_pulse_, unanswered_.empty() ? kNever : unanswered_.front().first);
-  if (!events_.ended.empty() || !events_.notices.empty()) longest = 0s;
+Instant Endpoint::next_timer() const {
+  return std::min(next_pulse_, unanswered_.empty() ? kNever : unanswered_.front().first);
+}
+
+int Endpoint::milliseconds_to_sleep(Duration longest) const {
+  if (longest == 0s) return 0;
+  const std::lock_guard lock(mutex_);
+  if (!events_.ended.empty() || !events_.notices.empty() || !events_.controls.empty()) return 0;
   if (!ungreeted_.empty()) longest = std::min(longest, kGreetAgainAfter);
   if (short_since_ != kNever) longest = std::min(longest, kTick);
-  lock.unlock();
-  if (next_timer != kNever) longest = std::min<Duration>(longest, next_timer - Clock::now());
-  const auto milliseconds =
-      std::chrono::ceil<std::chrono::milliseconds>(std::clamp<Duration>(longest, 0s, 24h));
-  int timeout = static_cast<int>(milliseconds.count());
-  epoll_event ready[64];
-  for (int count = std::size(ready); count == std::size(ready); timeout = 0) {
-    if (lock) lock.unlock();
-    count = epoll_wait(epoll_.get(), ready, std::size(ready), timeout);
-    lock.lock();
-    for (int i = 0; i < count; ++i) {
-      listeners_.contains(ready[i].data.fd) ? accept_all() : serve(ready[i].data.fd);
+  if (next_timer() != kNever) longest = std::min<Duration>(longest, next_timer() - Clock::now());
+  return static_cast<int>(
+      std::chrono::ceil<std::chrono::milliseconds>(std::clamp<Duration>(longest, 0s, 24h)).count());
+}
+
+bool Endpoint::await(int other) {
+  pollfd descriptors[] = {{fd(), POLLIN, 0}, {other, POLLIN, 0}};
+  ::poll(descriptors, std::size(descriptors), milliseconds_to_sleep(kForever));
+  return descriptors[1].revents != 0;
+}
+
+Endpoint::Events Endpoint::poll(Duration longest) {
+  epoll_event buffer[64];
+  std::span<epoll_event> ready = epoll_->wait(buffer, milliseconds_to_sleep(longest));
+  const std::lock_guard lock(mutex_);
+  const Instant timer_before = next_timer();
+  events_.has_served = !ready.empty();
+  // The second bound holds if ready sockets keep raising new events.
+  for (size_t served = 0;; ready = epoll_->wait(buffer, 0)) {
+    for (const epoll_event& event : ready) {
+      const int socket = event.data.fd;
+      listeners_.contains(socket) ? accept_all() : serve(socket, Epoll::may_have_ended(event));
     }
+    if (ready.size() < std::size(buffer) || (served += ready.size()) > sockets_.size()) break;
   }
   if (short_since_ != kNever) retry_handshakes();
   if (!ungreeted_.empty()) retry_greetings(Clock::now());
-  if (next_pulse_ != kNever || !unanswered_.empty()) run_timers(Clock::now());
+  if (next_timer() != kNever) run_timers(Clock::now());
+  events_.has_new_timer =
+      next_timer() < timer_before || !ungreeted_.empty() || short_since_ != kNever;
   return std::exchange(events_, {});
 }
 
@@ -228,28 +247,51 @@ void Endpoint::retry_handshakes() {
 }
 
 void Endpoint::accept_all() {
-  for (const auto& [listening, listener] : listeners_) {
-    while (is_readable(listening) && !waits_for_descriptors()) {
-      Descriptor accepted(accept_one(listening));
-      if (!accepted && (errno == EAGAIN || errno == EINVAL)) break;
-      if (!accepted) {
-        if (refuse_next(listener)) continue;
-        break;
-      }
-      const int socket = accepted.get();
-      if (listener.is_local && !is_own_user(socket)) continue;
-      try {
-        watch(socket, listener.is_local);
-      } catch (const Error&) {
-        send_refusal(socket, PeerState::refused);
-        continue;
-      }
-      sockets_.insert_or_assign(
-          socket, Watched{listener.is_local, nullptr, std::move(accepted), options_.key.call});
-      callers_.push_back(socket);
-      serve(socket);
-      if (!callers_.empty()) start_pulse();
-    }
+  for (const auto& [socket, listener] : listeners_) accept_from(listener);
+}
+
+void Endpoint::accept_from(const Listener& listener) {
+  const int listening = listener.socket.get();
+  for (int turn = 0; is_readable(listening) && !waits_for_descriptors(); ++turn) {
+    if (!listener.is_local && turn == kAcceptsPerTurn) return epoll_->raise(listening);
+    Descriptor accepted(accept_one(listening));
+    if (!accepted && (errno == EAGAIN || errno == EINVAL || !refuse_next(listener))) return;
+    if (accepted && (!listener.is_local || is_own_user(accepted.get())))
+      admit(std::move(accepted), listener.is_local, false);
+  }
+}
+
+// Returns false if it had to close the socket for lack of memory.
+bool Endpoint::admit(Descriptor accepted, bool is_local, bool holds_spare_descriptor) {
+  const int socket = accepted.get();
+  try {
+    Watched caller{.is_local = is_local, .holds_spare_descriptor = holds_spare_descriptor};
+    if (!is_local) caller.authentication.emplace(Authentication::Role::listener, options_.key);
+    watch(socket, std::move(caller)).accepted = std::move(accepted);
+  } catch (const Error&) {
+    if (is_local) send_refusal(socket, PeerState::refused);
+    return false;
+  }
+  callers_.push_back(socket);
+  serve(socket);
+  if (callers_.empty() || callers_.back() != socket) return true;
+  start_pulse();
+  if (!is_local && !sockets_.at(socket).has_shown_key()) drop_strangers(Clock::now());
+  return true;
+}
+
+void Endpoint::drop_strangers(Instant now) {
+  size_t strangers = 0, others = 0;
+  const std::vector<int> callers = callers_;
+  for (const int socket : callers | std::views::reverse) {
+    const Watched& caller = sockets_.at(socket);
+    const Duration age = now - caller.since;
+    // A peer that has shown the key may be stopped half-way for any time, and must not be lost.
+    const bool is_silent = caller.is_local || !caller.has_shown_key();
+    const bool is_surplus = !caller.is_local && is_silent
+                                ? ++strangers > kMostStrangers
+                                : ++others > kMostHandshakes && age > kStalledAfter;
+    if (is_surplus || (is_silent && age > kSilentCallerTimeout)) unwatch(socket);
   }
 }
 
@@ -260,26 +302,13 @@ bool Endpoint::refuse_next(const Listener& listener) {
   const bool found = bool(accepted);
   // Another thread or caller has taken the spare descriptor's place, so the next pulse tries again.
   if (!found && errno != EAGAIN) start_pulse();
-  if (!found) return keep_spare_descriptor(), false;
   // The refusal waits for the hello, since this side must learn which peer it has turned away.
-  const int socket = accepted.get();
-  Watched caller{listener.is_local, nullptr, std::move(accepted), options_.key.call};
-  caller.holds_spare_descriptor = true;
-  sockets_.insert_or_assign(socket, std::move(caller));
-  callers_.push_back(socket);
-  try {
-    watch(socket, listener.is_local);
-  } catch (const Error&) {
-    send_refusal(socket, PeerState::refused);
-    return unwatch(socket), true;
-  }
-  serve(socket);
-  if (!callers_.empty()) start_pulse();
-  return true;
+  if (!found || !admit(std::move(accepted), listener.is_local, true)) keep_spare_descriptor();
+  return found;
 }
 
 void Endpoint::send_refusal(int socket, PeerState why) const {
-  Hello refusal = own_hello({});
+  Hello refusal = own_hello();
   refusal.refusal = why;
   send_hello(socket, refusal);
 }
@@ -291,36 +320,44 @@ void Endpoint::read_pending_hellos() {
   for (const int socket : std::vector(callers_)) serve(socket);
 }
 
-void Endpoint::serve(int socket) {
+void Endpoint::serve(int socket, bool may_have_ended) {
   auto found = sockets_.find(socket);
   if (found == sockets_.end()) return;
-  if (Watched& watched = found->second; watched.incoming && is_readable(socket)) {
-    const bool needs_files =
-        watched.is_local && !(watched.connection && watched.connection->is_established());
-    if (needs_files && waits_for_descriptors()) return;
-    const auto result = watched.incoming->read(socket);
-    if (result != IncomingHello::Result::incomplete) {
-      const bool is_complete = result == IncomingHello::Result::complete;
-      watched.connection ? on_answer(watched, result) : on_call(watched, is_complete);
+  if (Watched& watched = found->second; watched.incoming) {
+    if (const auto status = shake_hands(socket, watched); status != HandshakeStatus::incomplete) {
+      const bool is_complete = status == HandshakeStatus::complete;
+      watched.connection ? on_answer(watched, status) : on_call(watched, is_complete);
       if ((found = sockets_.find(socket)) == sockets_.end()) return;
     }
   }
-  if (const ConnectionPtr connection = found->second.connection) {
-    connection->on_sockets_ready(events_.notices);
+  if (const ConnectionPtr& connection = found->second.connection) {
+    connection->on_sockets_ready(events_, may_have_ended);
     report_if_ended(connection);
   }
 }
 
-bool Endpoint::is_valid(const Watched& watched) const {
-  const Hello& hello = watched.incoming->hello;
+HandshakeStatus Endpoint::shake_hands(int socket, Watched& watched) {
+  if (watched.authentication) {
+    const HandshakeStatus status = watched.authentication->advance(socket);
+    if (status != HandshakeStatus::complete) return status;
+    watched.authentication.reset();
+    if (watched.connection) greet(watched.connection);
+  }
+  const bool needs_files =
+      watched.is_local && !(watched.connection && watched.connection->is_established());
+  if (!is_readable(socket) || (needs_files && waits_for_descriptors()))
+    return HandshakeStatus::incomplete;
+  return watched.incoming->read(socket);
+}
+
+bool Endpoint::is_valid(const Hello& hello) const {
   return hello.magic == Hello::kMagic && hello.generation == options_.generation &&
-         hello.refusal == PeerState::alive &&
-         (watched.is_local || equal_in_constant_time(hello.proof, watched.expected_proof));
+         hello.refusal == PeerState::alive;
 }
 
 void Endpoint::on_call(Watched& watched, bool has_hello) {
   const int socket = watched.accepted.get();
-  if (!has_hello || !is_valid(watched)) return unwatch(socket);
+  if (!has_hello || !is_valid(watched.incoming->hello)) return unwatch(socket);
   if (watched.holds_spare_descriptor) {
     events_.notices.push_back({watched.incoming->hello.sender, PeerState::refused});
     send_refusal(socket, PeerState::refused);
@@ -337,7 +374,7 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
     return turn_away(found->second);
 
   if (const auto known = by_peer_.find(peer); known != by_peer_.end()) {
-    // Both sides have dialled, so the peer has our hello already.
+    // Both sides have dialled, so our hello goes on our own socket.
     const ConnectionPtr connection = known->second;
     if (connection->is_established() || connection->state() != PeerState::alive ||
         connection->is_remote() == watched.is_local)
@@ -353,7 +390,7 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
     connection->first_socket_ = std::move(watched.accepted);
     watched.connection = connection;
     connection->peer_id_ = peer;
-    greet(connection, options_.key.answer);
+    greet(connection);
   } catch (const Error&) {
     send_refusal(socket, PeerState::refused);
     events_.notices.push_back({peer, PeerState::refused});
@@ -363,15 +400,16 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
   establish(watched.connection, incoming);
 }
 
-void Endpoint::on_answer(Watched& watched, IncomingHello::Result result) {
+void Endpoint::on_answer(Watched& watched, HandshakeStatus status) {
   const ConnectionPtr connection = watched.connection;
-  const bool has_hello = result == IncomingHello::Result::complete;
-  const bool is_answer = has_hello && is_valid(watched);
+  const bool has_hello = status == HandshakeStatus::complete;
+  const bool is_answer = has_hello && is_valid(watched.incoming->hello);
+  if (std::exchange(watched.authentication, std::nullopt)) connection->abandon_greeting();
   IncomingHello incoming = *std::exchange(watched.incoming, std::nullopt);
   if (const PeerState why = incoming.hello.refusal;
       has_hello && (why == PeerState::refused || why == PeerState::excluded))
     return connection->end(why);
-  if (result == IncomingHello::Result::unreachable) return connection->end(PeerState::unreachable);
+  if (status == HandshakeStatus::unreachable) return connection->end(PeerState::unreachable);
   if (connection->is_established() || connection->state() != PeerState::alive) return;
   if (is_answer) return establish(connection, incoming);
   connection->unanswered_.store(true);
@@ -405,16 +443,13 @@ void Endpoint::run_timers(Instant now) {
   if (now < next_pulse_) return;
   next_pulse_ = kNever;
   read_pending_hellos();
-  while (!callers_.empty() &&
-         now - sockets_.at(callers_.front()).since >
-             (callers_.size() > kMostSilentCallers ? kPulse : kSilentCallerTimeout))
-    unwatch(callers_.front());
+  drop_strangers(now);
   bool goes_on = !callers_.empty();
   for (const auto& [socket, watched] : sockets_) {
     if (!watched.connection || socket != watched.connection->write_socket()) continue;
     goes_on |= watched.connection->on_pulse();
     if (watched.is_local) continue;
-    watched.connection->on_sockets_ready(events_.notices);
+    watched.connection->on_sockets_ready(events_, true);
     report_if_ended(watched.connection);
   }
   if (goes_on) start_pulse();
@@ -459,9 +494,7 @@ void Endpoint::stop_listening() {
     if (listener.is_local) shutdown(socket, SHUT_RD);
   }
   read_pending_hellos();
-  for (const auto& [socket, listener] : listeners_) {
-    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket, nullptr);
-  }
+  for (const auto& [socket, listener] : listeners_) epoll_->remove(socket);
   listeners_.clear();
 }
 

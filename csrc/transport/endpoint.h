@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "memory/arena.h"
+#include "transport/network/authentication.h"
 #include "transport/poller.h"
 #include "transport/socket_connection.h"
 
@@ -34,11 +35,12 @@ class Endpoint {
     Duration shortage_limit = 0s;
   };
 
-  struct Events {
+  // Besides the notices that peers have sent, there is one for each that had to be refused.
+  struct Events : OutOfBand {
     // Each connection is listed once, when its state is no longer `alive`.
     std::vector<std::shared_ptr<Connection>> ended;
-    // Those that peers have sent, and one for each peer that this endpoint had to refuse.
-    std::vector<Notice> notices;
+    bool has_served = false;     // Whether any socket was ready.
+    bool has_new_timer = false;  // A thread that is in await() must then start over.
   };
 
   // Local peers can map `heap`. Throws if this process has no descriptors left.
@@ -59,11 +61,11 @@ class Endpoint {
   // New connections show up in the poller.
   Events poll(Duration longest);
   // This is readable when poll() has something to do, apart from its timers.
-  int fd() const { return epoll_.get(); }
+  int fd() const { return epoll_->fd(); }
+  // Sleeps until poll() has something to do, or `other` is readable. Returns whether it is.
+  bool await(int other);
   // Whether a hello waits for one of those timers.
   bool is_greeting() const { return is_greeting_.load(std::memory_order_relaxed); }
-  // Makes poll() return whenever this descriptor is written to.
-  void wake_on(int descriptor);
 
   // These are only for an endpoint with one connection per peer.
   std::shared_ptr<Connection> find(uint64_t peer) const;
@@ -89,33 +91,41 @@ class Endpoint {
     bool is_local;
   };
   struct Watched {
+    bool has_shown_key() const { return !authentication || authentication->has_begun(); }
+
     bool is_local;
     ConnectionPtr connection{};  // An accepted socket has none until its hello has come.
     Descriptor accepted{};
-    Key::Half expected_proof{};
+    std::optional<Authentication> authentication{};  // On TCP, this comes before the hello.
     std::optional<IncomingHello> incoming = IncomingHello{};
     Instant since = Clock::now();
     bool holds_spare_descriptor = false;  // This caller was accepted only to be refused.
   };
 
   ConnectionPtr make_connection(Descriptor socket, bool is_local);
-  Hello own_hello(const Key::Half& proof) const;
-  void watch(int socket, bool is_local);
+  Hello own_hello() const;
+  Watched& watch(int socket, Watched watched);
   void unwatch(int socket);
   bool waits_for_descriptors();
   void retry_handshakes();
   void accept_all();
+  void accept_from(const Listener& listener);
+  bool admit(Descriptor accepted, bool is_local, bool holds_spare_descriptor);
+  void drop_strangers(Instant now);
   bool refuse_next(const Listener& listener);
   void send_refusal(int socket, PeerState why) const;
-  void greet(const ConnectionPtr& connection, const Key::Half& proof);
+  void greet(const ConnectionPtr& connection);
   void retry_greetings(Instant now);
   void read_pending_hellos();
-  void serve(int socket);
-  bool is_valid(const Watched& watched) const;
+  void serve(int socket, bool may_have_ended = true);
+  HandshakeStatus shake_hands(int socket, Watched& watched);
+  bool is_valid(const Hello& hello) const;
   void on_call(Watched& watched, bool has_hello);
-  void on_answer(Watched& watched, IncomingHello::Result result);
+  void on_answer(Watched& watched, HandshakeStatus status);
   void establish(const ConnectionPtr& connection, IncomingHello& incoming);
   void report_if_ended(const ConnectionPtr& connection);
+  Instant next_timer() const;
+  int milliseconds_to_sleep(Duration longest) const;
   void run_timers(Instant now);
   void start_pulse();
 
@@ -123,7 +133,7 @@ class Endpoint {
   const std::shared_ptr<Arena> heap_;
   const std::shared_ptr<Arena> arena_;
   Poller poller_;
-  const Descriptor epoll_;
+  const std::shared_ptr<Epoll> epoll_ = std::make_shared<Epoll>();
 
   mutable std::mutex mutex_;
   std::map<int, Listener> listeners_;

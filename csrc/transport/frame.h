@@ -20,6 +20,7 @@ enum class FrameKind : uint8_t {
   ready_to_send,  // A message whose bytes stay with the sender for now.
   clear_to_send,  // Asks the sender to stream the bytes; with tag 1, from GPU to GPU.
   data,           // Streamed bytes.
+  placed,         // Stands for `data` that is in its target already, up to the byte `context`.
   help,           // Asks the sender to copy chunks straight into the receiver's buffer.
   finished,       // The receiver no longer needs the sender's buffer.
   withdraw,       // The sender takes the message back.
@@ -36,9 +37,10 @@ enum class FrameKind : uint8_t {
   departure,       // The sender has left a group, or a collective of it.
   failure_notice,  // A call of the sender's has failed because the rank `tag` is gone.
 
-  // These are only on a TCP connection, which has no shared memory to tell them through.
+  // These are only between hosts, where there is no shared memory to tell them through.
   throttle,
   peer_gone,
+  control,
   goodbye,
 };
 

@@ -62,18 +62,21 @@ Descriptor dial_tcp(const std::string& ip, uint16_t port) {
 
 }  // namespace
 
-IncomingHello::Result IncomingHello::read(int socket) {
+HandshakeStatus status_of_error(int code) {
+  if (code == EAGAIN) return HandshakeStatus::incomplete;
+  const bool is_unreachable = code == EHOSTUNREACH || code == ENETUNREACH || code == ETIMEDOUT;
+  return is_unreachable ? HandshakeStatus::unreachable : HandshakeStatus::closed;
+}
+
+HandshakeStatus IncomingHello::read(int socket) {
   // A reset is reported once, ahead of what the peer had sent before it.
   for (int resets = 0; received < sizeof hello;) {
     Packet packet(reinterpret_cast<char*>(&hello) + received, sizeof hello - received);
     packet.header.msg_control = packet.control;
     packet.header.msg_controllen = sizeof packet.control;
     const ssize_t got = recvmsg(socket, &packet.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-    if (got < 0 && errno == EAGAIN) return Result::incomplete;
     if (got < 0 && (errno == EINTR || (errno == ECONNRESET && resets++ == 0))) continue;
-    if (got < 0 && (errno == EHOSTUNREACH || errno == ENETUNREACH || errno == ETIMEDOUT))
-      return Result::unreachable;
-    if (got <= 0) return Result::closed;
+    if (got <= 0) return status_of_error(got < 0 ? errno : EPIPE);
     received += got;
     const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
     if (!rights || rights->cmsg_level != SOL_SOCKET || rights->cmsg_type != SCM_RIGHTS) continue;
@@ -83,7 +86,7 @@ IncomingHello::Result IncomingHello::read(int socket) {
       files.emplace_back(file);
     }
   }
-  return Result::complete;
+  return HandshakeStatus::complete;
 }
 
 int send_hello(int socket, const Hello& hello, const std::vector<int>& files) {
@@ -110,12 +113,6 @@ bool is_own_user(int unix_socket) {
   socklen_t size = sizeof peer;
   return getsockopt(unix_socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
          peer.uid == geteuid();
-}
-
-bool equal_in_constant_time(const Key::Half& a, const Key::Half& b) {
-  volatile uint8_t difference = 0;
-  for (size_t i = 0; i < a.size(); ++i) difference = difference | (a[i] ^ b[i]);
-  return difference == 0;
 }
 
 }  // namespace mesh

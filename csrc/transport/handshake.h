@@ -9,13 +9,9 @@
 
 namespace mesh {
 
-// A listener's secret. A caller from another host shows the first half, and the listener answers
-// with the second. On one host the kernel vouches for the user instead.
-struct Key {
-  using Half = std::array<uint8_t, 16>;
-
-  Half call{}, answer{};
-};
+// A listener's secret, which both ends of a TCP socket must prove that they know. On one host the
+// kernel vouches for the user instead.
+using Key = std::array<uint8_t, 32>;
 
 // Where a process listens: at an abstract Unix socket if it is on this host, and else on TCP.
 struct Address {
@@ -27,14 +23,13 @@ struct Address {
   bool is_local() const { return !socket_name.empty(); }
 };
 
-// The first thing that a process sends to another. It sends all else on the same socket.
+// How a process introduces itself to another. It sends all else on the same socket.
 struct Hello {
   static constexpr uint64_t kMagic = 0x31'6e'6f'63'68'73'65'6d;  // "meshcon1"
 
   uint64_t magic = kMagic;
   uint64_t generation = 0;
   uint64_t sender = 0;
-  Key::Half proof{};
   PeerState refusal = PeerState::alive;  // Any other value ends the connection in that state.
   uint32_t unused = 0;
   // The rest is only for shared memory.
@@ -44,12 +39,15 @@ struct Hello {
   int32_t pid = 0;
 };
 
+enum class HandshakeStatus { incomplete, complete, closed, unreachable };
+
+// What it means for a handshake that its socket has failed with this errno.
+HandshakeStatus status_of_error(int code);
+
 // A peer's hello, as far as it has come.
 struct IncomingHello {
-  enum class Result { incomplete, complete, closed, unreachable };
-
   // Reads nothing beyond the hello, and never waits.
-  Result read(int socket);
+  HandshakeStatus read(int socket);
 
   Hello hello;
   std::vector<Descriptor> files;  // Fewer than were sent, if this process has no room for them.
@@ -66,6 +64,5 @@ int send_hello(int socket, const Hello& hello, const std::vector<int>& files = {
 Descriptor dial(const Address& address);
 
 bool is_own_user(int unix_socket);
-bool equal_in_constant_time(const Key::Half& a, const Key::Half& b);
 
 }  // namespace mesh

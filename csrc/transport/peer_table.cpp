@@ -1,5 +1,6 @@
 #include "transport/peer_table.h"
 
+#include <poll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -8,6 +9,7 @@
 #include <set>
 
 #include "base/threads.h"
+#include "transport/network/network_connection.h"
 #include "transport/shm/shm_connection.h"
 
 namespace mesh {
@@ -18,6 +20,8 @@ constexpr Duration kNoticeWithin = 40ms;
 constexpr Duration kShortageLimit = 3s;
 // This bounds how long a rank that leaves tries to hand its notices on.
 constexpr Duration kHandOverWithin = 200ms;
+// When a rank goes from waiting to computing, its sockets are unattended for at most twice this.
+constexpr int kStandByMilliseconds = 8;
 
 Endpoint::Options endpoint_options(const World& world, const Settings& settings) {
   const size_t local_ranks =
@@ -50,27 +54,94 @@ size_t ring_capacity(const Tuning& tuning, size_t peers) {
 
 PeerTable::PeerTable(World world, std::vector<Descriptor> listeners, const Settings& settings)
     : world_(std::move(world)),
+      has_network_(std::ranges::count(world_.peers, world_.peers.at(world_.rank).host,
+                                      &PeerInfo::host) != world_.size()),
       endpoint_(endpoint_options(world_, settings), shared_heap()),
       wake_up_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       states_(world_.size()),
       neighbours_{Neighbour{1, next_rank()}, Neighbour{world_.size() - 1, previous_rank()}} {
   if (!wake_up_) fail_system("watch connections");
-  endpoint_.wake_on(wake_up_.get());
   for (Descriptor& listener : listeners) endpoint_.listen(std::move(listener));
 }
 
 void PeerTable::start() {
   if (world_.size() == 1) return;
   connect(next_rank());
-  thread_ = start_thread("mesh-peers", [this] {
-    while (!stopping_.load()) handle(endpoint_.poll(kForever));
-  });
+  thread_ = start_thread("mesh-peers", [this] { run(); });
+}
+
+void PeerTable::run() {
+  while (!stopping_.load()) {
+    // Each store here comes before the load of what the other side stores first. So either this
+    // thread sees a poll() or a Sleeper, or that sees that it has to wake this thread.
+    stands_by_.store(false);
+    if (is_taken_over_.exchange(false) && (stands_by_.store(true), sleepers_.load() == 0)) {
+      pollfd wake_up{wake_up_.get(), POLLIN, 0};
+      if (::poll(&wake_up, 1, kStandByMilliseconds) <= 0) continue;
+    } else {
+      stands_by_.store(false);
+      {
+        const std::lock_guard lock(serving_);
+        serve(endpoint_.poll(0s));
+      }
+      if (!endpoint_.await(wake_up_.get())) continue;
+    }
+    eventfd_t count;
+    eventfd_read(wake_up_.get(), &count);
+  }
+}
+
+void PeerTable::wake_thread() const { eventfd_write(wake_up_.get(), 1); }
+
+PeerTable::Sleeper::Sleeper(PeerTable& table) : table_(table) {
+  table.sleepers_.fetch_add(1);
+  if (table.stands_by_.load()) table.wake_thread();
+}
+
+bool PeerTable::poll(bool takes_over) {
+  if (takes_over && !is_taken_over_.load(std::memory_order_relaxed) &&
+      sleepers_.load(std::memory_order_relaxed) == 0) {
+    is_taken_over_.store(true);
+    // As long as the thread sleeps on the sockets, every packet costs a wake-up.
+    if (!stands_by_.load()) wake_thread();
+  }
+  const std::unique_lock lock(serving_, std::try_to_lock);
+  if (!lock || stopping_.load(std::memory_order_relaxed)) return false;
+  const Endpoint::Events events = endpoint_.poll(0s);
+  serve(events);
+  if (events.has_new_timer || !events.ended.empty() || !events.notices.empty()) wake_thread();
+  return events.has_served;
+}
+
+void PeerTable::serve(const Endpoint::Events& events) {
+  if (!events.ended.empty() || !events.notices.empty()) handle(events);
+  for (const auto& [peer, bytes] : events.controls) {
+    if (on_control_ && peer < states_.size()) on_control_(static_cast<int>(peer), bytes);
+  }
 }
 
 void PeerTable::stop() {
   stopping_.store(true);
-  eventfd_write(wake_up_.get(), 1);
+  wake_thread();
   end_thread(thread_);
+}
+
+void PeerTable::send_control(int rank, std::string bytes) {
+  if (bytes.size() > ControlMessage::kMostBytes || world_.is_local(rank))
+    fail(Failure::bad_value, "a control message is too long, or not for another host");
+  try {
+    if (const auto connection = connect(rank))
+      static_cast<NetworkConnection&>(*connection).send_control(std::move(bytes));
+  } catch (const Error&) {
+    // A diagnosis is not worth an error of its own.
+  }
+}
+
+void PeerTable::refuse(int rank) {
+  Endpoint::Events events;
+  events.notices.push_back({static_cast<uint64_t>(rank), PeerState::refused});
+  handle(events);
+  wake_thread();
 }
 
 std::shared_ptr<Connection> PeerTable::connect(int rank) {
@@ -85,7 +156,7 @@ std::shared_ptr<Connection> PeerTable::connect_locked(int rank) {
   if (!world_.is_local(rank)) address.socket_name.clear();
   try {
     auto connection = endpoint_.connect(address, rank);
-    eventfd_write(wake_up_.get(), 1);  // The endpoint may have a new timer.
+    wake_thread();  // The endpoint may have a new timer.
     return connection;
   } catch (const Error& error) {
     throw Error(error.failure,
@@ -107,7 +178,6 @@ Notice PeerTable::notice(size_t index) const {
 
 void PeerTable::handle(const Endpoint::Events& events) {
   const std::lock_guard lock(mutex_);
-  if (events.ended.empty() && events.notices.empty() && !is_leaving_) return;
   for (const auto& connection : events.ended) record({connection->peer_id(), connection->state()});
   for (const Notice& notice : events.notices) {
     if (is_news(notice) && endpoint_.end_unless_established(notice)) record(notice);
@@ -158,6 +228,7 @@ void PeerTable::inform(Neighbour& neighbour) try {
 // before the news is on its way.
 void PeerTable::close(PeerState own_state) {
   stop();
+  const std::lock_guard serving(serving_);
   std::unique_lock lock(mutex_);
   is_leaving_ = true;
   lock.unlock();

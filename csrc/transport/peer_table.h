@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <thread>
 
 #include "base/settings.h"
@@ -29,9 +30,26 @@ struct World {
 // death. To learn of ranks that it never spoke to, each rank stays connected to the nearest living
 // rank on either side, and passes them a notice for each rank that it knows to be gone.
 //
+// Between hosts, handing each message over from that thread would double its latency. So a thread
+// that waits serves the sockets itself, and the table's thread stands by for as long as that lasts.
+//
 // All methods are for any thread.
 class PeerTable {
  public:
+  // While one of these lives, the table's thread does not stand by. A waiting thread holds one
+  // before it sleeps.
+  class Sleeper {
+   public:
+    explicit Sleeper(PeerTable& table);
+    Sleeper(const Sleeper&) = delete;
+    ~Sleeper() { table_.sleepers_.fetch_sub(1); }
+
+   private:
+    PeerTable& table_;
+  };
+
+  using ControlHandler = std::function<void(int rank, const std::string& bytes)>;
+
   PeerTable(World world, std::vector<Descriptor> listeners, const Settings& settings);
   PeerTable(const PeerTable&) = delete;
   ~PeerTable() { stop(); }
@@ -42,6 +60,19 @@ class PeerTable {
   const World& world() const { return world_; }
   Endpoint& endpoint() { return endpoint_; }
 
+  // Whether the world has ranks on other hosts.
+  bool has_network() const { return has_network_; }
+  // Serves the sockets that are ready, and returns whether there were any. With `takes_over`, the
+  // table's thread stands by for a few milliseconds. The engine's lock must not be held.
+  bool poll(bool takes_over);
+
+  // Sends at most ControlMessage::kMostBytes to a rank of another host, and never waits. It dials
+  // if need be. The message may overtake frames, and is dropped if the rank cannot be reached.
+  void send_control(int rank, std::string bytes);
+  // Call before start(). The handler runs on whichever thread serves the sockets, also while the
+  // rank computes. It may call send_control(), and must neither wait nor take the engine's lock.
+  void on_control(ControlHandler handler) { on_control_ = std::move(handler); }
+
   // Dials if need be, and never waits. Returns null if the rank was gone before it was connected.
   // Throws if this process has no descriptors left.
   std::shared_ptr<Connection> connect(int rank);
@@ -49,9 +80,7 @@ class PeerTable {
   std::shared_ptr<ShmConnection> find_local(int rank) const;
 
   // This rank could not dial that one, which may be waiting for it. It is refused from now on.
-  void refuse(int rank) {
-    handle({.ended = {}, .notices = {{uint64_t(rank), PeerState::refused}}});
-  }
+  void refuse(int rank);
 
   PeerState state(int rank) const { return states_[rank].load(std::memory_order_acquire); }
   // The ranks that are gone, in the order in which that became known. A rank that had `vanished`
@@ -74,7 +103,10 @@ class PeerTable {
     size_t notices_sent = 0;
   };
 
+  void run();
+  void wake_thread() const;
   void stop();
+  void serve(const Endpoint::Events& events);
   void handle(const Endpoint::Events& events);
   bool is_news(Notice notice) const;
   void record(Notice notice);
@@ -84,11 +116,19 @@ class PeerTable {
   std::shared_ptr<Connection> connect_locked(int rank);
 
   const World world_;
+  const bool has_network_;
   Endpoint endpoint_;
   const Descriptor wake_up_;
   std::vector<std::atomic<PeerState>> states_;
   std::atomic<size_t> notice_count_{0};
   std::atomic<bool> stopping_{false};
+  ControlHandler on_control_;
+
+  // This keeps the endpoint's events in order. It is taken before any other lock of the transport.
+  std::mutex serving_;
+  std::atomic<bool> is_taken_over_{false};
+  std::atomic<bool> stands_by_{false};
+  std::atomic<int> sleepers_{0};
 
   mutable std::mutex mutex_;
   bool is_leaving_ = false, is_closed_ = false;

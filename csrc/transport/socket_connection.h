@@ -1,9 +1,24 @@
 #pragma once
 
 #include "transport/connection.h"
+#include "transport/epoll.h"
 #include "transport/handshake.h"
 
 namespace mesh {
+
+// A few bytes for the diagnostics of a process on another host.
+struct ControlMessage {
+  static constexpr size_t kMostBytes = 4096;
+
+  uint64_t peer;
+  std::string bytes;
+};
+
+// What peers send to the endpoint itself, which reads it even while its process computes.
+struct OutOfBand {
+  std::vector<Notice> notices;
+  std::vector<ControlMessage> controls;
+};
 
 // A connection as its Endpoint drives it.
 //
@@ -14,14 +29,15 @@ class SocketConnection : public Connection {
  public:
   // Sends this side's hello. Throws if this process lacks the means.
   virtual void greet(Hello hello) = 0;
+  // Says that nobody is there to send a hello to.
+  virtual void abandon_greeting() = 0;
   // Returns false while the system refuses the hello for a passing reason. Then call again soon.
   virtual bool retry_greeting() { return true; }
   // Takes the peer's hello. Throws if this process lacks the means.
   virtual void establish(IncomingHello& incoming) = 0;
-  // Does all that can be done on the sockets, and appends the notices that have come.
-  virtual void on_sockets_ready(std::vector<Notice>& notices) = 0;
-  // Passes a notice to the peer's Endpoint, which reads it even while its process computes.
-  // Returns false if it has to wait for a pulse.
+  // Does what can be done on the sockets. Unless `may_have_ended`, it need not look for their end.
+  virtual void on_sockets_ready(OutOfBand& received, bool may_have_ended) = 0;
+  // Returns false if the notice has to wait for a pulse.
   virtual bool send_notice(Notice notice) = 0;
   // Is called about once a second for as long as it returns true.
   virtual bool on_pulse() = 0;
@@ -34,8 +50,14 @@ class SocketConnection : public Connection {
 
   explicit SocketConnection(Descriptor socket) : first_socket_(std::move(socket)) {}
 
+  // Has the endpoint call on_sockets_ready() again, if the socket is still readable or writable.
+  void raise_event() const {
+    if (const auto epoll = epoll_.lock()) epoll->raise(read_socket());
+  }
+
   Descriptor first_socket_;  // There is none if nobody listened.
   Descriptor second_socket_;
+  std::weak_ptr<Epoll> epoll_;
   bool is_end_reported_ = false;
 };
 

@@ -4,75 +4,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "ranks.h"
+#include "parties.h"
+#include "transport/network/network_connection.h"
 
 namespace mesh::test {
 namespace {
-
-Endpoint::Options options_for(uint64_t id, const Key& key) {
-  return {.name = "test",
-          .id = id,
-          .key = key,
-          .local_ring_bytes = kPage,
-          .remote_ring_bytes = kPage,
-          .one_connection_per_peer = true};
-}
-
-// An endpoint that listens, and all that it has reported.
-struct Party {
-  explicit Party(uint64_t id, const std::function<void(Endpoint::Options&)>& adjust = {})
-      : id(id),
-        endpoint(
-            [&] {
-              Endpoint::Options options = options_for(id, listeners.address().key);
-              if (adjust) adjust(options);
-              return options;
-            }(),
-            shared_heap()) {
-    for (Descriptor& listener : listeners.take()) endpoint.listen(std::move(listener));
-  }
-
-  std::shared_ptr<Connection> dial(const Party& other, bool local) {
-    return endpoint.connect(other.listeners.address(local), other.id);
-  }
-  void poll() {
-    const Endpoint::Events events = endpoint.poll(0s);
-    ended.insert(ended.end(), events.ended.begin(), events.ended.end());
-    notices.insert(notices.end(), events.notices.begin(), events.notices.end());
-  }
-
-  const uint64_t id;
-  Listeners listeners;
-  Endpoint endpoint;
-  std::vector<std::shared_ptr<Connection>> ended;
-  std::vector<Notice> notices;
-};
-
-void poll_until(const std::vector<Party*>& parties, const std::function<bool()>& condition) {
-  eventually([&] {
-    for (Party* party : parties) party->poll();
-    return condition();
-  });
-}
-
-void post(Connection& connection, uint64_t number) {
-  connection.post({.kind = FrameKind::data, .count = number});
-}
-
-// Returns the number in the next frame that the first party's poller finds.
-uint64_t take(const std::vector<Party*>& parties) {
-  std::optional<uint64_t> number;
-  poll_until(parties, [&] {
-    parties[0]->endpoint.poller().visit([&](Connection& connection) {
-      if (number) return;
-      number = connection.in.front().header.count;
-      connection.in.pop(connection.in.front());
-      connection.announce_room();
-    });
-    return number.has_value();
-  });
-  return *number;
-}
 
 void refuse_callers(const Descriptor& listener) { CHECK(shutdown(listener.get(), SHUT_RDWR) == 0); }
 
@@ -120,18 +56,21 @@ TEST(two_sides_that_dial_at_once_get_one_connection) {
   });
 }
 
-TEST(the_frames_of_a_dialler_that_exits_before_it_is_accepted_arrive) {
+// On one host it need not even have been accepted.
+TEST(the_frames_of_a_dialler_that_has_exited_arrive) {
   on_both_transports([](bool local) {
     for (const PeerState state : {PeerState::shut_down, PeerState::crashed, PeerState::died}) {
       Party callee(2);
-      CHECK(succeeded(start_process([&] {
+      const pid_t child = start_process([&] {
         Party caller(1);
         const auto connection = caller.dial(callee, local);
         post(*connection, 5);
         poll_until({&caller}, [&] { return connection->is_flushed(); });
         if (state != PeerState::died) connection->close(state);
         _exit(0);
-      })));
+      });
+      if (!local) poll_until({&callee}, [&] { return callee.endpoint.find(1) != nullptr; });
+      CHECK(succeeded(child));
       poll_until({&callee}, [&] { return !callee.ended.empty(); });
       CHECK(callee.ended[0]->peer_id() == 1 && callee.ended[0]->state() == state);
       CHECK(take({&callee}) == 5 && callee.ended.size() == 1);
@@ -162,19 +101,6 @@ TEST(a_caller_of_another_generation_is_not_answered) {
     poll_until({&caller, &callee}, [&] { return connection->state() != PeerState::alive; });
     CHECK(connection->state() == PeerState::vanished && callee.endpoint.connections().empty());
   });
-}
-
-TEST(each_side_of_a_tcp_connection_must_know_its_half_of_the_key) {
-  for (const auto half : {&Key::call, &Key::answer}) {
-    Party caller(1), callee(2);
-    Address address = callee.listeners.address(false);
-    (address.key.*half).back() ^= 1;
-    const auto connection = caller.endpoint.connect(address, 2);
-    poll_until({&caller, &callee},
-               [&] { return connection->state() != PeerState::alive || connection->is_ready(); });
-    CHECK(!connection->is_established());
-    CHECK(callee.endpoint.connections().empty() == (half == &Key::call));
-  }
 }
 
 TEST(a_connection_to_a_listener_that_is_gone_vanishes) {
@@ -210,7 +136,12 @@ TEST(a_notice_does_not_end_a_connection_whose_frames_are_still_to_be_read) {
     Party caller(1), callee(2);
     const auto connection = caller.dial(callee, local);
     post(*connection, 5);
-    poll_until({&caller}, [&] { return connection->is_flushed(); });
+    eventually([&] {
+      // The callee is polled only while a TCP caller waits for its challenge.
+      caller.poll();
+      if (connection->is_flushed()) return true;
+      return callee.poll(), false;
+    });
     CHECK(!callee.endpoint.end_unless_established({1, PeerState::died}));
     CHECK(take({&callee}) == 5);
   });
@@ -235,6 +166,17 @@ TEST(notices_reach_the_peers_endpoint_and_not_its_ring) {
     CHECK(callee.notices[0].peer == 8 && callee.notices[0].state == PeerState::crashed);
     CHECK(!callee.endpoint.find(1)->in.has_frame());
   });
+}
+
+TEST(control_messages_reach_the_peers_endpoint_whole_and_in_order) {
+  Party caller(1), callee(2);
+  const auto connection = caller.dial(callee, false);
+  std::vector<std::string> sent;
+  for (size_t i = 0; i <= 64; ++i) sent.emplace_back(i * ControlMessage::kMostBytes / 64, char(i));
+  for (const auto& bytes : sent) static_cast<NetworkConnection&>(*connection).send_control(bytes);
+  poll_until({&caller, &callee}, [&] { return callee.controls.size() == sent.size(); });
+  CHECK(std::ranges::equal(callee.controls, sent, {}, &ControlMessage::bytes));
+  CHECK(callee.controls[0].peer == 1 && !callee.endpoint.find(1)->in.has_frame());
 }
 
 TEST(a_caller_that_stays_silent_does_not_hold_up_the_next) {
@@ -267,7 +209,6 @@ TEST(running_out_of_descriptors_is_an_error_for_a_dialler_and_a_refusal_for_a_ca
     Party caller(1), callee(2);
     const auto connection = caller.dial(callee, local);
     post(*connection, 1);
-    poll_until({&caller}, [&] { return connection->is_flushed(); });
     rlimit usual;
     getrlimit(RLIMIT_NOFILE, &usual);
     const rlimit low{100, usual.rlim_max};
@@ -276,7 +217,7 @@ TEST(running_out_of_descriptors_is_an_error_for_a_dialler_and_a_refusal_for_a_ca
     while (hoard.emplace_back(dup(STDERR_FILENO))) {
     }
     const bool has_thrown = error_of([&] { callee.dial(caller, local); }).has_value();
-    callee.poll();
+    poll_until({&caller, &callee}, [&] { return !callee.notices.empty(); });
     hoard.clear();
     setrlimit(RLIMIT_NOFILE, &usual);
     poll_until({&caller}, [&] { return !caller.ended.empty(); });

@@ -71,7 +71,7 @@ CHANGES = {
     ("flow_control_test", "p2p/outbox.cpp"): [
         ("!is_step(request.tag) && connection_.out", "connection_.out"),
     ],
-    ("stream_test", "transport/tcp/tcp_connection.cpp"): [
+    ("stream_test", "transport/network/network_connection.cpp"): [
         ("if (present < payload.size())", "if (present + 1 < payload.size())"),
         (", sent_ = written;", ", sent_ = 0;"),
         ("sent_ += written;", "sent_ = sizeof(WireHeader) + frame.bytes;"),

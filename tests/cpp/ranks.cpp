@@ -29,8 +29,7 @@ Listeners::Listeners()
   address_.ip = "127.0.0.1";
   address_.port = ntohs(remote.sin_port);
   // Each listener has a key of its own, so that showing the wrong one's is noticed.
-  address_.key.call = {1, uint8_t(address_.port), uint8_t(address_.port >> 8)};
-  address_.key.answer = {2, uint8_t(address_.port), uint8_t(address_.port >> 8)};
+  address_.key = {1, uint8_t(address_.port), uint8_t(address_.port >> 8)};
 }
 
 std::vector<Descriptor> Listeners::take() {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "transport/network/network_connection.h"
 #include "transport/shm/shm_connection.h"
-#include "transport/tcp/tcp_connection.h"
 
 namespace mesh::test {
 namespace {
@@ -25,7 +25,7 @@ std::array<Descriptor, 2> socket_pair(int type) {
 
 IncomingHello read_hello(int socket) {
   IncomingHello incoming;
-  CHECK(incoming.read(socket) == IncomingHello::Result::complete);
+  CHECK(incoming.read(socket) == HandshakeStatus::complete);
   return incoming;
 }
 
@@ -38,7 +38,7 @@ struct PeerIdAccess : Connection {
 
 Settings scripted_settings(Route route) {
   Settings settings = tiny_settings(route == Route::direct_copy);
-  if (route == Route::tcp) settings.tuning.frame_bytes /= 8;
+  if (route == Route::tcp) settings.tuning.frame_bytes /= 8, settings.tuning.eager_bytes /= 8;
   return settings;
 }
 
@@ -106,8 +106,8 @@ bool ScriptedRank::step() {
   for (int peer = 0; peer < std::ssize(connections_); ++peer) {
     const auto& connection = connections_[peer];
     if (!connection || runtime.membership.state(peer) != PeerState::alive) continue;
-    std::vector<Notice> notices;
-    if (connection->is_remote()) connection->on_sockets_ready(notices);
+    OutOfBand received;
+    if (connection->is_remote()) connection->on_sockets_ready(received, true);
     if (connection->state() == PeerState::alive) continue;
     runtime.membership.on_gone(peer, connection->state());
     runtime.cancellation.on_gone(peer);
@@ -165,8 +165,9 @@ void ScriptedWorld::connect_by_tcp(int a, int b) {
     auto [own, relayed] = socket_pair(SOCK_STREAM);
     ScriptedRank& owner = ranks_[rank];
     attach(rank, peer,
-           std::make_shared<TcpConnection>(std::move(own), ring_capacity(owner.settings_.tuning, 1),
-                                           owner.peers_.endpoint().poller().signals()));
+           std::make_shared<NetworkConnection>(std::move(own),
+                                               ring_capacity(owner.settings_.tuning, 1),
+                                               owner.peers_.endpoint().poller().signals()));
     IncomingHello hello = read_hello(relayed.get());
     establish(rank, peer, hello);
     return relay_sockets_.emplace_back(std::move(relayed)).get();

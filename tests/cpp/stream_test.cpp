@@ -3,9 +3,10 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "scripted.h"
-#include "transport/tcp/tcp_connection.h"
+#include "transport/network/network_connection.h"
 
 namespace mesh::test {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 Settings short_frames() {
   Settings settings = scripted_settings(Route::tcp);
   settings.tuning.frame_bytes = 6;
-  settings.tuning.eager_bytes = 64;
+  settings.tuning.eager_bytes = 8;
   return settings;
 }
 
@@ -74,14 +75,14 @@ struct NarrowSocket : ScriptedWorld {
   static Settings long_frames() {
     Settings settings = scripted_settings(Route::tcp);
     settings.tuning.ring_bytes = 1 << 17;
-    settings.tuning.eager_bytes = 1 << 16;
+    settings.tuning.eager_bytes = 1 << 13;
     settings.tuning.frame_bytes = 1 << 11;
     return settings;
   }
 };
 
 void inject(Wire& wire, const FrameHeader& header, size_t bytes = 0) {
-  const TcpConnection::WireHeader framed{header, bytes};
+  const NetworkConnection::WireHeader framed{header, bytes};
   wire.inject(&framed, sizeof framed);
   if (bytes != 0 && bytes < 100) wire.inject(std::array<char, 100>().data(), bytes);
 }
@@ -120,6 +121,29 @@ TEST(a_receive_may_time_out_at_any_byte) {
     conversation.world.settle();
     conversation.require_complete();
   });
+}
+
+TEST(a_receive_that_has_timed_out_is_not_written_to) {
+  at_each_byte(0, true, [](Conversation& conversation, Wire& wire) {
+    std::vector<std::vector<int32_t>> contents;
+    for (Operation* receive : conversation.receives | std::views::reverse)
+      CHECK(conversation.world[1].time_out(*receive));
+    for (const Operation* receive : conversation.receives) contents.push_back(receive->values);
+    wire.allow(Wire::kAll);
+    conversation.world.settle();
+    for (size_t i = 0; i < contents.size(); ++i)
+      CHECK(conversation.receives[i]->values == contents[i]);
+  });
+}
+
+TEST(streamed_bytes_go_into_the_receives_buffer_and_not_through_the_ring) {
+  ScriptedWorld world(2, Route::tcp);
+  Operation& receive = world[1].receive(0, kLarge);
+  world[0].send(1, numbers(kLarge, 0));
+  world.settle();
+  CHECK(receive.got(numbers(kLarge, 0)));
+  const Ring& ring = world[1].connection(0).in.shared();
+  CHECK(ring.data_read == 0 && ring.slots_read == world[0].connection(1).frames_posted());
 }
 
 TEST(a_stream_may_come_one_byte_at_a_time) {
@@ -208,6 +232,8 @@ TEST(a_peer_that_sends_nonsense_is_cut_off) {
       {{.kind = FrameKind::departure}, 1},
       {{.kind = FrameKind::failure_notice, .tag = 3}, 0},
       {{.kind = FrameKind::scope_left}, 0},
+      {{.kind = FrameKind::placed}, 0},
+      {{.kind = FrameKind::control}, ControlMessage::kMostBytes + 1},
   };
   for (const auto& [header, bytes] : frames) {
     const Trace trace(concat("kind ", int(header.kind), " and ", bytes, " bytes"));

@@ -7,7 +7,7 @@
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include "../cpp/scripted.h"
-#include "transport/tcp/tcp_connection.h"
+#include "transport/network/network_connection.h"
 
 namespace {
 
@@ -56,7 +56,7 @@ void write_frame(FuzzedDataProvider& input, ScriptedWorld& world) {
   std::vector<uint8_t> payload = draw_payload(input);
   if (world.route == Route::tcp) {
     const bool is_honest = input.ConsumeIntegral<uint8_t>() < 250;
-    const TcpConnection::WireHeader framed{header, is_honest ? payload.size() : draw(input)};
+    const NetworkConnection::WireHeader framed{header, is_honest ? payload.size() : draw(input)};
     world.wire(1, 0).inject(&framed, sizeof framed);
     return world.wire(1, 0).inject(payload.data(), payload.size());
   }

@@ -1,119 +1,159 @@
-#include "transport/tcp/tcp_connection.h"
+#include "transport/network/network_connection.h"
 
-#include <linux/sockios.h>
-#include <linux/tcp.h>
-#include <netinet/in.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
 
-#include <cerrno>
 #include <utility>
 
 namespace mesh {
 namespace {
 
-constexpr int kSilentPulses = 7;
-constexpr size_t kReadBytes = 8 << 10;  // One call reads many small frames.
-constexpr uint8_t kSynSent = 2;  // This is TCP_SYN_SENT, whose header clashes with linux/tcp.h.
+using WireHeader = NetworkConnection::WireHeader;
 
-bool would_block() { return errno == EAGAIN || errno == EINTR; }
+static_assert(std::has_unique_object_representations_v<WireHeader>,
+              "padding would put stray bytes on the wire");
+
+constexpr size_t kReadBytes = 8 << 10;  // One call reads many small frames.
+static_assert(sizeof(WireHeader) + ControlMessage::kMostBytes <= kReadBytes);
+// After this much, the other connections get their turn, and a waiting thread sees its timeout.
+constexpr size_t kBytesPerTurn = 1 << 20;
+constexpr size_t kMostUnsentControls = 4096;
+
+// These frames are the connection's own business, and never pass through a ring.
+bool is_own_frame(FrameKind kind) { return kind >= FrameKind::throttle; }
+
+size_t ring_memory(size_t capacity) { return round_up(sizeof(Ring) + capacity, kPage); }
 
 }  // namespace
 
-static_assert(std::has_unique_object_representations_v<TcpConnection::WireHeader>,
-              "padding would put stray bytes on the wire");
-
-void TcpConnection::tune(int socket) {
-  const auto set = [&](int level, int option, int value) {
-    setsockopt(socket, level, option, &value, sizeof value);
-  };
-  set(IPPROTO_TCP, TCP_NODELAY, 1);
-  // The kernels exchange the heartbeats, so that a rank which is merely stopped still answers.
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, 1);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  set(IPPROTO_TCP, TCP_KEEPCNT, kSilentPulses);
-}
-
-TcpConnection::TcpConnection(Descriptor socket, size_t ring_capacity,
-                             std::shared_ptr<Signals> own_signals)
+NetworkConnection::NetworkConnection(Descriptor socket, size_t ring_capacity,
+                                     std::shared_ptr<Signals> own_signals,
+                                     const MakeStream& make_stream)
     : SocketConnection(std::move(socket)),
       own_signals_(std::move(own_signals)),
-      rings_(2 * round_up(sizeof(Ring) + ring_capacity, kPage)) {
-  std::byte* second = rings_.data() + round_up(sizeof(Ring) + ring_capacity, kPage);
+      rings_(2 * ring_memory(ring_capacity)),
+      stream_(make_stream ? make_stream(*this) : std::make_unique<TcpStream>(*this)),
+      received_(kReadBytes) {
+  std::byte* second = rings_.data() + ring_memory(ring_capacity);
   out = RingWriter(rings_.data(), ring_capacity);
   outbound_ = RingReader(rings_.data(), ring_capacity);
   in = RingReader(second, ring_capacity);
   inbound_ = RingWriter(second, ring_capacity);
-  received_ = Bytes(kReadBytes);
 }
 
-void TcpConnection::greet(Hello hello) {
-  if (!first_socket_) return;
-  tune(write_socket());
+void NetworkConnection::greet(Hello hello) {
   const std::lock_guard lock(mutex_);
-  unsent_hello_ = hello;
-  can_write_ = true;
+  writing_ = send_hello(write_socket(), hello) == 0 ? Writing::open : Writing::broken;
   transmit();
+  own_signals_->doorbell.ring();
 }
 
-void TcpConnection::establish(IncomingHello&) {
-  tune(read_socket());
+void NetworkConnection::abandon_greeting() {
+  const std::lock_guard lock(mutex_);
+  if (writing_ == Writing::before_hello) writing_ = Writing::broken;
+}
+
+void NetworkConnection::establish(IncomingHello&) {
   const std::lock_guard lock(mutex_);
   mark_established();
 }
 
-void TcpConnection::notify_owner() {
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  own_signals_->notify(in.shared(), bucket_);
-}
-
-void TcpConnection::wake() {
+void NetworkConnection::wake() {
   const std::lock_guard lock(mutex_);
-  if (transmit()) own_signals_->doorbell.ring();
-  if (!waits_for_room_ || state() != PeerState::alive) return;
-  // The endpoint gets no further event for bytes that it had no room for, so we go on reading.
-  if (receive()) notify_owner();
-  // This raises an event, by which the endpoint learns of the end that we have found.
-  if (state() != PeerState::alive) shutdown(read_socket(), SHUT_RD);
+  transmit();
+  // The endpoint gets no further event for bytes that there was no room for.
+  if (waits_for_room_) raise_event();
 }
 
-void TcpConnection::on_sockets_ready(std::vector<Notice>& notices) {
+void NetworkConnection::on_sockets_ready(OutOfBand& received, bool may_have_ended) {
   const std::lock_guard lock(mutex_);
-  if (transmit()) own_signals_->doorbell.ring();
-  if (is_established() && receive()) notify_owner();
-  notices.insert(notices.end(), notices_.begin(), notices_.end());
-  notices_.clear();
+  if (writing_ == Writing::blocked) writing_ = Writing::open;
+  transmit();
+  if (is_established()) receive(received, may_have_ended);
 }
 
-void TcpConnection::close(PeerState own_state) {
+void NetworkConnection::close(PeerState own_state) {
   const std::lock_guard lock(mutex_);
   goodbye_ = own_state;
+  stream_->prepare_for_exit();
+  if (writing_ == Writing::blocked) writing_ = Writing::open;
   transmit();
 }
 
-bool TcpConnection::send_notice(Notice notice) {
+bool NetworkConnection::send_notice(Notice notice) {
   const std::lock_guard lock(mutex_);
   unsent_notices_.push_back(notice);
-  if (transmit()) own_signals_->doorbell.ring();
+  transmit();
   return true;
 }
 
-bool TcpConnection::is_flushed() {
+void NetworkConnection::send_control(std::string bytes) {
   const std::lock_guard lock(mutex_);
-  if (state() != PeerState::alive || !can_write_) return true;
-  if (unsent_hello_) return !outbound_.has_frame() && !goodbye_;
-  // Closing a socket that has unread data resets it, and discards what is not acknowledged yet.
-  int unacknowledged = 0;
-  ioctl(write_socket(), SIOCOUTQ, &unacknowledged);
-  return !sending_ && !outbound_.has_frame() && unacknowledged == 0;
+  if (unsent_controls_.size() < kMostUnsentControls) unsent_controls_.push_back(std::move(bytes));
+  transmit();
 }
 
-bool TcpConnection::next_outgoing() {
+bool NetworkConnection::is_flushed() {
+  const std::lock_guard lock(mutex_);
+  if (state() != PeerState::alive || writing_ == Writing::broken) return true;
+  if (writing_ == Writing::before_hello) return !outbound_.has_frame() && !goodbye_;
+  return !sending_ && !outbound_.has_frame() && stream_->is_delivered();
+}
+
+bool NetworkConnection::on_pulse() {
+  const std::lock_guard lock(mutex_);
+  if (state() != PeerState::alive) return false;
+  if (!silence_.has_timed_out(write_socket(), waits_for_room_)) return true;
+  end(PeerState::unreachable);
+  // Should the network come back, the peer must not be left with a connection that never speaks.
+  for (const int socket : {write_socket(), read_socket()}) shutdown(socket, SHUT_RDWR);
+  return false;
+}
+
+// Sending.
+
+void NetworkConnection::push(const FrameHeader& header, Block payload, bool more) {
+  const std::lock_guard lock(mutex_);
+  transmit();
+  push_locked(header, payload, more);
+}
+
+bool NetworkConnection::try_stream(const FrameHeader& header, Block payload, bool more) {
+  const std::lock_guard lock(mutex_);
+  transmit();
+  if (outbound_.has_frame() || !out.has_room(1, payload.size())) return false;
+  push_locked(header, payload, more);
+  return true;
+}
+
+void NetworkConnection::push_locked(const FrameHeader& header, Block payload, bool more) {
+  if (!can_write() || said_goodbye_) return out.push(header, payload.data(), payload.size());
+  sent_ = 0;
+  if (write_frame({header, payload.data(), payload.size()}, more)) {
+    out.publish(header, 0);
+    return outbound_.pop(outbound_.front());
+  }
+  // The rest goes from a copy, since the sender may take its buffer back at any time.
+  const size_t gone = std::max(sent_, sizeof(WireHeader)) - sizeof(WireHeader);
+  copy_bytes(out.next_payload(payload.size()) + gone, payload.data() + gone, payload.size() - gone);
+  out.publish(header, payload.size());
+  sending_ = outbound_.front();
+}
+
+// Afterwards, either nothing is left to send or can_write() is false.
+void NetworkConnection::transmit() {
+  bool made_room = false;
+  while (can_write() && (sending_ || next_outgoing()) && write_frame(*sending_, false)) {
+    if (!is_own_frame(sending_->header.kind)) outbound_.pop(*sending_), made_room = true;
+    if (sending_->header.kind == FrameKind::control) unsent_controls_.pop_front();
+    sending_.reset();
+  }
+  if (made_room) own_signals_->doorbell.ring();
+}
+
+bool NetworkConnection::next_outgoing() {
   const auto own_frame = [&](FrameKind kind, uint64_t count, PeerState state = {}) {
     sending_ = Frame{{.kind = kind, .tag = static_cast<int>(state), .count = count}, nullptr, 0};
   };
-  sending_from_ring_ = false;
   sent_ = 0;
   if (const bool throttled = in.shared().throttled.load(std::memory_order_relaxed);
       throttled != told_throttled_) {
@@ -122,165 +162,157 @@ bool TcpConnection::next_outgoing() {
   } else if (!unsent_notices_.empty()) {
     own_frame(FrameKind::peer_gone, unsent_notices_.front().peer, unsent_notices_.front().state);
     unsent_notices_.pop_front();
-  } else if (outbound_.has_frame() && !said_goodbye_) {
+  } else if (said_goodbye_) {
+    return false;
+  } else if (!unsent_controls_.empty()) {
+    const auto bytes = std::as_bytes(std::span(unsent_controls_.front()));
+    sending_ = Frame{{.kind = FrameKind::control}, bytes.data(), bytes.size()};
+  } else if (outbound_.has_frame()) {
     sending_ = outbound_.front();
-    sending_from_ring_ = true;
-  } else if (goodbye_ && !std::exchange(said_goodbye_, true)) {
+  } else if (goodbye_) {
+    said_goodbye_ = true;
     own_frame(FrameKind::goodbye, 0, *goodbye_);
   }
   return sending_.has_value();
 }
 
-bool TcpConnection::transmit_hello() {
-  const int code = send_hello(write_socket(), *unsent_hello_);
-  if (code == 0) unsent_hello_.reset();
-  if (code == EHOSTUNREACH || code == ENETUNREACH) end(PeerState::unreachable);
-  if (code != 0 && code != EAGAIN) can_write_ = false;
-  return code == 0;
-}
-
-ssize_t TcpConnection::write_frame(const Frame& frame, size_t offset) const {
+// Writes the frame from `sent_` on, and returns whether all of it has left.
+bool NetworkConnection::write_frame(const Frame& frame, bool more) {
   WireHeader wire{frame.header, frame.bytes};
-  const size_t of_header = std::min(offset, sizeof wire);
-  const size_t of_payload = offset - of_header;
+  const size_t of_header = std::min(sent_, sizeof wire);
+  const size_t of_payload = sent_ - of_header;
   iovec parts[] = {{reinterpret_cast<std::byte*>(&wire) + of_header, sizeof wire - of_header},
                    {const_cast<std::byte*>(frame.payload) + of_payload, frame.bytes - of_payload}};
-  msghdr message{};
-  message.msg_iov = parts;
-  message.msg_iovlen = 2;
-  return sendmsg(write_socket(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  const ByteStream::Transfer written = stream_->write(parts, more);
+  sent_ += written.bytes;
+  if (sent_ == sizeof wire + frame.bytes) return true;
+  // After a failure, reading goes on to the end of what the peer had sent, and tells how it ended.
+  writing_ = written.end == PeerState::alive ? Writing::blocked : Writing::broken;
+  return false;
 }
 
-bool TcpConnection::try_stream(const FrameHeader& header, Block payload) {
+// Receiving.
+
+bool NetworkConnection::place(uint64_t id, Block target) {
   const std::lock_guard lock(mutex_);
-  if (transmit()) own_signals_->doorbell.ring();
-  if (outbound_.has_frame() || !out.has_room(1, payload.size())) return false;
-  const bool is_idle = can_write_ && !unsent_hello_ && !sending_ && !said_goodbye_;
-  const ssize_t written = is_idle ? write_frame({header, payload.data(), payload.size()}, 0) : 0;
-  if (written == static_cast<ssize_t>(sizeof(WireHeader) + payload.size())) return true;
-  // The rest goes from a copy, since the sender may take its buffer back at any time.
-  out.push(header, payload.data(), payload.size());
-  if (written > 0) sending_ = outbound_.front(), sending_from_ring_ = true, sent_ = written;
-  return true;
+  return placements_.emplace(id, Placement{target}).second;
 }
 
-// Returns whether it made room in the ring.
-bool TcpConnection::transmit() {
-  if (can_write_ && unsent_hello_ && !transmit_hello()) return false;
-  bool popped = false;
-  while (can_write_ && state() == PeerState::alive && (sending_ || next_outgoing())) {
-    const Frame& frame = *sending_;
-    const ssize_t written = write_frame(frame, sent_);
-    if (written < 0) {
-      // Reading goes on to the end of what the peer had sent, and then tells how it ended.
-      if (!would_block()) can_write_ = false, sending_.reset();
-      break;
-    }
-    sent_ += written;
-    if (sent_ < sizeof(WireHeader) + frame.bytes) continue;
-    if (sending_from_ring_) outbound_.pop(frame), popped = true;
-    sending_.reset();
+size_t NetworkConnection::stop_placing(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const Placement& placement = placements_.at(id);
+  const size_t filled = placement.filled;
+  if (incoming_placement_ == &placement) {
+    // The frame that is being read moves to the ring, where room has been kept for it.
+    const Block payload(inbound_.next_payload(incoming_->bytes), incoming_->bytes);
+    const size_t present = payload.size() - unread_.size();
+    copy_bytes(payload.data(), placement.target.data() + filled, present);
+    unread_ = payload.subspan(present);
+    incoming_placement_ = nullptr;
   }
-  return popped;
+  placements_.erase(id);
+  return filled;
 }
 
-// Returns whether the owner has news.
-bool TcpConnection::receive() {
-  bool news = false;
-  while (is_readable()) {
-    news |= deliver_frames();
-    if (waits_for_room_ || !is_readable()) break;
-    if (news) notify_owner();
+void NetworkConnection::receive(OutOfBand& received, bool may_have_ended) {
+  bool is_drained = false;
+  for (size_t turn = 0; is_readable();) {
+    if (deliver_frames(received)) {
+      std::atomic_thread_fence(std::memory_order_seq_cst);
+      own_signals_->notify(in.shared(), bucket_);
+    }
+    if (is_drained || waits_for_room_ || !is_readable()) return;
+    if (turn >= kBytesPerTurn) return raise_event();
     std::memmove(received_.data(), received_.data() + parsed_, filled_ - parsed_);
     filled_ -= std::exchange(parsed_, 0);
     // In a stream we read only up to the next header, whose payload then finds its place too.
     iovec parts[] = {
-        {unplaced_.data(), unplaced_.size()},
-        {received_.data() + filled_, placing_ ? sizeof(WireHeader) : received_.size() - filled_}};
-    msghdr message{};
-    message.msg_iov = parts;
-    message.msg_iovlen = 2;
-    const ssize_t got = recvmsg(read_socket(), &message, MSG_DONTWAIT);
-    if (got < 0 && would_block()) break;
-    if (got <= 0) end(got < 0 && errno == ETIMEDOUT ? PeerState::unreachable : PeerState::died);
-    if (got <= 0) return heard_goodbye_ = false, news;
-    const size_t placed = std::min<size_t>(got, unplaced_.size());
-    unplaced_ = unplaced_.subspan(placed);
-    filled_ += got - placed;
+        {unread_.data(), unread_.size()},
+        {received_.data() + filled_, incoming_ ? sizeof(WireHeader) : received_.size() - filled_}};
+    const size_t wanted = parts[0].iov_len + parts[1].iov_len;
+    const auto [got, end] = stream_->read(parts);
+    if (end != PeerState::alive) return end_reading(end);
+    // Further bytes would raise a new event, but an end that came with these does not.
+    is_drained = got == 0 || (got < wanted && !may_have_ended);
+    turn += got;
+    const size_t of_payload = std::min(got, unread_.size());
+    unread_ = unread_.subspan(of_payload);
+    filled_ += got - of_payload;
   }
-  return news;
 }
 
-bool TcpConnection::deliver_frames() {
-  if (!unplaced_.empty()) return false;
-  bool delivered = placing_.has_value();
-  if (placing_) inbound_.publish(placing_->header, placing_->bytes);
-  placing_.reset();
+// Returns whether the inbound ring has new frames.
+bool NetworkConnection::deliver_frames(OutOfBand& received) {
+  if (!unread_.empty()) return false;
+  const uint64_t before = inbound_.frames_written();
+  if (incoming_) publish_incoming();
   waits_for_room_ = false;
   for (WireHeader wire; filled_ - parsed_ >= sizeof wire && is_readable();) {
     std::memcpy(&wire, received_.data() + parsed_, sizeof wire);
-    if (wire.bytes > in.largest_payload())
-      return heard_goodbye_ = false, end(PeerState::garbled), true;
-    if (wire.bytes == 0 && handle_own_frame(wire.header)) {
-      parsed_ += sizeof wire;
-      continue;
+    const std::byte* payload = received_.data() + parsed_ + sizeof wire;
+    const size_t present = std::min<size_t>(wire.bytes, filled_ - parsed_ - sizeof wire);
+    const FrameKind kind = wire.header.kind;
+    if (wire.bytes > (is_own_frame(kind) ? ControlMessage::kMostBytes : in.largest_payload())) {
+      end_reading(PeerState::garbled);
+    } else if (is_own_frame(kind)) {
+      if (present < wire.bytes) break;
+      handle_own_frame({wire.header, payload, present}, received);
+    } else if (heard_goodbye_ || kind == FrameKind::placed) {
+      end_reading(PeerState::garbled);
+    } else {
+      if ((waits_for_room_ = !inbound_.has_room(1, wire.bytes))) break;
+      incoming_ = wire;
+      const Block destination = destination_of(wire);
+      copy_bytes(destination.data(), payload, present);
+      unread_ = destination.subspan(present);
+      if (unread_.empty()) publish_incoming();
     }
-    if (std::exchange(heard_goodbye_, false)) break;  // Only notices may follow a goodbye.
-    if ((waits_for_room_ = !inbound_.has_room(1, wire.bytes))) break;
-    parsed_ += sizeof wire;
-    const Block payload(inbound_.next_payload(wire.bytes), wire.bytes);
-    const size_t present = std::min(payload.size(), filled_ - parsed_);
-    copy_bytes(payload.data(), received_.data() + parsed_, present);
-    parsed_ += present;
-    if (present < payload.size()) {
-      placing_ = wire;
-      unplaced_ = payload.subspan(present);
-      break;
-    }
-    inbound_.publish(wire.header, wire.bytes);
-    delivered = true;
+    parsed_ += sizeof wire + present;
   }
-  return delivered;
+  return inbound_.frames_written() != before;
 }
 
-bool TcpConnection::handle_own_frame(const FrameHeader& header) {
+Block NetworkConnection::destination_of(const WireHeader& wire) {
+  const auto found =
+      wire.header.kind == FrameKind::data ? placements_.find(wire.header.count) : placements_.end();
+  if (found == placements_.end() || wire.bytes > found->second.target.size() - found->second.filled)
+    return {inbound_.next_payload(wire.bytes), wire.bytes};
+  incoming_placement_ = &found->second;
+  return found->second.target.subspan(found->second.filled, wire.bytes);
+}
+
+void NetworkConnection::publish_incoming() {
+  const auto [header, bytes] = *std::exchange(incoming_, std::nullopt);
+  Placement* placement = std::exchange(incoming_placement_, nullptr);
+  if (!placement) return inbound_.publish(header, bytes);
+  placement->filled += bytes;
+  inbound_.publish({.kind = FrameKind::placed, .context = placement->filled, .count = header.count},
+                   0);
+}
+
+void NetworkConnection::handle_own_frame(const Frame& frame, OutOfBand& received) {
+  const FrameHeader& header = frame.header;
   const auto state = static_cast<PeerState>(header.tag);
   switch (header.kind) {
+    case FrameKind::throttle:
+      return out.shared().throttled.store(header.count != 0, std::memory_order_relaxed);
+    case FrameKind::peer_gone:
+      if (concerns_others(state)) received.notices.push_back({header.count, state});
+      return;
+    case FrameKind::control:
+      return received.controls.push_back(
+          {peer_id(), {reinterpret_cast<const char*>(frame.payload), frame.bytes}});
     case FrameKind::goodbye:
       heard_goodbye_ = true;
-      end(state == PeerState::shut_down || state == PeerState::refused ? state
-                                                                       : PeerState::crashed);
-      return true;
-    case FrameKind::throttle:
-      out.shared().throttled.store(header.count != 0, std::memory_order_relaxed);
-      return true;
-    case FrameKind::peer_gone:
-      if (concerns_others(state)) notices_.push_back({header.count, state});
-      return true;
-    default: return false;
+      return end(state == PeerState::shut_down || state == PeerState::refused ? state
+                                                                              : PeerState::crashed);
+    default: return end_reading(PeerState::garbled);
   }
 }
 
-// Keepalives alone do not find a cut network, since they pause while data waits for its
-// acknowledgement.
-bool TcpConnection::on_pulse() {
-  const std::lock_guard lock(mutex_);
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  if (state() != PeerState::alive ||
-      getsockopt(write_socket(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0)
-    return false;
-  const bool heard = info.tcpi_state != kSynSent &&
-                     (info.tcpi_segs_in == 0 || info.tcpi_segs_in != segments_seen_);
-  segments_seen_ = info.tcpi_segs_in;
-  // While we take nothing in, the peer's kernel has reason to be quiet.
-  silent_pulses_ = heard || waits_for_room_ ? 0 : silent_pulses_ + 1;
-  if (silent_pulses_ < kSilentPulses) return true;
-  end(PeerState::unreachable);
-  // Should the network come back, the peer must not be left with a connection that never speaks.
-  can_write_ = false;
-  for (const int socket : {write_socket(), read_socket()}) shutdown(socket, SHUT_RDWR);
-  return true;
+void NetworkConnection::end_reading(PeerState state) {
+  heard_goodbye_ = false;
+  end(state);
 }
 
 }  // namespace mesh

@@ -1,83 +1,103 @@
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <optional>
+#include <unordered_map>
 
 #include "memory/mapping.h"
+#include "transport/network/tcp_stream.h"
 #include "transport/poller.h"
-#include "transport/socket_connection.h"
 
 namespace mesh {
 
-// A connection to a process of another host. Its rings are private memory, and TCP carries their
-// frames.
+// A connection to a process of another host. Its rings are private memory, and a ByteStream carries
+// their frames.
 //
-// The thread that fills the outbound ring writes it to the socket at once. The endpoint takes over
-// when the socket is full, and does the reading. The frames of a long stream go to the socket
-// without a copy, and from the socket straight into the inbound ring.
-class TcpConnection final : public SocketConnection {
+// A sender writes to the stream straight from its own buffer, and only what the stream does not
+// take at once waits in the outbound ring. Whoever polls the endpoint sends that, and reads frames
+// into the inbound ring, or their payloads into the buffers that place() has named. So each frame
+// that one ring counts is one frame in the other.
+class NetworkConnection final : public SocketConnection {
  public:
   // This precedes each frame's payload on the wire.
   struct WireHeader {
     FrameHeader header;
     uint64_t bytes;
   };
+  using MakeStream = std::function<std::unique_ptr<ByteStream>(const SocketConnection&)>;
 
-  TcpConnection(Descriptor socket, size_t ring_capacity, std::shared_ptr<Signals> own_signals);
+  // Without `make_stream`, the socket carries the frames.
+  NetworkConnection(Descriptor socket, size_t ring_capacity, std::shared_ptr<Signals> own_signals,
+                    const MakeStream& make_stream = {});
 
-  // A listener needs this too, so that its kernel sends heartbeats before a caller is accepted.
-  static void tune(int socket);
-
-  bool try_stream(const FrameHeader& header, Block payload) override;
+  void push(const FrameHeader& header, Block payload, bool more) override;
+  bool try_stream(const FrameHeader& header, Block payload, bool more) override;
+  bool place(uint64_t id, Block target) override;
+  size_t stop_placing(uint64_t id) override;
   void wake() override;
   void close(PeerState own_state) override;
   bool is_flushed() override;
 
   void greet(Hello hello) override;
+  void abandon_greeting() override;
   void establish(IncomingHello& incoming) override;
-  void on_sockets_ready(std::vector<Notice>& notices) override;
+  void on_sockets_ready(OutOfBand& received, bool may_have_ended) override;
   bool send_notice(Notice notice) override;
   bool on_pulse() override;
+  // The message is dropped if the peer has left very many unread.
+  void send_control(std::string bytes);
 
  private:
-  bool transmit();
-  ssize_t write_frame(const Frame& frame, size_t offset) const;
-  bool transmit_hello();
+  enum class Writing { before_hello, open, blocked, broken };
+
+  struct Placement {
+    Block target;
+    size_t filled = 0;  // This counts whole frames.
+  };
+
+  bool can_write() const { return writing_ == Writing::open && state() == PeerState::alive; }
+  void push_locked(const FrameHeader& header, Block payload, bool more);
+  void transmit();
   bool next_outgoing();
+  bool write_frame(const Frame& frame, bool more);
+
   bool is_readable() const { return heard_goodbye_ || state() == PeerState::alive; }
-  bool receive();
-  bool deliver_frames();
-  bool handle_own_frame(const FrameHeader& header);
-  void notify_owner();
+  void receive(OutOfBand& received, bool may_have_ended);
+  bool deliver_frames(OutOfBand& received);
+  void handle_own_frame(const Frame& frame, OutOfBand& received);
+  Block destination_of(const WireHeader& wire);
+  void publish_incoming();
+  void end_reading(PeerState state);
 
   const std::shared_ptr<Signals> own_signals_;
   const Mapping rings_;
 
   std::mutex mutex_;
+  const std::unique_ptr<ByteStream> stream_;
   RingReader outbound_;
   RingWriter inbound_;
 
-  std::optional<Hello> unsent_hello_;  // It waits for the socket to connect.
+  Writing writing_ = Writing::before_hello;
   std::deque<Notice> unsent_notices_;
+  std::deque<std::string> unsent_controls_;
   std::optional<Frame> sending_;
-  bool sending_from_ring_ = false;
   size_t sent_ = 0;  // This counts that frame's header and payload.
   bool told_throttled_ = false;
   std::optional<PeerState> goodbye_;
   // A rank that leaves still passes on the notices that reach it meanwhile.
   bool said_goodbye_ = false, heard_goodbye_ = false;
-  bool can_write_ = false;
 
   Bytes received_;
   size_t parsed_ = 0;
   size_t filled_ = 0;
-  std::optional<WireHeader> placing_;  // The payload of this frame is being read into the ring.
-  Block unplaced_;
+  std::optional<WireHeader> incoming_;  // The payload of this frame is being read.
+  Block unread_;                        // The rest of that payload goes here.
+  Placement* incoming_placement_ = nullptr;
+  std::unordered_map<uint64_t, Placement> placements_;
   bool waits_for_room_ = false;
-  std::vector<Notice> notices_;
 
-  uint32_t segments_seen_ = 0;
-  int silent_pulses_ = 0;
+  SilenceDetector silence_;
 };
 
 }  // namespace mesh

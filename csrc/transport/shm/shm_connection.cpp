@@ -55,16 +55,13 @@ void ShmConnection::greet(Hello hello) {
 
 bool ShmConnection::retry_greeting() {
   if (has_greeted_.load()) return true;
-  if (first_socket_) {
-    errno =
-        send_hello(write_socket(), hello_,
-                   {outbound_file_.get(), own_arena_->segment().fd(), own_heap_->segment().fd()});
-    // Linux limits the descriptors that a user has in transit, which many first calls can exceed.
-    if (errno == ETOOMANYREFS) return false;
-    // A peer that has gone meanwhile is noticed by reading.
-    if (errno != 0 && errno != EPIPE && errno != ECONNRESET)
-      fail_system("pass shared memory to a peer");
-  }
+  errno = send_hello(write_socket(), hello_,
+                     {outbound_file_.get(), own_arena_->segment().fd(), own_heap_->segment().fd()});
+  // Linux limits the descriptors that a user has in transit, which many first calls can exceed.
+  if (errno == ETOOMANYREFS) return false;
+  // A peer that has gone meanwhile is noticed by reading.
+  if (errno != 0 && errno != EPIPE && errno != ECONNRESET)
+    fail_system("pass shared memory to a peer");
   outbound_file_ = {};
   has_greeted_.store(true);
   return true;
@@ -131,7 +128,7 @@ bool ShmConnection::on_pulse() {
   return !pending_notices_.empty();
 }
 
-void ShmConnection::on_sockets_ready(std::vector<Notice>& notices) {
+void ShmConnection::on_sockets_ready(OutOfBand& received, bool) {
   if (!is_established()) return;
   for (;;) {
     uint64_t words[2] = {};
@@ -141,7 +138,7 @@ void ShmConnection::on_sockets_ready(std::vector<Notice>& notices) {
     if (got < 0 && errno == EAGAIN) break;
     if (got <= 0) return end(PeerState::died);
     const auto state = static_cast<PeerState>(words[1]);
-    if (concerns_others(state)) notices.push_back({words[0], state});
+    if (concerns_others(state)) received.notices.push_back({words[0], state});
   }
   std::atomic_thread_fence(std::memory_order_seq_cst);
   own_signals_->notify(in.shared(), bucket_);

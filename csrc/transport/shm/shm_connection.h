@@ -33,9 +33,11 @@ class ShmConnection final : public SocketConnection {
   bool is_flushed() override { return has_greeted_.load() || state() != PeerState::alive; }
 
   void greet(Hello hello) override;
+  // This lets go of what a hello would have carried.
+  void abandon_greeting() override { outbound_file_ = {}, has_greeted_.store(true); }
   bool retry_greeting() override;
   void establish(IncomingHello& incoming) override;
-  void on_sockets_ready(std::vector<Notice>& notices) override;
+  void on_sockets_ready(OutOfBand& received, bool may_have_ended) override;
   bool send_notice(Notice notice) override;
   bool on_pulse() override;
 

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <span>
+
+#include "transport/peer_state.h"
+
+namespace mesh {
+
+// Carries bytes to a process of another host and back, in order, and never waits.
+//
+// When it moves fewer bytes than it was asked to, it has its connection served once it can go on.
+class ByteStream {
+ public:
+  struct Transfer {
+    size_t bytes = 0;
+    PeerState end = PeerState::alive;  // Any other value says why this direction has ended.
+  };
+
+  virtual ~ByteStream() = default;
+
+  // The buffers are free again when these return. With `more`, further bytes follow at once.
+  virtual Transfer write(std::span<iovec> parts, bool more) = 0;
+  virtual Transfer read(std::span<iovec> parts) = 0;
+  // Whether all that was written has reached the other host.
+  virtual bool is_delivered() = 0;
+  // What is written from now on has to arrive even if this process exits right afterwards.
+  virtual void prepare_for_exit() {}
+};
+
+}  // namespace mesh
