@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
-	soak fuzz lint format bench bench-gpu clean
+	test-ucx soak fuzz lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -41,6 +41,10 @@ test-mutations:
 test-install: setup
 	$(BIN)/pytest -q -m slow tests/test_install.py
 
+# The tests between pretended hosts, over the real UCX library.
+test-ucx: setup
+	MESH_TRANSPORT=ucx UCX_TLS=tcp UCX_NET_DEVICES=lo $(BIN)/pytest -q -n 2 --dist loadfile -k host
+
 test-torch: setup
 	$(BIN)/python tests/torch_suite.py
 
@@ -70,10 +74,10 @@ FUZZ_SECONDS ?= 300
 fuzz: .venv/installed
 	CXX=$(FUZZ_CXX) $(BIN)/cmake -S . -B build/fuzz -GNinja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
 		-DMESH_SANITIZE=address,undefined,fuzzer-no-link >/dev/null
-	$(BIN)/cmake --build build/fuzz --target frames_fuzzer -- --quiet
-	mkdir -p build/fuzz/corpus
-	cd build/fuzz && setarch -R ./frames_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=600 \
-		-len_control=0 -timeout=10 -malloc_limit_mb=2000000000 -close_fd_mask=2 corpus
+	$(BIN)/cmake --build build/fuzz -- --quiet
+	cd build/fuzz && for name in frames handshake; do mkdir -p $$name && \
+		setarch -R ./$${name}_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=600 -len_control=0 \
+		-timeout=10 -malloc_limit_mb=2000000000 -close_fd_mask=2 $$name || exit; done
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -47,6 +47,7 @@ class Settings:
     overlap: bool | None  # None leaves it to mesh.
     host_id: str
     address: str
+    transport: str
     tuning: Tuning
 
 
@@ -60,6 +61,7 @@ def read_settings() -> Settings:
         agree_between_hosts=_switch("MESH_AGREE"),
         cuda_ipc=_switch("MESH_CUDA_IPC"),
         address=_text("MESH_ADDRESS", ""),
+        transport=_choice("MESH_TRANSPORT", "tcp", "ucx"),
         overlap=_switch("MESH_OVERLAP") if _text("MESH_OVERLAP", "auto") != "auto" else None,
         host_id=_text("MESH_HOST_ID", ""),
         tuning=_tuning(_text("MESH_TUNING", "")),
@@ -101,6 +103,14 @@ def _switch(name: str) -> bool:
     if text not in ("0", "1"):
         raise ValueError(f"{name} must be 0 or 1, not {text!r}")
     return text == "1"
+
+
+def _choice(name: str, *choices: str) -> str:
+    """The first choice is the default."""
+    text = _text(name, choices[0])
+    if text not in choices:
+        raise ValueError(f"{name} must be {' or '.join(choices)}, not {text!r}")
+    return text
 
 
 def _tuning(text: str) -> Tuning:

@@ -35,7 +35,8 @@ struct Settings {
   bool direct_copy;
   bool agree_between_hosts;
   bool cuda_ipc;
-  bool crowded;  // This host has more ranks than usable cores.
+  bool crowded;      // This host has more ranks than usable cores.
+  bool ucx = false;  // Frames to other hosts go over UCX, and not over the TCP socket.
 };
 
 }  // namespace mesh

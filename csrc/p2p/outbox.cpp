@@ -11,6 +11,10 @@ namespace {
 // Between hosts, each frame is a system call and each rendezvous a round trip, so both are larger.
 constexpr size_t kNetworkScale = 8;
 
+// A first send to another host waits for the handshake, since until then the message would be lost
+// with this process. A stopped peer cannot answer, and holds up an eager send for only this long.
+constexpr Duration kAnswerWithin = 500ms;
+
 // Small frames let a local receiver copy out while we copy in.
 size_t frame_bytes_for(const Tuning& tuning, size_t ring_capacity, bool is_remote) {
   return std::min<size_t>(tuning.frame_bytes * (is_remote ? kNetworkScale : 1), ring_capacity / 4);
@@ -123,10 +127,11 @@ void Outbox::all_written(Request& request) {
 
 bool Outbox::finish_departed() {
   const size_t before = leaving_.size();
-  for (; !leaving_.empty() && leaving_.front().second <= connection_.out.frames_read();
-       leaving_.pop_front()) {
+  const bool is_peer_late =
+      before != 0 && !connection_.is_established() && Clock::now() - since_ > kAnswerWithin;
+  const uint64_t departed = is_peer_late ? UINT64_MAX : connection_.out.frames_read();
+  for (; !leaving_.empty() && leaving_.front().second <= departed; leaving_.pop_front())
     completions_.finish(*leaving_.front().first);
-  }
   return leaving_.size() != before;
 }
 

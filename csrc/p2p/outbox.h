@@ -92,6 +92,7 @@ class Outbox {
   std::vector<Outbox*>& busy_;
   const size_t frame_bytes_;
   const size_t eager_bytes_;
+  const Instant since_ = Clock::now();
   bool is_ready_ = false;
   bool is_closed_ = false;
   uint64_t scope_ = 0;  // The peer takes our next message to be of this scope.

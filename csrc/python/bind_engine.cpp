@@ -7,6 +7,7 @@
 #include "python/bindings.h"
 #include "torch/gpu_reduce.h"
 #include "torch/python_caller.h"
+#include "transport/ucx/ucx_worker.h"
 
 namespace mesh {
 namespace {
@@ -98,7 +99,8 @@ Settings to_settings(py::handle settings, bool crowded) {
           settings.attr("direct_copy").cast<bool>(),
           settings.attr("agree_between_hosts").cast<bool>(),
           settings.attr("cuda_ipc").cast<bool>(),
-          crowded};
+          crowded,
+          settings.attr("transport").cast<std::string>() == "ucx"};
 }
 
 PeerInfo to_peer_info(int host, uint64_t process, std::string socket_name, std::string ip,
@@ -217,6 +219,9 @@ void bind_engine(py::module_& module) {
       });
 
   using namespace py::literals;
+  module.def("ucx_version", [] { return std::to_array(ucp::library().version); });
+  module.def("describe_ucx", [] { return UcxWorker().describe(); });
+
   py::class_<PeerInfo>(module, "PeerInfo")
       .def(py::init(&to_peer_info), "host"_a, "process"_a, "socket_name"_a, "ip"_a, "port"_a,
            "key"_a);

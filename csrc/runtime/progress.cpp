@@ -109,7 +109,7 @@ bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> c
   // Polling the sockets is a system call, which would slow down a wait for shared memory.
   const int spins_per_round = may_spin && !caller.uses_network ? kSpinsPerClockRead : 0;
   int spins = spins_per_round;
-  std::optional<PeerTable::Sleeper> sleeper;
+  PeerTable::Sleeper sleeper(peers());
   bool take_in = false;
   Instant started{}, idle_since{}, next_check{};
 
@@ -139,8 +139,7 @@ bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> c
 
     const bool expired = caller.expired(now);
     const bool sleepy = idle >= yield_for;
-    if (!sleepy) sleeper.reset();
-    if (sleepy && !sleeper) sleeper.emplace(peers());
+    sleeper.set(sleepy);
     if (expired || sleepy || now >= next_check) {
       next_check = now + kTick;
       const uint32_t armed = sleepy ? doorbell_.arm() : 0;

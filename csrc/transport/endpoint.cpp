@@ -12,6 +12,7 @@
 
 #include "transport/network/network_connection.h"
 #include "transport/shm/shm_connection.h"
+#include "transport/ucx/ucx_stream.h"
 
 namespace mesh {
 namespace {
@@ -104,8 +105,12 @@ Endpoint::ConnectionPtr Endpoint::make_connection(Descriptor socket, bool is_loc
     connection = std::make_shared<ShmConnection>(std::move(socket), options, poller_.signals(),
                                                  arena_, heap_);
   } else {
+    const auto make_stream = [&](const SocketConnection& owner) -> std::unique_ptr<ByteStream> {
+      if (options_.ucx) return std::make_unique<UcxStream>(options_.ucx, owner);
+      return std::make_unique<TcpStream>(owner);
+    };
     connection = std::make_shared<NetworkConnection>(std::move(socket), options_.remote_ring_bytes,
-                                                     poller_.signals());
+                                                     poller_.signals(), make_stream);
     start_pulse();
   }
   connection->epoll_ = epoll_;
@@ -198,8 +203,10 @@ int Endpoint::milliseconds_to_sleep(Duration longest) const {
 }
 
 bool Endpoint::await(int other) {
-  pollfd descriptors[] = {{fd(), POLLIN, 0}, {other, POLLIN, 0}};
-  ::poll(descriptors, std::size(descriptors), milliseconds_to_sleep(kForever));
+  UcxWorker* ucx = options_.ucx.get();
+  pollfd descriptors[] = {{fd(), POLLIN, 0}, {other, POLLIN, 0}, {ucx ? ucx->fd() : -1, POLLIN, 0}};
+  const Duration longest = !ucx || ucx->arm() ? kForever : 0s;
+  ::poll(descriptors, std::size(descriptors), milliseconds_to_sleep(longest));
   return descriptors[1].revents != 0;
 }
 
@@ -213,15 +220,22 @@ Endpoint::Events Endpoint::poll(Duration longest) {
   for (size_t served = 0;; ready = epoll_->wait(buffer, 0)) {
     for (const epoll_event& event : ready) {
       const int socket = event.data.fd;
-      listeners_.contains(socket) ? accept_all() : serve(socket, Epoll::may_have_ended(event));
+      // With UCX, a short read says nothing about the socket.
+      const bool until_empty = Epoll::may_have_ended(event) || options_.ucx;
+      listeners_.contains(socket) ? accept_all() : serve(socket, until_empty);
     }
     if (ready.size() < std::size(buffer) || (served += ready.size()) > sockets_.size()) break;
+  }
+  if (options_.ucx) {
+    for (const int socket : options_.ucx->progress())
+      serve(socket, false), events_.has_served = true;
   }
   if (short_since_ != kNever) retry_handshakes();
   if (!ungreeted_.empty()) retry_greetings(Clock::now());
   if (next_timer() != kNever) run_timers(Clock::now());
-  events_.has_new_timer =
-      next_timer() < timer_before || !ungreeted_.empty() || short_since_ != kNever;
+  events_.has_unannounced_work = next_timer() < timer_before || !ungreeted_.empty() ||
+                                 short_since_ != kNever ||
+                                 (options_.ucx && options_.ucx->has_ready_connections());
   return std::exchange(events_, {});
 }
 
@@ -320,7 +334,7 @@ void Endpoint::read_pending_hellos() {
   for (const int socket : std::vector(callers_)) serve(socket);
 }
 
-void Endpoint::serve(int socket, bool may_have_ended) {
+void Endpoint::serve(int socket, bool until_empty) {
   auto found = sockets_.find(socket);
   if (found == sockets_.end()) return;
   if (Watched& watched = found->second; watched.incoming) {
@@ -331,7 +345,7 @@ void Endpoint::serve(int socket, bool may_have_ended) {
     }
   }
   if (const ConnectionPtr& connection = found->second.connection) {
-    connection->on_sockets_ready(events_, may_have_ended);
+    connection->on_sockets_ready(events_, until_empty);
     report_if_ended(connection);
   }
 }

@@ -11,6 +11,8 @@
 
 namespace mesh {
 
+class UcxWorker;
+
 // One party's listeners and connections: a rank's, an actor's, or those of a process's actor calls.
 //
 // It dials, accepts, shakes hands and notices the end of a peer, for shared memory and TCP alike.
@@ -33,14 +35,17 @@ class Endpoint {
     Duration patience = 0s;
     // How long handshakes wait for this process to free some descriptors, before they fail.
     Duration shortage_limit = 0s;
+    // With this, frames to other hosts go over UCX. Then await() is the only way to sleep.
+    std::shared_ptr<UcxWorker> ucx{};
   };
 
   // Besides the notices that peers have sent, there is one for each that had to be refused.
   struct Events : OutOfBand {
     // Each connection is listed once, when its state is no longer `alive`.
     std::vector<std::shared_ptr<Connection>> ended;
-    bool has_served = false;     // Whether any socket was ready.
-    bool has_new_timer = false;  // A thread that is in await() must then start over.
+    bool has_served = false;  // Whether any socket was ready.
+    // Whether poll() has work ahead that a thread which is already in await() would miss.
+    bool has_unannounced_work = false;
   };
 
   // Local peers can map `heap`. Throws if this process has no descriptors left.
@@ -117,7 +122,7 @@ class Endpoint {
   void greet(const ConnectionPtr& connection);
   void retry_greetings(Instant now);
   void read_pending_hellos();
-  void serve(int socket, bool may_have_ended = true);
+  void serve(int socket, bool until_empty = true);
   HandshakeStatus shake_hands(int socket, Watched& watched);
   bool is_valid(const Hello& hello) const;
   void on_call(Watched& watched, bool has_hello);

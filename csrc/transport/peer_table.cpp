@@ -11,6 +11,7 @@
 #include "base/threads.h"
 #include "transport/network/network_connection.h"
 #include "transport/shm/shm_connection.h"
+#include "transport/ucx/ucx_worker.h"
 
 namespace mesh {
 namespace {
@@ -40,7 +41,9 @@ Endpoint::Options endpoint_options(const World& world, const Settings& settings)
           .direct_copy = settings.direct_copy,
           .one_connection_per_peer = true,
           .patience = kNoticeWithin,
-          .shortage_limit = kShortageLimit};
+          .shortage_limit = kShortageLimit,
+          .ucx = settings.ucx && local_ranks < world.peers.size() ? std::make_shared<UcxWorker>()
+                                                                  : nullptr};
 }
 
 }  // namespace
@@ -93,11 +96,6 @@ void PeerTable::run() {
 
 void PeerTable::wake_thread() const { eventfd_write(wake_up_.get(), 1); }
 
-PeerTable::Sleeper::Sleeper(PeerTable& table) : table_(table) {
-  table.sleepers_.fetch_add(1);
-  if (table.stands_by_.load()) table.wake_thread();
-}
-
 bool PeerTable::poll(bool takes_over) {
   if (takes_over && !is_taken_over_.load(std::memory_order_relaxed) &&
       sleepers_.load(std::memory_order_relaxed) == 0) {
@@ -109,7 +107,8 @@ bool PeerTable::poll(bool takes_over) {
   if (!lock || stopping_.load(std::memory_order_relaxed)) return false;
   const Endpoint::Events events = endpoint_.poll(0s);
   serve(events);
-  if (events.has_new_timer || !events.ended.empty() || !events.notices.empty()) wake_thread();
+  if (events.has_unannounced_work || !events.ended.empty() || !events.notices.empty())
+    wake_thread();
   return events.has_served;
 }
 
@@ -245,7 +244,7 @@ void PeerTable::close(PeerState own_state) {
     if (!listens) endpoint_.stop_listening();
     for (Duration pause = 0s;;) {
       // The acknowledgement is checked first, since a goodbye that crossed our notices precedes it.
-      const bool was_flushed = are_neighbours_flushed();
+      const bool was_flushed = is_flushed();
       const size_t known = notice_count();
       handle(endpoint_.poll(pause));
       const bool has_changed = close_new_connections() | (notice_count() != known);
@@ -257,12 +256,8 @@ void PeerTable::close(PeerState own_state) {
   is_closed_ = true;
 }
 
-bool PeerTable::are_neighbours_flushed() const {
-  const std::lock_guard lock(mutex_);
-  return std::ranges::all_of(neighbours_, [&](const Neighbour& neighbour) {
-    const auto connection = endpoint_.find(neighbour.rank);
-    return !connection || connection->is_flushed();
-  });
+bool PeerTable::is_flushed() const {
+  return std::ranges::all_of(endpoint_.connections(), &Connection::is_flushed);
 }
 
 bool PeerTable::are_neighbours_open() const {

@@ -36,16 +36,23 @@ struct World {
 // All methods are for any thread.
 class PeerTable {
  public:
-  // While one of these lives, the table's thread does not stand by. A waiting thread holds one
-  // before it sleeps.
+  // A waiting thread sets this before it sleeps. The table's thread then does not stand by.
   class Sleeper {
    public:
-    explicit Sleeper(PeerTable& table);
+    explicit Sleeper(PeerTable& table) : table_(table) {}
     Sleeper(const Sleeper&) = delete;
-    ~Sleeper() { table_.sleepers_.fetch_sub(1); }
+    ~Sleeper() { set(false); }
+
+    void set(bool is_asleep) {
+      if (is_asleep == is_asleep_) return;
+      is_asleep_ = is_asleep;
+      table_.sleepers_.fetch_add(is_asleep ? 1 : -1);
+      if (is_asleep && table_.stands_by_.load()) table_.wake_thread();
+    }
 
    private:
     PeerTable& table_;
+    bool is_asleep_ = false;
   };
 
   using ControlHandler = std::function<void(int rank, const std::string& bytes)>;
@@ -110,7 +117,7 @@ class PeerTable {
   void handle(const Endpoint::Events& events);
   bool is_news(Notice notice) const;
   void record(Notice notice);
-  bool are_neighbours_flushed() const;
+  bool is_flushed() const;
   bool are_neighbours_open() const;
   void inform(Neighbour& neighbour);
   std::shared_ptr<Connection> connect_locked(int rank);

@@ -35,8 +35,9 @@ class SocketConnection : public Connection {
   virtual bool retry_greeting() { return true; }
   // Takes the peer's hello. Throws if this process lacks the means.
   virtual void establish(IncomingHello& incoming) = 0;
-  // Does what can be done on the sockets. Unless `may_have_ended`, it need not look for their end.
-  virtual void on_sockets_ready(OutOfBand& received, bool may_have_ended) = 0;
+  // Does what can be done on the sockets. Unless `until_empty`, it may take a short read to mean
+  // that nothing else has come, which saves a system call.
+  virtual void on_sockets_ready(OutOfBand& received, bool until_empty) = 0;
   // Returns false if the notice has to wait for a pulse.
   virtual bool send_notice(Notice notice) = 0;
   // Is called about once a second for as long as it returns true.

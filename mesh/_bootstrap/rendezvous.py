@@ -108,6 +108,7 @@ def _own_info(
             "the world size": world_size,
             "MESH_AGREE": settings.agree_between_hosts,
             "MESH_CUDA_IPC": settings.cuda_ipc,
+            "MESH_TRANSPORT": settings.transport,
             "MESH_TUNING": dataclasses.asdict(settings.tuning),
         },
     )

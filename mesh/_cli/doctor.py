@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import platform
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,7 @@ def _execute() -> int:
     _show("extension", ensure_built())
     _show("usable cores", usable_cores())
     _show("vector instructions", native.simd())
+    between_hosts = _describe_ucx(native) if settings.transport == "ucx" else "TCP"
 
     _show(
         "GPUs",
@@ -64,7 +66,7 @@ def _execute() -> int:
         f"{staged}; direct for a large broadcast in a pair, and scatter" if direct else staged,
     )
     _show("tensors from mesh.empty", "read and reduced in place")
-    _show("between hosts", "TCP; a collective crosses the network once per host")
+    _show("between hosts", between_hosts)
     if _gpu.count():
         local = "CUDA IPC" if settings.cuda_ipc else "NCCL (MESH_CUDA_IPC=0)"
         _show("GPU messages", f"{local} on this host, and NCCL between hosts")
@@ -72,6 +74,12 @@ def _execute() -> int:
     passed = correct and also_correct
     print(f"\ntwo-rank self-test: {'passed' if passed else 'FAILED: see above'}")
     return 0 if passed else 1
+
+
+def _describe_ucx(native: Any) -> str:
+    version = ".".join(map(str, native.ucx_version()))
+    devices = re.findall(r"^#\s+resource .* (\S+/\S+)$", native.describe_ucx(), re.MULTILINE)
+    return f"UCX {version}, over {', '.join(devices)}"
 
 
 def _self_test(rank: int) -> tuple[bool, bool, dict[str, str]]:

@@ -34,8 +34,11 @@ def start_session(
     try:
         # These load the extension, and may first compile it.
         from mesh._bootstrap.engine import create_engine, join_ring
+        from mesh._native import C
         from mesh._runtime.session import Session
 
+        if settings.transport == "ucx":
+            C.ucx_version()  # This raises if UCX is missing, before any rank is waited for.
         deadline = StartupDeadline(startup, placement, process.check_cancelled)
         store = store or _find_store(placement, deadline)
         # An endpoint may have changed the variables from which the key is otherwise made.

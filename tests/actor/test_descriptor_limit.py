@@ -10,6 +10,8 @@ from support.actors import Runner, total, values
 from support.system import eventually
 
 import mesh as mon
+from mesh._bootstrap import sockets
+from mesh._native import C
 from mesh.actor import proc_mesh
 
 
@@ -86,6 +88,17 @@ def test_each_step_of_a_spawn_and_a_first_call(pair, actors, where):
         for actor in spawned:
             succeeds(lambda actor=actor: actor.echo.call_one().get(30))
     assert not outcomes[0] and outcomes[-1]
+
+
+def test_a_constructor_is_not_awaited_if_its_caller_could_not_take_the_answer():
+    name = f"mesh-test-{os.getpid()}"
+    server = C.RpcServer(sockets.listen(name).detach())
+    client = C.RpcClient(1, lambda *reply: True, lambda *loss: None, lambda: None)
+    client.send(object(), [name], True, 0, b"", 0, b"", None, 0)
+    server.poll()
+    with short_of_descriptors(0):
+        client.catch_up()
+    assert server.peek(True) is None and server.has_refused()
 
 
 def test_a_refused_caller_can_try_again(pair, actors):

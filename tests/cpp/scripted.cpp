@@ -165,9 +165,11 @@ void ScriptedWorld::connect_by_tcp(int a, int b) {
     auto [own, relayed] = socket_pair(SOCK_STREAM);
     ScriptedRank& owner = ranks_[rank];
     attach(rank, peer,
-           std::make_shared<NetworkConnection>(std::move(own),
-                                               ring_capacity(owner.settings_.tuning, 1),
-                                               owner.peers_.endpoint().poller().signals()));
+           std::make_shared<NetworkConnection>(
+               std::move(own), ring_capacity(owner.settings_.tuning, 1),
+               owner.peers_.endpoint().poller().signals(), [](const SocketConnection& connection) {
+                 return std::make_unique<TcpStream>(connection);
+               }));
     IncomingHello hello = read_hello(relayed.get());
     establish(rank, peer, hello);
     return relay_sockets_.emplace_back(std::move(relayed)).get();

@@ -20,7 +20,10 @@ class ByteStream {
 
   virtual ~ByteStream() = default;
 
-  // The buffers are free again when these return. With `more`, further bytes follow at once.
+  // Is called once, after this side's hello. Returns false if nothing can be written.
+  virtual bool start() { return true; }
+  // These may change `parts`, and leave the buffers free. With `more`, further bytes follow at
+  // once.
   virtual Transfer write(std::span<iovec> parts, bool more) = 0;
   virtual Transfer read(std::span<iovec> parts) = 0;
   // Whether all that was written has reached the other host.

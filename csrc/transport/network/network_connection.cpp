@@ -31,7 +31,7 @@ NetworkConnection::NetworkConnection(Descriptor socket, size_t ring_capacity,
     : SocketConnection(std::move(socket)),
       own_signals_(std::move(own_signals)),
       rings_(2 * ring_memory(ring_capacity)),
-      stream_(make_stream ? make_stream(*this) : std::make_unique<TcpStream>(*this)),
+      stream_(make_stream(*this)),
       received_(kReadBytes) {
   std::byte* second = rings_.data() + ring_memory(ring_capacity);
   out = RingWriter(rings_.data(), ring_capacity);
@@ -42,7 +42,8 @@ NetworkConnection::NetworkConnection(Descriptor socket, size_t ring_capacity,
 
 void NetworkConnection::greet(Hello hello) {
   const std::lock_guard lock(mutex_);
-  writing_ = send_hello(write_socket(), hello) == 0 ? Writing::open : Writing::broken;
+  const bool has_started = send_hello(write_socket(), hello) == 0 && stream_->start();
+  writing_ = has_started ? Writing::open : Writing::broken;
   transmit();
   own_signals_->doorbell.ring();
 }
@@ -64,11 +65,11 @@ void NetworkConnection::wake() {
   if (waits_for_room_) raise_event();
 }
 
-void NetworkConnection::on_sockets_ready(OutOfBand& received, bool may_have_ended) {
+void NetworkConnection::on_sockets_ready(OutOfBand& received, bool until_empty) {
   const std::lock_guard lock(mutex_);
   if (writing_ == Writing::blocked) writing_ = Writing::open;
   transmit();
-  if (is_established()) receive(received, may_have_ended);
+  if (is_established()) receive(received, until_empty);
 }
 
 void NetworkConnection::close(PeerState own_state) {
@@ -103,9 +104,7 @@ bool NetworkConnection::on_pulse() {
   const std::lock_guard lock(mutex_);
   if (state() != PeerState::alive) return false;
   if (!silence_.has_timed_out(write_socket(), waits_for_room_)) return true;
-  end(PeerState::unreachable);
-  // Should the network come back, the peer must not be left with a connection that never speaks.
-  for (const int socket : {write_socket(), read_socket()}) shutdown(socket, SHUT_RDWR);
+  end_reading(PeerState::unreachable);
   return false;
 }
 
@@ -214,7 +213,7 @@ size_t NetworkConnection::stop_placing(uint64_t id) {
   return filled;
 }
 
-void NetworkConnection::receive(OutOfBand& received, bool may_have_ended) {
+void NetworkConnection::receive(OutOfBand& received, bool until_empty) {
   bool is_drained = false;
   for (size_t turn = 0; is_readable();) {
     if (deliver_frames(received)) {
@@ -233,7 +232,7 @@ void NetworkConnection::receive(OutOfBand& received, bool may_have_ended) {
     const auto [got, end] = stream_->read(parts);
     if (end != PeerState::alive) return end_reading(end);
     // Further bytes would raise a new event, but an end that came with these does not.
-    is_drained = got == 0 || (got < wanted && !may_have_ended);
+    is_drained = got == 0 || (got < wanted && !until_empty);
     turn += got;
     const size_t of_payload = std::min(got, unread_.size());
     unread_ = unread_.subspan(of_payload);
@@ -313,6 +312,9 @@ void NetworkConnection::handle_own_frame(const Frame& frame, OutOfBand& received
 void NetworkConnection::end_reading(PeerState state) {
   heard_goodbye_ = false;
   end(state);
+  if (state != PeerState::unreachable) return;
+  // Should the network come back, the peer must not be left with a connection that never speaks.
+  for (const int socket : {write_socket(), read_socket()}) shutdown(socket, SHUT_RDWR);
 }
 
 }  // namespace mesh

@@ -27,9 +27,8 @@ class NetworkConnection final : public SocketConnection {
   };
   using MakeStream = std::function<std::unique_ptr<ByteStream>(const SocketConnection&)>;
 
-  // Without `make_stream`, the socket carries the frames.
   NetworkConnection(Descriptor socket, size_t ring_capacity, std::shared_ptr<Signals> own_signals,
-                    const MakeStream& make_stream = {});
+                    const MakeStream& make_stream);
 
   void push(const FrameHeader& header, Block payload, bool more) override;
   bool try_stream(const FrameHeader& header, Block payload, bool more) override;
@@ -42,7 +41,7 @@ class NetworkConnection final : public SocketConnection {
   void greet(Hello hello) override;
   void abandon_greeting() override;
   void establish(IncomingHello& incoming) override;
-  void on_sockets_ready(OutOfBand& received, bool may_have_ended) override;
+  void on_sockets_ready(OutOfBand& received, bool until_empty) override;
   bool send_notice(Notice notice) override;
   bool on_pulse() override;
   // The message is dropped if the peer has left very many unread.
@@ -63,7 +62,7 @@ class NetworkConnection final : public SocketConnection {
   bool write_frame(const Frame& frame, bool more);
 
   bool is_readable() const { return heard_goodbye_ || state() == PeerState::alive; }
-  void receive(OutOfBand& received, bool may_have_ended);
+  void receive(OutOfBand& received, bool until_empty);
   bool deliver_frames(OutOfBand& received);
   void handle_own_frame(const Frame& frame, OutOfBand& received);
   Block destination_of(const WireHeader& wire);

@@ -37,7 +37,7 @@ class ShmConnection final : public SocketConnection {
   void abandon_greeting() override { outbound_file_ = {}, has_greeted_.store(true); }
   bool retry_greeting() override;
   void establish(IncomingHello& incoming) override;
-  void on_sockets_ready(OutOfBand& received, bool may_have_ended) override;
+  void on_sockets_ready(OutOfBand& received, bool until_empty) override;
   bool send_notice(Notice notice) override;
   bool on_pulse() override;
 
