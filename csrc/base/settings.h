@@ -22,6 +22,8 @@ struct Tuning {
   uint64_t gpu_piece_bytes;
   uint64_t gpu_stage_bytes;
   uint64_t gpu_bucket_bytes;
+  uint64_t piggyback_bytes;
+  uint64_t network_piece_bytes;
 };
 
 inline constexpr size_t kMostLocalRanks = 256;

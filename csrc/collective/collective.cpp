@@ -24,12 +24,6 @@ size_t largest(std::span<const Block> blocks) {
   return bytes;
 }
 
-bool same_call(const Signature& a, const Signature& b) {
-  return a.kind == b.kind && a.purpose == b.purpose && a.dtype == b.dtype &&
-         a.reduction == b.reduction && a.root == b.root && a.on_gpu == b.on_gpu &&
-         (a.kind == Kind::all_to_all || (a.count == b.count && a.digest == b.digest));
-}
-
 [[noreturn, gnu::cold]] void fail_mismatch(std::span<const Signature> signatures,
                                            const Group& group) {
   constexpr size_t kMostListed = 8;
@@ -149,6 +143,12 @@ std::string describe(const Signature& signature, const Group& group) {
       concat(purpose == Purpose::none ? name_of(signature.kind) : name_of(purpose), "(");
   for (size_t i = 0; i < arguments.size(); ++i) text += (i ? ", " : "") + arguments[i];
   return text + ")";
+}
+
+void fail_garbled_step() {
+  fail(Failure::other,
+       "a collective got data from another member that does not fit the call. Check that all ranks "
+       "run the same version of mesh");
 }
 
 void require_agreement(std::span<const Signature> signatures, const Group& group) {

@@ -28,6 +28,13 @@ struct Signature {
   size_t bytes() const { return count * size_of(dtype); }
 };
 
+// The sizes of an all_to_all are checked by the sum of the digests.
+inline bool same_call(const Signature& a, const Signature& b) {
+  return a.kind == b.kind && a.purpose == b.purpose && a.dtype == b.dtype &&
+         a.reduction == b.reduction && a.root == b.root && a.on_gpu == b.on_gpu &&
+         (a.kind == Kind::all_to_all || (a.count == b.count && a.digest == b.digest));
+}
+
 // One member's call. Blocks are contiguous; where there is one per member, they are in group order.
 //
 //                    inputs           outputs
@@ -52,6 +59,18 @@ struct Collective {
   int divisor_for(int members) const { return divisor != 0 ? divisor : members; }
 };
 
+// The blocks of a collective that only moves data. They are empty where nothing goes.
+inline Block block_for(const Collective& call, const Group& group, int member) {
+  if (call.inputs.empty() || (call.signature.kind == Kind::gather && member != call.signature.root))
+    return {};
+  return call.inputs[std::ssize(call.inputs) == group.size() ? member : 0];
+}
+
+inline Block block_from(const Collective& call, const Group& group, int member) {
+  if (std::ssize(call.outputs) == group.size()) return call.outputs[member];
+  return !call.outputs.empty() && member == call.signature.root ? call.outputs[0] : Block{};
+}
+
 // Fills in count, digest and kernel.
 Collective make_collective(Signature signature, std::span<const Block> inputs,
                            std::span<const Block> outputs, int me);
@@ -64,5 +83,7 @@ std::string describe(const Signature& signature, const Group& group);
 
 // Throws the same mismatch error on every member unless all signatures agree.
 void require_agreement(std::span<const Signature> signatures, const Group& group);
+// What a member sent cannot belong to the call that all have agreed on.
+[[noreturn]] void fail_garbled_step();
 
 }  // namespace mesh

@@ -1,12 +1,17 @@
 #include "collective/group_control.h"
 
 #include <algorithm>
-#include <deque>
+
+#include "collective/transfers.h"
 
 namespace mesh {
 namespace {
 
 using QuietLock = Progress::QuietLock;
+
+// A member of another host may die after it has done its part, and the collective then still ends
+// well. If the wait goes on for this long, the part is taken to be missing.
+constexpr Duration kOutliveDeathFor = 1s;
 
 bool is_cancellation(const Membership::Abandonment* abandonment) {
   return abandonment && abandonment->departure.cause == Departure::cancelled;
@@ -16,9 +21,15 @@ bool is_cancellation(const Membership::Abandonment* abandonment) {
 
 void GroupControl::wait(Caller& caller, const Signature& call, FunctionRef<bool> ready,
                         FunctionRef<std::vector<int>> awaited) {
+  Instant death_seen = kNever;
   const auto check = [&] {
     const std::vector<int> ranks = awaited();
-    const auto error = find_failure(caller.scope_id(), ranks, call);
+    auto error = find_failure(caller.scope_id(), ranks, call);
+    // The ranks that would pass this death on may not have begun the collective yet.
+    if (const auto death = error ? std::nullopt : find_remote_death(call)) {
+      death_seen = std::min(death_seen, Clock::now());
+      if (Clock::now() - death_seen >= kOutliveDeathFor) error = death;
+    }
     // A member may have done its part, and then left, since we listed it.
     if (error && !ready() && awaited() == ranks) throw *error;
   };
@@ -41,40 +52,16 @@ Error GroupControl::timeout_error(Caller& caller, const Signature& call,
 
 void GroupControl::swap(Caller& caller, const Signature& call, int tag,
                         std::span<const Swap> swaps) {
-  std::deque<Request> requests;
+  const RunningCall running{*this, &caller, &call};
+  Transfers transfers(running, tag);
   for (const Swap& swap : swaps) {
-    if (!swap.incoming.empty())
-      requests.emplace_back(Request::Direction::receive, group_, swap.rank, tag, DType::uint8,
-                            swap.incoming);
-    if (!swap.outgoing.empty())
-      requests.emplace_back(Request::Direction::send, group_, swap.rank, tag, DType::uint8,
-                            swap.outgoing);
+    transfers.receive(swap.rank, swap.incoming);
+    transfers.send(swap.rank, swap.outgoing);
   }
-  // A failed request stays awaited, so that the error speaks of the collective.
-  const auto succeeded = [](const Request& request) { return request.done() && !request.error(); };
-  const auto awaited = [&] {
-    std::vector<int> ranks;
-    for (const Request& request : requests) {
-      if (request.error() && !is_explained(request.peer)) request.rethrow();
-      if (succeeded(request) || (!ranks.empty() && ranks.back() == request.peer)) continue;
-      ranks.push_back(request.peer);
-    }
-    return ranks;
-  };
-  try {
-    {
-      const Lock lock(progress_, &caller);
-      for (Request& request : requests) messenger_.post(lock, caller, request);
-    }
-    wait(caller, call, [&] { return std::ranges::all_of(requests, succeeded); }, awaited);
-  } catch (...) {
-    for (Request& request : requests) messenger_.cancel(request, std::current_exception());
-    throw;
-  }
+  transfers.finish();
 }
 
-// Whether find_failure() has a better error than that of a message to or from this rank.
-bool GroupControl::is_explained(int rank) {
+bool GroupControl::explains_failure_of(int rank) {
   const QuietLock lock(progress_);
   return lock->membership.is_absent(group_.context, rank) ||
          is_cancellation(find_abandonment(lock));
@@ -102,6 +89,17 @@ std::optional<Error> GroupControl::find_failure(uint64_t scope, std::span<const 
     return membership.describe(group_, *abandonment, call());
   for (const int rank : awaited) {
     if (membership.is_absent(group_.context, rank)) return membership.absence(group_, rank, call());
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> GroupControl::find_remote_death(const Signature& call) {
+  const PeerTable& peers = progress_.peers();
+  if (peers.notice_count() == 0) return std::nullopt;
+  const QuietLock lock(progress_);
+  for (const int rank : group_.ranks) {
+    if (!peers.world().is_local(rank) && is_death(lock->membership.state(rank)))
+      return lock->membership.absence(group_, rank, describe(call, group_));
   }
   return std::nullopt;
 }

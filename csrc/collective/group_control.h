@@ -25,6 +25,7 @@ class GroupControl {
   const Group& group() const { return group_; }
   const Settings& settings() const { return progress_.settings(); }
   Progress& progress() const { return progress_; }
+  Messenger& messenger() const { return messenger_; }
 
   // Waits inside the collective `call`, and throws if it times out or can no longer finish.
   // `awaited` lists the ranks that it still needs.
@@ -32,6 +33,8 @@ class GroupControl {
             FunctionRef<std::vector<int>> awaited);
   // Sends a message to each rank and receives one from it, as part of `call`, unless it is empty.
   void swap(Caller& caller, const Signature& call, int tag, std::span<const Swap> swaps);
+  // Whether wait() has a better error than that of a message to or from this rank.
+  bool explains_failure_of(int rank);
 
   // Tells the other members that this one has given up on the group's collectives.
   // Departure::generation counts from the present one.
@@ -82,9 +85,9 @@ class GroupControl {
 
   std::optional<Error> find_failure(uint64_t scope, std::span<const int> awaited,
                                     const Signature& call);
+  std::optional<Error> find_remote_death(const Signature& call);
   const Membership::Abandonment* find_abandonment(const Lock& lock) const;
   void abandon(const Lock& lock, const ScopePtr& scope);
-  bool is_explained(int rank);
   Error timeout_error(Caller& caller, const Signature& call, std::span<const int> ranks) const;
   void notify_members(const Lock& lock, Departure departure, const CancelScope* scope = nullptr);
   std::vector<int> members_winding_down(uint64_t own_scope, Instant called);

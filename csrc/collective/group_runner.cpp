@@ -165,8 +165,8 @@ void GroupRunner::note_scope(uint64_t scope) {
 }
 
 bool GroupRunner::on_cancelled(const ScopePtr& scope, bool was_latest) {
-  // Without MESH_AGREE, a member may have finished collectives which the others never began.
-  const bool can_run_ahead = spans_hosts() || gpu_group_.route_name();
+  // Without MESH_AGREE, a member may have launched GPU collectives which the others never began.
+  const bool can_run_ahead = gpu_group_.route_name() != nullptr;
   std::unique_lock lock(mutex_);
   const bool ran_ahead = can_run_ahead && std::ranges::count(recent_scopes_, scope->id) != 0;
   if (ran_ahead && !was_latest) {

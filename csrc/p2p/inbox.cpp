@@ -12,7 +12,8 @@ using Stage = Arrival::Stage;
 
 bool agrees(const Request& request, const FrameHeader& header) {
   return request.dtype == header.dtype &&
-         (header.dtype == DType::object || request.count() == header.count);
+         (header.dtype == DType::object || request.count() == header.count ||
+          (request.accepts_shorter && header.count < request.count()));
 }
 
 Error mismatch(const Request& request, int source, const FrameHeader& header) {

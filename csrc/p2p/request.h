@@ -63,7 +63,8 @@ class Request final : public Work {
   const DType dtype;
   // A call with a timeout copies one-sidedly, so that it never has to wait for the peer's chunk.
   bool has_timeout = false;
-  const int peer;  // This is a global rank, or kAnySource.
+  bool accepts_shorter = false;  // A receive's buffer is only the most that may come.
+  const int peer;                // This is a global rank, or kAnySource.
   const int tag;
   const Group* const group;
   const Block data;

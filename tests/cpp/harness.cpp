@@ -54,7 +54,7 @@ Trace::~Trace() { traces.pop_back(); }
 
 Settings tiny_settings(bool direct_copy) {
   Settings settings{};
-  settings.tuning = {4096, 512, 128, 448, 512, 192, 1024, 128, 1024, 256, 320, 512, 256};
+  settings.tuning = {4096, 512, 128, 448, 512, 192, 1024, 128, 1024, 256, 320, 512, 256, 448, 256};
   settings.buffer_limit = 1 << 20;
   settings.warn_after = 60s;
   settings.direct_copy = direct_copy;

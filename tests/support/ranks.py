@@ -34,7 +34,8 @@ def start_server():
 TINY = {
     "MESH_TUNING": "ring_bytes=4K,eager_bytes=512,frame_bytes=128,chunk_bytes=448,stage_bytes=512,"
     "slice_bytes=192,direct_bytes=1K,shared_bytes=128,network_bytes=1K,bucket_bytes=256,"
-    "gpu_piece_bytes=448,gpu_stage_bytes=1K,gpu_bucket_bytes=256"
+    "gpu_piece_bytes=448,gpu_stage_bytes=1K,gpu_bucket_bytes=256,piggyback_bytes=448,"
+    "network_piece_bytes=256"
 }
 NO_DIRECT_COPY = {"MESH_DIRECT_COPY": "0"}
 

@@ -37,13 +37,15 @@ class GpuGroup::HostRound final : public GpuCall {
 
   std::span<const Signature> gather(const Signature& own) override {
     if (!owner_.hierarchical_) return owner_.workspace_.gather(own);
-    caller.release();
-    const YieldingScope yielding(caller);
-    return gathered_ = owner_.hierarchical_->gather(caller, call, own);
+    return gathered_ = share(own);
   }
 
   // The same first step as a call on the CPU takes, so that mixing the two is a mismatch.
   void agree() {
+    if (owner_.hierarchical_) {
+      largest_block = owner_.hierarchical_->agree(caller, call);
+      return;
+    }
     const std::span<const Signature> signatures = gather(call.signature);
     require_agreement(signatures, group);
     for (const Signature& signature : signatures)
@@ -51,6 +53,17 @@ class GpuGroup::HostRound final : public GpuCall {
   }
 
  private:
+  void fill_in_others(Block all) override {
+    if (owner_.hierarchical_) return owner_.hierarchical_->share(caller, call, all);
+    const size_t bytes = all.size() / group.size();
+    const auto part = [&](int member) { return all.subspan(member * bytes, bytes); };
+    std::vector<GroupControl::Swap> swaps;
+    for (int member = 0; member < group.size(); ++member) {
+      if (member != group.me) swaps.push_back({group.ranks[member], part(group.me), part(member)});
+    }
+    control.swap(caller, call.signature, kBlockTag, swaps);
+  }
+
   GpuGroup& owner_;
   std::vector<Signature> gathered_;
 };

@@ -15,16 +15,11 @@ class GpuCall {
   // Waits for every member's `own`.
   virtual std::span<const Signature> gather(const Signature& own) = 0;
 
-  // The same for anything. It takes a message for each pair, so it is for setting up.
+  // The same for anything. On one host it takes a message for each pair, so it is for setting up.
   template <class Plain>
   std::vector<Plain> share(const Plain& own) {
     std::vector<Plain> all(group.size(), own);
-    std::vector<GroupControl::Swap> swaps;
-    for (int member = 0; member < group.size(); ++member) {
-      if (member != group.me)
-        swaps.push_back({group.ranks[member], bytes_of(all[group.me]), bytes_of(all[member])});
-    }
-    control.swap(caller, call.signature, kBlockTag, swaps);
+    fill_in_others(std::as_writable_bytes(std::span(all)));
     return all;
   }
 
@@ -41,6 +36,9 @@ class GpuCall {
 
  protected:
   ~GpuCall() = default;
+
+  // `all` has an equal part for each member.
+  virtual void fill_in_others(Block all) = 0;
 };
 
 // How a group's collectives move data between GPUs.
@@ -64,17 +62,5 @@ class GpuRoute {
   // Whether enqueued work may wait for a launch that a member has yet to make.
   virtual bool runs_ahead_of_members() const = 0;
 };
-
-// The blocks of a collective that only moves data. They are empty where nothing goes.
-inline Block block_for(const Collective& call, const Group& group, int member) {
-  if (call.inputs.empty() || (call.signature.kind == Kind::gather && member != call.signature.root))
-    return {};
-  return call.inputs[std::ssize(call.inputs) == group.size() ? member : 0];
-}
-
-inline Block block_from(const Collective& call, const Group& group, int member) {
-  if (std::ssize(call.outputs) == group.size()) return call.outputs[member];
-  return !call.outputs.empty() && member == call.signature.root ? call.outputs[0] : Block{};
-}
 
 }  // namespace mesh

@@ -1,162 +1,164 @@
-// The collectives that cross the network once per host. Each goes piece by piece, so that the
-// leaders' buffers stay bounded.
+// The second phase of a large collective: steps on each host, around an algorithm of the leaders.
+
+#include "collective/shm/algorithms.h"
 
 #include <algorithm>
 
 #include "collective/hierarchical/hierarchical.h"
+#include "collective/network/bruck.h"
+#include "collective/network/rabenseifner.h"
+#include "collective/network/recursive_halving.h"
+#include "collective/network/tree.h"
 
 namespace mesh {
 namespace {
 
-// One piece of each member's block, laid out by host.
-struct Pieces {
-  Pieces(std::span<const Block> blocks, const std::vector<std::vector<int>>& hosts, size_t offset,
-         size_t bytes)
-      : of_member(blocks.size()), position(blocks.size()) {
-    for (const std::vector<int>& members : hosts) {
-      const size_t start = total;
+// One piece of each member's block, and a place for it in a buffer that is ordered by host.
+struct PackedPieces {
+  PackedPieces(std::span<const Block> blocks, size_t offset, size_t bytes, const HostMap& hosts,
+               Scratch& scratch)
+      : places(blocks.size()) {
+    size_t total = 0;
+    for (const Block block : blocks)
+      total += pieces.emplace_back(clip(block, offset, bytes)).size();
+    Block rest = all = scratch.take(total);
+    for (const std::vector<int>& members : hosts.members) {
+      const Block start = rest;
       for (const int member : members) {
-        of_member[member] = clip(blocks[member], offset, bytes);
-        position[member] = total;
-        total += of_member[member].size();
+        places[member] = rest.first(pieces[member].size());
+        rest = rest.subspan(places[member].size());
       }
-      host_start.push_back(start);
-      host_bytes.push_back(static_cast<int64_t>(total - start));
+      by_host.blocks.push_back(start.first(start.size() - rest.size()));
     }
+    for (const int member : hosts.local_members()) local_places.push_back(places[member]);
   }
 
-  // A member's place in a buffer that begins with the byte `start` of the layout.
-  Block in(Block buffer, int member, size_t start = 0) const {
-    return clip(buffer, position[member] - start, of_member[member].size());
-  }
-
-  std::vector<Block> of_member;
-  std::vector<size_t> position, host_start;
-  std::vector<int64_t> host_bytes;
-  size_t total = 0;
+  std::vector<Block> pieces, places;  // By member.
+  std::vector<Block> local_places;
+  Segments by_host{{}, true};
+  Block all;
 };
+
+int local_index_of(const HostMap& hosts, int member) {
+  const std::vector<int>& members = hosts.local_members();
+  return static_cast<int>(std::ranges::find(members, member) - members.begin());
+}
 
 }  // namespace
 
-void Hierarchical::reduce(std::vector<const std::byte*> sources, std::vector<std::byte*> targets,
-                          size_t bytes) const {
-  call_->kernel({targets.data(), static_cast<int>(targets.size()), sources.data(),
-                 static_cast<int>(sources.size()), bytes / size_of(call_->signature.dtype),
-                 call_->divisor_for(group_.size())});
-}
-
-void Hierarchical::broadcast() {
-  const int root = call_->signature.root;
-  const Block whole = group_.me == root ? call_->inputs[0] : call_->outputs[0];
-  const bool at_source = host_of_[root] == leaders_.me;
-  if (at_source)
-    broadcast_locally(
-        static_cast<int>(std::ranges::find(neighbours(), root) - neighbours().begin()), whole,
-        whole);
-  const size_t step = workspace_.tuning().network_bytes;
+void Hierarchical::broadcast(const Collective& call) {
+  const int root = call.signature.root, root_host = hosts_.host_of[root];
+  const Block whole = group_.me == root ? call.inputs[0] : call.outputs[0];
+  std::optional<TreeBroadcast> tree;
+  if (leads()) tree.emplace(network_, whole, root_host);
+  const size_t step = selector_.piece_bytes();
   for (size_t offset = 0; offset < whole.size(); offset += step) {
     const Block piece = clip(whole, offset, step);
-    if (leads()) broadcast_between_hosts(piece, host_of_[root]);
-    if (!at_source) broadcast_locally(0, piece, piece);
+    if (hosts_.own == root_host) broadcast_locally(local_index_of(hosts_, root), piece, piece);
+    if (tree) tree->forward_piece();
+    if (hosts_.own != root_host) broadcast_locally(0, piece, piece);
   }
+  if (tree) tree->finish();
 }
 
-void Hierarchical::all_reduce() {
-  const Block input = call_->inputs[0];
-  const int root = call_->signature.root;
-  const size_t step = workspace_.tuning().network_bytes;
+void Hierarchical::all_reduce(const Collective& call) {
+  const Block output = call.outputs[0];
+  reduce_to_leader(call.signature, call.inputs[0], output);
+  if (leads()) rabenseifner_all_reduce(network_, StepReducer(call, group_.size()), output);
+  broadcast_locally(0, output, output);
+}
+
+void Hierarchical::reduce(const Collective& call) {
+  const StepReducer reducer(call, group_.size());
+  const int root = call.signature.root, root_host = hosts_.host_of[root];
+  const Block input = call.inputs[0], output = call.outputs.empty() ? Block{} : call.outputs[0];
+  if (is_alone()) return tree_reduce(network_, reducer, input, output, root_host);
+  const size_t step = round_up(workspace_.tuning().network_bytes, selector_.piece_bytes());
   for (size_t offset = 0; offset < input.size(); offset += step) {
     const Block piece = clip(input, offset, step);
-    const size_t room = piece.size() + host_count() * kCacheLine;
-    const auto [outgoing, incoming] = buffers(room, room);
-    reduce_to_leader(piece, clip(outgoing, 0, piece.size()));
-    const Block output = call_->outputs.empty() ? Block{} : clip(call_->outputs[0], offset, step);
-    const Block result =
-        leads() ? reduce_between_hosts(piece.size(), outgoing, incoming, output) : Block{};
-    if (root < 0) {
-      broadcast_locally(0, result, output);
-    } else if (host_of_[root] == leaders_.me) {
-      std::vector<Block> parts;
-      for (const int member : neighbours()) parts.push_back(member == root ? result : Block{});
-      hand_out(parts, output);
+    const Block total = leads() ? packed_.take(piece.size()) : Block{};
+    reduce_to_leader(call.signature, piece, total);
+    if (leads()) tree_reduce(network_, reducer, total, total, root_host);
+    if (hosts_.own != root_host) continue;
+    std::vector<Block> parts(workspace_.size());
+    parts[local_index_of(hosts_, root)] = total;
+    hand_out(parts, clip(output, offset, step));
+  }
+}
+
+void Hierarchical::reduce_scatter(const Collective& call) {
+  const size_t largest = call.signature.bytes(), step = selector_.block_piece_bytes();
+  if (hosts_.most_members == 1 && selector_.moves_blocks_singly(std::min(largest, step)))
+    return halving_reduce_scatter(network_, call);
+  const StepReducer reducer(call, group_.size());
+  RecursiveHalving halving(network_, reducer);
+  for (size_t offset = 0; offset < largest; offset += step) {
+    const PackedPieces packed(call.inputs, offset, step, hosts_, packed_);
+    for (int member = 0; member < group_.size(); ++member) {
+      const Block piece = packed.pieces[member];
+      copy_bytes(packed.places[member].data(), piece.data(), piece.size());
     }
-  }
-}
-
-// Every element is reduced in the order of the hosts, so all hosts get the same bits.
-Block Hierarchical::reduce_between_hosts(size_t bytes, Block outgoing, Block incoming,
-                                         Block output) {
-  const int me = leaders_.me;
-  if (host_count() == 2) {
-    // Swapping everything moves no more than two steps of half would.
-    std::vector<int64_t> sizes(2);
-    sizes[1 - me] = static_cast<int64_t>(bytes);
-    all_to_all(outgoing, sizes, incoming, sizes);
-    std::vector<const std::byte*> sources(2, incoming.data());
-    sources[me] = outgoing.data();
-    const Block result = output.empty() ? outgoing.first(bytes) : output;
-    reduce(sources, {result.data()}, bytes);
-    return result;
-  }
-  const size_t slice = round_up(divide_up(bytes, host_count()), kCacheLine);
-  std::vector<int64_t> slices;
-  for (int host = 0; host < host_count(); ++host)
-    slices.push_back(std::ssize(clip(outgoing.first(bytes), host * slice, slice)));
-  const std::vector<int64_t> own_slices(host_count(), slices[me]);
-  all_to_all(outgoing, slices, incoming, own_slices);
-  std::vector<const std::byte*> sources;
-  std::vector<std::byte*> copies;
-  for (int host = 0; host < host_count(); ++host) {
-    sources.push_back(incoming.data() + host * slices[me]);
-    copies.push_back(outgoing.data() + host * slices[me]);
-  }
-  reduce(sources, copies, slices[me]);
-  all_to_all(outgoing, own_slices, incoming, slices);
-  return incoming.first(bytes);
-}
-
-void Hierarchical::reduce_scatter() {
-  const size_t step =
-      round_up(divide_up(workspace_.tuning().network_bytes, group_.size()), kCacheLine);
-  for (size_t offset = 0; offset < call_->signature.bytes(); offset += step) {
-    const Pieces pieces(call_->inputs, hosts_, offset, step);
-    const int64_t own_bytes = pieces.host_bytes[leaders_.me];
-    const auto [outgoing, incoming] = buffers(pieces.total, own_bytes * host_count());
-    for (int member = 0; member < group_.size(); ++member)
-      reduce_to_leader(pieces.of_member[member], pieces.in(outgoing, member));
+    reduce_to_leader(call.signature, packed.all, packed.all);
     if (leads()) {
-      all_to_all(outgoing, pieces.host_bytes, incoming, std::vector(host_count(), own_bytes));
-      std::vector<const std::byte*> sources;
-      for (int host = 0; host < host_count(); ++host)
-        sources.push_back(incoming.data() + host * own_bytes);
-      reduce(sources, {incoming.data()}, own_bytes);
+      halving.begin(packed.by_host, packed.by_host, network_.scratch.take(packed.all.size()));
+      while (halving.advance()) {
+      }
     }
-    std::vector<Block> parts;
-    for (const int member : neighbours())
-      parts.push_back(pieces.in(incoming, member, pieces.host_start[leaders_.me]));
-    hand_out(parts, clip(call_->outputs[0], offset, step));
+    hand_out(packed.local_places, clip(call.outputs[0], offset, step));
   }
 }
 
-void Hierarchical::all_gather() {
-  const size_t step =
-      round_up(divide_up(workspace_.tuning().network_bytes, group_.size()), kCacheLine);
-  for (size_t offset = 0; offset < call_->signature.bytes(); offset += step) {
-    const Pieces pieces(call_->outputs, hosts_, offset, step);
-    const int64_t own_bytes = pieces.host_bytes[leaders_.me];
-    const auto [outgoing, incoming] = buffers(own_bytes * host_count(), pieces.total);
-    std::vector<Block> parts;
-    for (const int member : neighbours())
-      parts.push_back(pieces.in(outgoing, member, pieces.host_start[leaders_.me]));
-    collect_at_leader(clip(call_->inputs[0], offset, step), parts);
-    if (leads()) {
-      for (int host = 1; host < host_count(); ++host)
-        copy_bytes(outgoing.data() + host * own_bytes, outgoing.data(), own_bytes);
-      all_to_all(outgoing, std::vector(host_count(), own_bytes), incoming, pieces.host_bytes);
-    }
-    for (int member = 0; member < group_.size(); ++member)
-      broadcast_locally(0, pieces.in(incoming, member), pieces.of_member[member]);
+// This member's own output may be left unwritten.
+void Hierarchical::all_gather(Block input, std::span<const Block> outputs, size_t largest) {
+  BruckAllGather bruck(network_);
+  if (hosts_.most_members == 1 && selector_.moves_blocks_singly(largest)) {
+    Segments segments{{outputs.begin(), outputs.end()}};
+    segments.blocks[group_.me] = input;
+    return bruck.run(segments);
   }
+  const size_t step = selector_.block_piece_bytes();
+  for (size_t offset = 0; offset < largest; offset += step) {
+    const PackedPieces packed(outputs, offset, step, hosts_, packed_);
+    collect_at_leader(clip(input, offset, step), packed.local_places);
+    if (leads()) bruck.run(packed.by_host);
+    const bool singly = selector_.moves_blocks_singly(std::min(largest, step));
+    if (!singly) broadcast_locally(0, packed.all, packed.all);
+    for (int member = 0; member < group_.size(); ++member) {
+      const Block place = packed.places[member], piece = packed.pieces[member];
+      singly ? broadcast_locally(0, place, piece)
+             : copy_bytes(piece.data(), place.data(), piece.size());
+    }
+  }
+}
+
+void Hierarchical::locally(Signature signature, std::span<const Block> inputs,
+                           std::span<const Block> outputs) {
+  run_in_workspace(workspace_, make_collective(signature, inputs, outputs, workspace_.me()));
+}
+
+void Hierarchical::broadcast_locally(int root, Block from, Block to) {
+  const bool sends = workspace_.me() == root;
+  locally({.kind = Kind::broadcast, .root = root}, {&from, sends}, {&to, !sends});
+  if (sends && from.data() != to.data()) copy_bytes(to.data(), from.data(), to.size());
+}
+
+void Hierarchical::reduce_to_leader(const Signature& call, Block input, Block total) {
+  // The division waits for the sum over all hosts.
+  const Reduction reduction = call.reduction == Reduction::avg ? Reduction::sum : call.reduction;
+  locally({.kind = Kind::reduce, .dtype = call.dtype, .reduction = reduction, .root = 0},
+          {&input, 1}, {&total, leads()});
+}
+
+void Hierarchical::collect_at_leader(Block own, std::span<const Block> parts) {
+  std::vector<Block> inputs(workspace_.size()), nothing(workspace_.size());
+  inputs[0] = own;
+  locally({Kind::all_to_all}, inputs, leads() ? parts : nothing);
+}
+
+void Hierarchical::hand_out(std::span<const Block> parts, Block own) {
+  std::vector<Block> outputs(workspace_.size()), nothing(workspace_.size());
+  outputs[0] = own;
+  locally({Kind::all_to_all}, leads() ? parts : nothing, outputs);
 }
 
 }  // namespace mesh

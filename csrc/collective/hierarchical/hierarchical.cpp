@@ -1,13 +1,19 @@
-// How a group that spans hosts agrees on a call, and the steps that its collectives are made of.
+// The first phase of a collective between hosts, and the choice of what follows it.
 
 #include "collective/hierarchical/hierarchical.h"
 
-#include <algorithm>
-#include <bit>
-
-#include "collective/shm/algorithms.h"
+#include "collective/network/pairwise.h"
 
 namespace mesh {
+namespace {
+
+void copy_own_block(const Collective& call, const Group& group) {
+  const Block from = block_for(call, group, group.me), to = block_from(call, group, group.me);
+  if (from.data() != to.data() && from.size() == to.size())
+    copy_piece(to.data(), from.data(), to.size(), to.size() * call.outputs.size());
+}
+
+}  // namespace
 
 Group local_part(const Group& group, const World& world) {
   Group part{group.context, {}, 0};
@@ -20,164 +26,114 @@ Group local_part(const Group& group, const World& world) {
 
 Hierarchical::Hierarchical(GroupControl& control, Workspace& workspace)
     : group_(control.group()),
-      control_(control),
       workspace_(workspace),
-      leaders_{group_.context, {}, 0} {
-  const World& world = control.progress().peers().world();
-  std::map<int, int> indices;
-  for (int member = 0; member < group_.size(); ++member) {
-    const auto [entry, is_new] =
-        indices.emplace(world.peers[group_.ranks[member]].host, host_count());
-    if (is_new) hosts_.emplace_back(), leaders_.ranks.push_back(group_.ranks[member]);
-    hosts_[entry->second].push_back(member);
-    host_of_.push_back(entry->second);
-  }
-  leaders_.me = host_of_[group_.me];
+      network_(control),
+      doubling_(network_),
+      partial_result_(hosts_),
+      routed_blocks_(hosts_) {}
+
+void Hierarchical::begin(Caller& caller, const Collective& call) {
+  network_.call.caller = &caller;
+  network_.call.signature = &call.signature;
 }
 
 void Hierarchical::run(Caller& caller, const Collective& call) {
-  caller_ = &caller;
-  call_ = &call;
-  caller.release();
-  const YieldingScope yielding(caller);
+  begin(caller, call);
   const Kind kind = call.signature.kind;
-  if (control_.settings().agree_between_hosts || kind == Kind::barrier)
-    require_agreement(gather(caller, call, call.signature), group_);
-  control_.has_agreed = true;
-  switch (kind) {
-    case Kind::barrier: break;
-    case Kind::broadcast: broadcast(); break;
-    case Kind::all_reduce:
-    case Kind::reduce: all_reduce(); break;
-    case Kind::reduce_scatter: reduce_scatter(); break;
-    case Kind::all_gather: all_gather(); break;
-    default: as_messages();
+  const size_t limit = selector_.piggyback_limit(kind);
+  const size_t largest = run_first_phase(call, choose_payload(call, limit)).signature.bytes();
+  if (largest > limit) {
+    caller.release();
+    switch (kind) {
+      case Kind::barrier: break;
+      case Kind::broadcast: broadcast(call); break;
+      case Kind::all_reduce: all_reduce(call); break;
+      case Kind::reduce: reduce(call); break;
+      case Kind::reduce_scatter: reduce_scatter(call); break;
+      case Kind::all_gather: all_gather(call.inputs[0], call.outputs, largest); break;
+      default: pairwise_exchange(network_, call, limit);
+    }
   }
+  if (call.signature.reduction == Reduction::none) copy_own_block(call, group_);
 }
 
-std::vector<Signature> Hierarchical::gather(Caller& caller, const Collective& call, Signature own) {
-  caller_ = &caller;
-  call_ = &call;
-  std::vector<Signature> by_host(group_.size());
-  std::vector<Block> host_blocks;
-  const Block all = std::as_writable_bytes(std::span(by_host));
-  size_t offset = 0;
-  for (const std::vector<int>& members : hosts_) {
-    host_blocks.push_back(all.subspan(offset, members.size() * sizeof(Signature)));
-    offset += host_blocks.back().size();
-  }
+size_t Hierarchical::agree(Caller& caller, const Collective& call) {
+  begin(caller, call);
+  return run_first_phase(call, nullptr).signature.bytes();
+}
+
+void Hierarchical::share(Caller& caller, const Collective& call, Block all) {
+  begin(caller, call);
+  const size_t bytes = all.size() / group_.size();
   std::vector<Block> parts;
-  for (int i = 0; i < workspace_.size(); ++i)
-    parts.push_back(host_blocks[leaders_.me].subspan(i * sizeof own, sizeof own));
-  collect_at_leader(bytes_of(own), parts);
-  if (leads()) swap_with_leaders(host_blocks[leaders_.me], host_blocks);
-  broadcast_locally(0, all, all);
+  for (int member = 0; member < group_.size(); ++member)
+    parts.push_back(all.subspan(member * bytes, bytes));
+  all_gather(parts[group_.me], parts, bytes);
+}
 
-  std::vector<Signature> by_member(group_.size());
-  auto next = by_host.begin();
-  for (const std::vector<int>& members : hosts_) {
-    for (const int member : members) by_member[member] = *next++;
+void Hierarchical::free_buffers() {
+  doubling_.free_buffers();
+  network_.scratch.free();
+  packed_.free();
+}
+
+Payload* Hierarchical::choose_payload(const Collective& call, size_t limit) {
+  const Kind kind = call.signature.kind;
+  // No member of an all_to_all knows the sizes of all blocks, so there each small block rides.
+  if (kind == Kind::barrier || (kind != Kind::all_to_all && call.signature.bytes() > limit))
+    return nullptr;
+  if (kind == Kind::all_reduce || kind == Kind::reduce) {
+    partial_result_.begin(call);
+    return &partial_result_;
   }
-  return by_member;
+  routed_blocks_.begin(call, limit);
+  return &routed_blocks_;
 }
 
-void Hierarchical::as_messages() {
-  const auto block_for = [&](std::span<const Block> blocks, int member) {
-    if (std::ssize(blocks) == group_.size()) return blocks[member];
-    return !blocks.empty() && member == call_->signature.root ? blocks[0] : Block{};
-  };
-  std::vector<GroupControl::Swap> swaps;
-  for (int member = 0; member < group_.size(); ++member) {
-    const Block outgoing = block_for(call_->inputs, member);
-    const Block incoming = block_for(call_->outputs, member);
-    if (member != group_.me) {
-      swaps.push_back({group_.ranks[member], outgoing, incoming});
-    } else if (outgoing.data() != incoming.data()) {
-      copy_bytes(incoming.data(), outgoing.data(), std::min(incoming.size(), outgoing.size()));
-    }
+Summary Hierarchical::run_first_phase(const Collective& call, Payload* payload) {
+  Summary summary{call.signature, network_.call.caller->scope_id()};
+  leads() ? lead_first_phase(summary, payload) : follow_first_phase(summary, payload);
+  if (!summary.all_agree()) fail_mismatch(call);
+  return summary;
+}
+
+void Hierarchical::lead_first_phase(Summary& summary, Payload* payload) {
+  if (!is_alone()) workspace_.gather(summary.signature);
+  for (int member = 1; member < workspace_.size(); ++member)
+    read_message({Hop::to_leader}, summary, payload, workspace_.staged_by(member));
+  doubling_.run(summary, payload);
+  if (summary.scopes_differ) [[unlikely]] {
+    // A message may be left from a scope that its sender has cancelled, with the news still on its
+    // way. Such a member takes no part in a second pass, so this call waits for the news.
+    Summary again = summary;
+    doubling_.run(again, nullptr);
   }
-  control_.swap(*caller_, call_->signature, kBlockTag, swaps);
+  if (!is_alone()) write_message({Hop::to_members}, summary, payload, workspace_.next_stage());
+  // This may read the members' buffers, which they are free to reuse after the next round.
+  deliver_if_agreed(summary, payload);
+  if (!is_alone()) workspace_.gather(summary.signature);
 }
 
-void Hierarchical::locally(Signature signature, std::span<const Block> inputs,
-                           std::span<const Block> outputs) {
-  run_in_workspace(workspace_, make_collective(signature, inputs, outputs, workspace_.me()));
+void Hierarchical::follow_first_phase(Summary& summary, Payload* payload) {
+  write_message({Hop::to_leader}, summary, payload, workspace_.next_stage());
+  workspace_.gather(summary.signature);
+  workspace_.gather(summary.signature);  // The leader joins this round when it has the result.
+  read_message({Hop::to_members}, summary, payload, workspace_.staged_by(0));
+  deliver_if_agreed(summary, payload);
 }
 
-void Hierarchical::broadcast_locally(int root, Block from, Block to) {
-  const bool sends = workspace_.me() == root;
-  locally({.kind = Kind::broadcast, .root = root}, {&from, sends}, {&to, !sends});
-  if (sends && from.data() != to.data()) copy_bytes(to.data(), from.data(), to.size());
+void Hierarchical::deliver_if_agreed(const Summary& summary, Payload* payload) {
+  if (!summary.all_agree()) return;
+  network_.call.control.has_agreed = true;
+  if (payload) payload->deliver();
 }
 
-void Hierarchical::reduce_to_leader(Block input, Block total) {
-  const Signature& whole = call_->signature;
-  // The division waits for the sum over all hosts.
-  const Reduction reduction = whole.reduction == Reduction::avg ? Reduction::sum : whole.reduction;
-  locally({.kind = Kind::reduce, .dtype = whole.dtype, .reduction = reduction, .root = 0},
-          {&input, 1}, {&total, leads()});
-}
-
-void Hierarchical::collect_at_leader(Block own, std::span<const Block> parts) {
-  std::vector<Block> inputs(workspace_.size()), nothing(workspace_.size());
-  inputs[0] = own;
-  locally({Kind::all_to_all}, inputs, leads() ? parts : nothing);
-}
-
-void Hierarchical::hand_out(std::span<const Block> parts, Block own) {
-  std::vector<Block> outputs(workspace_.size()), nothing(workspace_.size());
-  outputs[0] = own;
-  locally({Kind::all_to_all}, leads() ? parts : nothing, outputs);
-}
-
-std::pair<Block, Block> Hierarchical::buffers(size_t outgoing_bytes, size_t incoming_bytes) {
-  if (!leads()) return {};
-  const size_t second = round_up(outgoing_bytes + 1, kCacheLine);
-  if (scratch_.size() < second + incoming_bytes) scratch_ = Bytes(second + incoming_bytes);
-  return {scratch_.block().first(outgoing_bytes), scratch_.block().subspan(second, incoming_bytes)};
-}
-
-void Hierarchical::all_to_all(Block outgoing, std::span<const int64_t> outgoing_sizes,
-                              Block incoming, std::span<const int64_t> incoming_sizes) {
-  std::vector<GroupControl::Swap> swaps;
-  for (int host = 0; host < host_count(); ++host) {
-    const Block sent = outgoing.first(outgoing_sizes[host]);
-    const Block received = incoming.first(incoming_sizes[host]);
-    outgoing = outgoing.subspan(sent.size());
-    incoming = incoming.subspan(received.size());
-    if (host == leaders_.me) {
-      copy_bytes(received.data(), sent.data(), sent.size());
-    } else {
-      swaps.push_back({leaders_.ranks[host], sent, received});
-    }
-  }
-  control_.swap(*caller_, call_->signature, kLeaderTag, swaps);
-}
-
-// This is a binomial tree. A host's parent is found by clearing the lowest bit of its distance from
-// the root.
-void Hierarchical::broadcast_between_hosts(Block data, int root_host) {
-  const int hosts = host_count();
-  const int distance = (leaders_.me - root_host + hosts) % hosts;
-  const auto leader_at = [&](int other) { return leaders_.ranks[(root_host + other) % hosts]; };
-  const int lowest_bit = distance == 0 ? std::bit_ceil<unsigned>(hosts) : distance & -distance;
-  if (distance != 0) {
-    const GroupControl::Swap from_parent{leader_at(distance - lowest_bit), {}, data};
-    control_.swap(*caller_, call_->signature, kLeaderTag, {&from_parent, 1});
-  }
-  std::vector<GroupControl::Swap> to_children;
-  for (int bit = lowest_bit / 2; bit > 0; bit /= 2) {
-    if (distance + bit < hosts) to_children.push_back({leader_at(distance + bit), data, {}});
-  }
-  control_.swap(*caller_, call_->signature, kLeaderTag, to_children);
-}
-
-void Hierarchical::swap_with_leaders(Block own, std::span<const Block> by_host) {
-  std::vector<GroupControl::Swap> swaps;
-  for (int host = 0; host < host_count(); ++host) {
-    if (host != leaders_.me) swaps.push_back({leaders_.ranks[host], own, by_host[host]});
-  }
-  control_.swap(*caller_, call_->signature, kLeaderTag, swaps);
+// The summary does not say who made which call, so the error needs all signatures.
+void Hierarchical::fail_mismatch(const Collective& call) {
+  std::vector<Signature> signatures(group_.size(), call.signature);
+  share(*network_.call.caller, call, std::as_writable_bytes(std::span(signatures)));
+  require_agreement(signatures, group_);
+  fail_garbled_step();
 }
 
 }  // namespace mesh

@@ -69,7 +69,12 @@ class Workspace {
     return size() == 2 ? lane_from(member, bytes) : buffer(member, round_, bytes);
   }
 
-  // The same for what only one member reads. `bytes`, at most lane_capacity(), is the size of the
+  // The same for data whose size its readers do not know. These buffers are never a pair's lanes,
+  // so writing the next one leaves the others' intact.
+  Block next_stage() { return {buffer(me(), round_ + 1, capacity_), capacity_}; }
+  Block staged_by(int member) const { return {buffer(member, round_, capacity_), capacity_}; }
+
+  // Buffers for what only one member reads. `bytes`, at most lane_capacity(), is the size of the
   // writer's largest block.
   size_t lane_capacity() const { return lane_capacity_; }
   std::byte* lane_to(int member, size_t bytes) {

@@ -1,0 +1,67 @@
+#include "collective/transfers.h"
+
+#include <algorithm>
+
+namespace mesh {
+namespace {
+
+bool has_succeeded(const Request& request) { return request.done() && !request.error(); }
+
+}  // namespace
+
+void Transfers::add(Request::Direction direction, int rank, Block data) {
+  if (data.empty()) return;
+  if (listed_ == requests_.size()) requests_.emplace_back();
+  requests_[listed_++].emplace(direction, call_.control.group(), rank, tag_, DType::uint8, data);
+}
+
+void Transfers::receive_at_most(int rank, Block room) {
+  receive(rank, room);
+  requests_[listed_ - 1]->accepts_shorter = true;
+}
+
+void Transfers::start() {
+  if (started_ == listed_) return;
+  const Progress::Lock lock(call_.control.progress(), call_.caller);
+  while (started_ < listed_)
+    call_.control.messenger().post(lock, *call_.caller, *requests_[started_++]);
+}
+
+void Transfers::await(size_t first, size_t end) {
+  const auto ready = [&] {
+    while (first < end && has_succeeded(*requests_[first])) ++first;
+    return first == end;
+  };
+  call_.control.wait(*call_.caller, *call_.signature, ready, [&] { return awaited_ranks(); });
+}
+
+// A failed request stays awaited, so that the error speaks of the collective.
+std::vector<int> Transfers::awaited_ranks() const {
+  std::vector<int> ranks;
+  for (size_t index = 0; index < started_; ++index) {
+    const Request& request = *requests_[index];
+    if (request.error() && !call_.control.explains_failure_of(request.peer)) request.rethrow();
+    if (!has_succeeded(request)) ranks.push_back(request.peer);
+  }
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  return ranks;
+}
+
+void Transfers::finish() {
+  start();
+  await(0, listed_);
+  listed_ = started_ = 0;
+}
+
+void Transfers::cancel() {
+  for (size_t index = 0; index < started_; ++index) {
+    if (Request& request = *requests_[index]; !request.done()) {
+      call_.control.messenger().cancel(
+          request, std::make_exception_ptr(Error(Failure::other, "its collective has failed")));
+    }
+  }
+  listed_ = started_ = 0;
+}
+
+}  // namespace mesh
