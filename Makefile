@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
-	test-ucx soak fuzz lint format bench bench-gpu clean
+	test-ucx soak scaling fuzz lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -68,6 +68,14 @@ bench-gpu:
 
 soak: setup
 	cd tests && $(BIN)/python soak.py
+
+# Counts each rank's messages and connections, with the engine alone on so many pretended hosts.
+HOSTS ?= 8 32 64 512
+scaling: .venv/installed
+	$(BIN)/cmake -S . -B build/scaling -GNinja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
+		-DMESH_SCALING=ON >/dev/null
+	$(BIN)/cmake --build build/scaling --target count_scaling -- --quiet
+	build/scaling/count_scaling $(HOSTS)
 
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 300

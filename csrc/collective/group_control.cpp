@@ -160,10 +160,7 @@ void GroupControl::leave(std::shared_ptr<void> memory) {
   messenger_.cancel_all(
       [&](const Request& request) { return request.group->context == group_.context; },
       Failure::other, "its group was destroyed");
-  const Lock lock(progress_);
-  notify_members(lock, {Departure::destroyed});
-  if (!lock->closed) lock->protocol.drain_all();
-  lock->membership.on_own_departure(group_, std::move(memory));
+  Lock(progress_)->leave(group_, std::move(memory));
 }
 
 std::optional<Error> GroupControl::cancellation(uint64_t scope, const Signature& signature) {

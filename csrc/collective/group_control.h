@@ -89,6 +89,7 @@ class GroupControl {
   const Membership::Abandonment* find_abandonment(const Lock& lock) const;
   void abandon(const Lock& lock, const ScopePtr& scope);
   Error timeout_error(Caller& caller, const Signature& call, std::span<const int> ranks) const;
+  // This dials every member, so it is only for failures.
   void notify_members(const Lock& lock, Departure departure, const CancelScope* scope = nullptr);
   std::vector<int> members_winding_down(uint64_t own_scope, Instant called);
 

@@ -1,6 +1,7 @@
 #include "runtime/membership.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace mesh {
@@ -113,8 +114,12 @@ std::optional<Error> Membership::why_unmatchable(const Request& receive) {
   // A rank that shut down in good order is no news while others may still send.
   int last_absent = -1;
   int absent = 0;
+  int present = -1;
   for (const int rank : group.ranks) {
-    if (!is_absent(group.context, rank)) continue;
+    if (!is_absent(group.context, rank)) {
+      if (rank != protocol_.rank()) present = rank;
+      continue;
+    }
     ++absent;
     last_absent = rank;
     if (is_death(states_[rank]) && groups_[group.context].reported_dead.insert(rank).second) {
@@ -122,17 +127,31 @@ std::optional<Error> Membership::why_unmatchable(const Request& receive) {
       return absence(group, rank, receive.describe());
     }
   }
+  // The rest may have destroyed the group too, which they tell only to ranks that are connected.
+  // One at a time is asked, until one is found that stays.
+  if (absent != 0 && present >= 0 && !protocol_.find(present) &&
+      !peers_.world().is_local(present)) {
+    try {
+      peers_.connect(present);
+    } catch (const Error& error) {
+      return error;
+    }
+  }
   if (absent == 0 || absent < group.size() - 1) return std::nullopt;
   return absence(group, last_absent, receive.describe() + ", with nobody left to send");
 }
 
 void Membership::on_departure(uint64_t context, int rank, Departure departure) {
+  if (forgotten_.contains(context)) return;
   GroupState& state = groups_[context];
   const Abandonment abandonment{rank, departure, Clock::now()};
   if (departure.cause == Departure::destroyed) {
     destroyed_ += state.destroyed.insert(rank).second;
     fail_sends_to(rank);
     fail_unmatchable_receives();
+    forget_if_dissolved(context);
+  } else if (departure.cause == Departure::branch_destroyed) {
+    state.destroyed_branches.insert(rank);
     forget_if_dissolved(context);
   } else if (departure.cause == Departure::closed) {
     if (!state.closed) state.closed = abandonment;
@@ -144,12 +163,60 @@ void Membership::on_departure(uint64_t context, int rank, Departure departure) {
   }
 }
 
+// On one host all members tell each other, so they need no tree.
+std::vector<int> Membership::tree_neighbours(const Group& group) const {
+  std::vector<int> ranks;
+  if (std::ranges::all_of(group.ranks, [&](int rank) { return peers_.world().is_local(rank); }))
+    return ranks;
+  const int lowest_bit =
+      group.me == 0 ? std::bit_ceil<unsigned>(group.size()) : group.me & -group.me;
+  if (group.me != 0) ranks.push_back(group.ranks[group.me - lowest_bit]);
+  for (int bit = 1; bit < lowest_bit && group.me + bit < group.size(); bit *= 2)
+    ranks.push_back(group.ranks[group.me + bit]);
+  return ranks;
+}
+
+std::vector<int> Membership::first_to_tell(const Group& group) const {
+  std::vector<int> ranks = tree_neighbours(group);
+  std::ranges::copy_if(group.ranks, std::back_inserter(ranks),
+                       [&](int rank) { return peers_.world().is_local(rank); });
+  return ranks;
+}
+
 void Membership::on_own_departure(const Group& group, std::shared_ptr<void> memory) {
   GroupState& state = groups_[group.context];
-  state.members = group.ranks;
+  state.members = state.untold = group.ranks;
+  std::erase(state.untold, protocol_.rank());
+  state.neighbours = state.unreported_neighbours = tree_neighbours(group);
   state.memory = std::move(memory);
+  tell_connected(group.context, state);
+  if (!state.untold.empty()) has_untold_members_.store(true);
   discard_messages_of(group.context);
-  on_departure(group.context, group.ranks[group.me], {Departure::destroyed});
+  on_departure(group.context, protocol_.rank(), {Departure::destroyed});
+}
+
+// Returns false if the rank lives, and is not connected.
+bool Membership::tell(int rank, uint64_t context, Departure::Cause cause) {
+  if (states_[rank] != PeerState::alive) return true;
+  Peer* peer = protocol_.find(rank);
+  const Departure departure{cause};
+  if (peer)
+    peer->outbox.notify({.kind = FrameKind::departure, .context = context}, &departure,
+                        sizeof departure);
+  return peer != nullptr;
+}
+
+void Membership::tell_connected(uint64_t context, GroupState& state) {
+  std::erase_if(state.untold, [&](int rank) { return tell(rank, context, Departure::destroyed); });
+}
+
+void Membership::tell_connected_members() {
+  bool has_untold = false;
+  for (auto& [context, state] : groups_) {
+    tell_connected(context, state);
+    has_untold |= !state.untold.empty();
+  }
+  has_untold_members_.store(has_untold);
 }
 
 void Membership::discard_messages_of(uint64_t context) {
@@ -158,13 +225,36 @@ void Membership::discard_messages_of(uint64_t context) {
 }
 
 void Membership::forget_if_dissolved(uint64_t context) {
-  const GroupState& state = groups_.at(context);
-  if (state.members.empty() ||
-      !std::ranges::all_of(state.members, [&](int rank) { return is_absent(context, rank); }))
-    return;
-  destroyed_ -= state.destroyed.size();
-  groups_.erase(context);
+  GroupState& state = groups_.at(context);
+  if (state.members.empty()) return;
+  const auto has_left = [&](int rank) { return is_absent(context, rank); };
+  const auto cannot_read = [&](int rank) {
+    return !peers_.world().is_local(rank) || has_left(rank);
+  };
+  if (state.memory && std::ranges::all_of(state.members, cannot_read)) state.memory.reset();
+
+  const bool all_have_left = std::ranges::all_of(state.members, has_left);
+  const auto is_silent = [&](int rank) {
+    return !all_have_left && !state.destroyed_branches.contains(rank);
+  };
+  const auto silent = std::ranges::count_if(state.neighbours, is_silent);
+  std::erase_if(state.unreported_neighbours, [&](int rank) {
+    return silent == is_silent(rank) && tell(rank, context, Departure::branch_destroyed);
+  });
+  if (all_have_left || (silent == 0 && !state.neighbours.empty())) forget(context);
+}
+
+void Membership::forget(uint64_t context) {
+  constexpr size_t kGroupsRemembered = 1 << 12;
+  destroyed_ -= groups_.extract(context).mapped().destroyed.size();
   discard_messages_of(context);
+  forgotten_.insert(context);
+  forgotten_in_order_.push_back(context);
+  if (forgotten_in_order_.size() > kGroupsRemembered) {
+    forgotten_.erase(forgotten_in_order_.front());
+    forgotten_in_order_.pop_front();
+  }
+  if (groups_.empty()) has_untold_members_.store(false);
 }
 
 const Membership::Abandonment* Membership::abandonment(const Group& group, uint32_t generation,

@@ -1,19 +1,23 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <optional>
 #include <set>
 
 #include "diagnostics/status.h"
 #include "p2p/protocol.h"
+#include "transport/peer_table.h"
 
 namespace mesh {
 
 // Why a member has left a group, or one of its collectives. It is the payload of a frame.
 struct Departure {
   enum Cause : int32_t {
-    destroyed,  // It has left the group for good. All other causes are about collectives.
-    closed,     // It has shut down, or destroyed the group, in the middle of one.
+    destroyed,         // It has left the group for good.
+    branch_destroyed,  // So have all members on its side of the group's tree.
+    // The other causes are about collectives.
+    closed,  // It has shut down, or destroyed the group, in the middle of one.
     timed_out,
     interrupted,
     lost_peer,
@@ -34,6 +38,12 @@ Departure departure_for(const Error& error);
 
 // Knows which ranks are gone and which have left which group, and ends the requests that need them.
 // It is used under the engine's lock.
+//
+// A rank that destroys a group does not dial all its members. It tells those of its own host, its
+// neighbours in a binomial tree of the members, and whoever is connected now or later. That is
+// enough, because a rank connects to those that it waits for. The tree also finds out when all have
+// left, so that the group can be forgotten: a member reports to a neighbour once it has left, and
+// has had the reports of all its other neighbours.
 class Membership {
  public:
   struct Abandonment {
@@ -42,8 +52,8 @@ class Membership {
     Instant heard;
   };
 
-  Membership(Protocol& protocol, int world_size)
-      : protocol_(protocol), states_(world_size, PeerState::alive) {}
+  Membership(Protocol& protocol, PeerTable& peers)
+      : protocol_(protocol), peers_(peers), states_(peers.world().size(), PeerState::alive) {}
 
   // This is false while nobody is gone and nobody has destroyed a group.
   bool has_absences() const { return gone_ != 0 || destroyed_ != 0; }
@@ -59,8 +69,13 @@ class Membership {
   void fail_if_unmatchable(Request& receive);
 
   void on_departure(uint64_t context, int rank, Departure departure);
-  // `memory`, which other members may be reading, is kept until all have left.
+  // Returns the ranks that must be connected before this one leaves the group.
+  std::vector<int> first_to_tell(const Group& group) const;
+  // `memory` is kept until the members of this host, which may be reading it, have left too.
   void on_own_departure(const Group& group, std::shared_ptr<void> memory);
+  // Whether some member of a group that this rank has left is yet to be told. It needs no lock.
+  bool has_untold_members() const { return has_untold_members_.load(); }
+  void tell_connected_members();
   // Returns what ends the group's collective at this position of a generation, if anything does.
   // A cancellation comes before other causes, since it renews the group whatever else has happened.
   const Abandonment* abandonment(const Group& group, uint32_t generation,
@@ -90,7 +105,10 @@ class Membership {
     std::map<uint32_t, Generation> abandoned;
     std::optional<Abandonment> closed;
     std::set<int> reported_dead;
-    std::vector<int> members;  // These are known once this rank has left.
+    std::set<int> destroyed_branches;  // These neighbours in the tree have reported.
+    // The rest is set when this rank leaves.
+    std::vector<int> members, untold;
+    std::vector<int> neighbours, unreported_neighbours;
     std::shared_ptr<void> memory;
   };
   struct FailureNotice {
@@ -104,11 +122,20 @@ class Membership {
   void fail_unmatchable_receives();
   void discard_messages_of(uint64_t context);
   void forget_if_dissolved(uint64_t context);
+  void forget(uint64_t context);
+  std::vector<int> tree_neighbours(const Group& group) const;
+  bool tell(int rank, uint64_t context, Departure::Cause cause);
+  void tell_connected(uint64_t context, GroupState& state);
 
   Protocol& protocol_;
+  PeerTable& peers_;
   std::vector<PeerState> states_;
   size_t gone_ = 0, destroyed_ = 0;
   std::unordered_map<uint64_t, GroupState> groups_;
+  // Departures from the latest forgotten groups may still be on their way, and are ignored.
+  std::set<uint64_t> forgotten_;
+  std::deque<uint64_t> forgotten_in_order_;
+  std::atomic<bool> has_untold_members_{false};
   std::map<int, std::vector<FailureNotice>> failure_notices_;  // These are by their sender.
   std::set<int> reported_, passed_on_;
 };

@@ -52,7 +52,14 @@ Progress::Progress(Runtime& runtime, Monitor& monitor, const Settings& settings)
       settings_(settings),
       poller_(runtime.peers.endpoint().poller()),
       doorbell_(poller_.signals()->doorbell),
-      thread_([this] { return background_step(); }) {}
+      thread_([this] { return background_step(); }) {
+  // The new peer may be waiting for this rank in a group that it has destroyed.
+  peers().on_new_connection([this] {
+    if (!runtime_.membership.has_untold_members()) return;
+    has_peers_to_tell_.store(true);
+    thread_.kick();
+  });
+}
 
 void Progress::await_lock(Caller* caller) {
   if (caller) caller->release();
@@ -260,6 +267,7 @@ void Progress::settle_later(std::shared_ptr<Work> work) {
 }
 
 bool Progress::background_step() {
+  if (has_peers_to_tell_.exchange(false)) Lock(*this)->tell_new_peers();
   const bool drive = unattended_.load() && waiters_.load() == 0;
   if (!drive && !unsettled_.load()) return false;
   if (drive) {

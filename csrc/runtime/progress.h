@@ -43,6 +43,7 @@ class Progress {
   };
 
   Progress(Runtime& runtime, Monitor& monitor, const Settings& settings);
+  ~Progress() { peers().on_new_connection(nullptr); }
 
   // Waits until `ready`, and returns false if the caller's timeout passes first. It throws on an
   // interrupt, a deadlock, and the failure of an awaited rank's call. Once the wait has grown long,
@@ -101,6 +102,7 @@ class Progress {
   std::atomic<bool> unsettled_{false};
   std::atomic<Instant> next_deadline_{kNever};
 
+  std::atomic<bool> has_peers_to_tell_{false};
   std::atomic<bool> stopping_{false};
   std::atomic<int> lock_waiters_{0};
   std::atomic<int> waiters_{0};

@@ -5,7 +5,7 @@ namespace mesh {
 Runtime::Runtime(PeerTable& peers, const Settings& settings, GpuAccess& gpu)
     : peers(peers),
       protocol(rank(), peers.world().size(), peers.endpoint().poller(), settings, gpu, *this),
-      membership(protocol, peers.world().size()),
+      membership(protocol, peers),
       cancellation(protocol) {}
 
 Peer* Runtime::connect_first(int rank) {
@@ -49,6 +49,21 @@ void Runtime::add_connections() {
 void Runtime::drain_all() {
   add_connections();
   for (size_t i = 0; i < protocol.peers().size(); ++i) protocol.drain(*protocol.peers()[i]);
+}
+
+void Runtime::leave(const Group& group, std::shared_ptr<void> memory) {
+  if (!closed) {
+    for (const int rank : membership.first_to_tell(group)) try_connect(rank);
+    protocol.drain_all();
+  }
+  membership.on_own_departure(group, std::move(memory));
+  tell_new_peers();
+}
+
+void Runtime::tell_new_peers() {
+  if (closed || !membership.has_untold_members()) return;
+  add_connections();
+  membership.tell_connected_members();
 }
 
 void Runtime::pass_on(const Error& error) {

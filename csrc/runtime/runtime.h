@@ -35,6 +35,11 @@ class Runtime final : Protocol::Listener {
   // Reads all that has come, from connections that are still new too.
   void drain_all();
 
+  // Tells the group that this rank has destroyed it. Membership says how.
+  void leave(const Group& group, std::shared_ptr<void> memory);
+  // Tells the members that have connected since.
+  void tell_new_peers();
+
   // Tells the connected ranks that a call has raised this error, if a rank's end caused it.
   void pass_on(const Error& error);
 

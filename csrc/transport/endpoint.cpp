@@ -411,6 +411,7 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
     return unwatch(socket);
   }
   if (options_.one_connection_per_peer) by_peer_.emplace(peer, watched.connection);
+  events_.has_accepted = true;
   establish(watched.connection, incoming);
 }
 

@@ -43,7 +43,8 @@ class Endpoint {
   struct Events : OutOfBand {
     // Each connection is listed once, when its state is no longer `alive`.
     std::vector<std::shared_ptr<Connection>> ended;
-    bool has_served = false;  // Whether any socket was ready.
+    bool has_served = false;    // Whether any socket was ready.
+    bool has_accepted = false;  // Whether a peer has connected.
     // Whether poll() has work ahead that a thread which is already in await() would miss.
     bool has_unannounced_work = false;
   };

@@ -112,7 +112,16 @@ bool PeerTable::poll(bool takes_over) {
   return events.has_served;
 }
 
+void PeerTable::on_new_connection(std::function<void()> handler) {
+  const std::lock_guard lock(mutex_);
+  on_new_connection_ = std::move(handler);
+}
+
 void PeerTable::serve(const Endpoint::Events& events) {
+  if (events.has_accepted) {
+    const std::lock_guard lock(mutex_);
+    if (on_new_connection_) on_new_connection_();
+  }
   if (!events.ended.empty() || !events.notices.empty()) handle(events);
   for (const auto& [peer, bytes] : events.controls) {
     if (on_control_ && peer < states_.size()) on_control_(static_cast<int>(peer), bytes);
@@ -156,6 +165,7 @@ std::shared_ptr<Connection> PeerTable::connect_locked(int rank) {
   try {
     auto connection = endpoint_.connect(address, rank);
     wake_thread();  // The endpoint may have a new timer.
+    if (on_new_connection_) on_new_connection_();
     return connection;
   } catch (const Error& error) {
     throw Error(error.failure,

@@ -80,6 +80,10 @@ class PeerTable {
   // rank computes. It may call send_control(), and must neither wait nor take the engine's lock.
   void on_control(ControlHandler handler) { on_control_ = std::move(handler); }
 
+  // The handler runs when a rank has been dialled or accepted, on any thread and under the table's
+  // lock. An empty one ends that.
+  void on_new_connection(std::function<void()> handler);
+
   // Dials if need be, and never waits. Returns null if the rank was gone before it was connected.
   // Throws if this process has no descriptors left.
   std::shared_ptr<Connection> connect(int rank);
@@ -140,6 +144,7 @@ class PeerTable {
   mutable std::mutex mutex_;
   bool is_leaving_ = false, is_closed_ = false;
   std::vector<Notice> notices_;
+  std::function<void()> on_new_connection_;
   std::array<Neighbour, 2> neighbours_;
   std::thread thread_;
 };

@@ -110,7 +110,9 @@ Counter::Counter() {
 Counter::~Counter() { munmap(count_, kPage); }
 
 void Counter::await(int count) const {
-  eventually([&] { return *count_ >= count; });
+  // Hundreds of processes may be waiting, and must leave the cores to those that they wait for.
+  for (Duration pause = 200us; *count_ < count; pause = std::min<Duration>(pause * 9 / 8, 50ms))
+    std::this_thread::sleep_for(pause);
 }
 
 size_t count_open_descriptors() {

@@ -134,14 +134,14 @@ TEST(destroying_a_group_fails_the_operations_of_that_group_only) {
   });
 }
 
-TEST(the_memory_of_a_group_is_kept_until_all_members_have_left_or_died) {
+TEST(the_memory_of_a_group_is_kept_until_all_members_of_the_host_have_left_or_died) {
   on_every_route(3, [](ScriptedWorld& world) {
     const auto memory = std::make_shared<int>();
     world[0].control().leave(memory);
     world[1].send(0, {0});
     world[1].control().leave(nullptr);
     world.settle();
-    CHECK(memory.use_count() == 2);
+    CHECK(memory.use_count() == (world.route == Route::tcp ? 1 : 2));
     world.end(2, PeerState::died);
     CHECK(memory.use_count() == 1 && world[0].unexpected() == 0);
   });
