@@ -31,9 +31,11 @@ def test_the_local_rank_follows_the_hosts_when_no_launcher_gives_it(ranks):
     ]
 
 
-def test_the_agreement_can_be_turned_off(ranks):
+def test_calls_on_the_cpu_are_compared_whatever_mesh_agree_says(ranks):
     def body(rank):
         data = torch.ones(1000)
+        with pytest.raises(mon.MismatchError):
+            mon.all_reduce(data[rank:])
         mon.all_reduce(data)
         mon.barrier()
         return data.unique().tolist()

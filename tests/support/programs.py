@@ -3,6 +3,7 @@
 import random
 
 import torch
+import torch.distributed as dist
 from hypothesis import strategies as st
 
 import mesh as mon
@@ -67,6 +68,7 @@ def plan_collective(step, rank, size, exact):
     """This rank's arguments, the outputs among them, and what those must hold."""
     name, op, root, dtype, count = (step[key] for key in ("name", "op", "root", "dtype", "count"))
     members = range(size)
+    global_root = step.get("global_root", root)
 
     def length(*which):
         return (
@@ -89,12 +91,12 @@ def plan_collective(step, rank, size, exact):
         case "barrier":
             return (), [], []
         case "broadcast":
-            return (mine, root), [mine], [block(root)]
+            return (mine, global_root), [mine], [block(root)]
         case "all_reduce":
             return (mine, op), [mine], [reduced(everyone, op)]
         case "reduce":
             return (
-                (mine, root, op),
+                (mine, global_root, op),
                 [mine],
                 [reduced(everyone, op) if rank == root else block(rank)],
             )
@@ -107,11 +109,11 @@ def plan_collective(step, rank, size, exact):
             return (output, mine), [output], [torch.cat(everyone)]
         case "gather":
             outputs = [blank() for _ in members if rank == root]
-            return (mine, outputs, root), outputs, everyone[: len(outputs)]
+            return (mine, outputs, global_root), outputs, everyone[: len(outputs)]
         case "scatter":
             output = blank()
             return (
-                (output, [own(part) for part in everyone if rank == root], root),
+                (output, [own(part) for part in everyone if rank == root], global_root),
                 [output],
                 [block(rank)],
             )
@@ -140,11 +142,15 @@ def plan_collective(step, rank, size, exact):
     return (output, whole, *splits), [output], [torch.cat(expected)]
 
 
-def run_collectives(rank, steps, exact):
+def run_collectives(rank, steps, exact, group=None):
+    """With a group, `rank` and the roots of the steps count within it."""
     checks = []
     for step in steps:
-        args, outputs, expected = plan_collective(step, rank, mon.get_world_size(), exact)
-        checks.append((getattr(mon, step["name"])(*args, **step["options"]), outputs, expected))
+        if group is not None:
+            step = step | {"global_root": dist.get_global_rank(group, step["root"])}
+        args, outputs, expected = plan_collective(step, rank, mon.get_world_size(group), exact)
+        work = getattr(mon, step["name"])(*args, group=group, **step["options"])
+        checks.append((work, outputs, expected))
     for work, outputs, expected in reversed(checks):
         if work is not None:
             work.wait()
