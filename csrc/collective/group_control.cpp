@@ -12,6 +12,8 @@ using QuietLock = Progress::QuietLock;
 // A member of another host may die after it has done its part, and the collective then still ends
 // well. If the wait goes on for this long, the part is taken to be missing.
 constexpr Duration kOutliveDeathFor = 1s;
+// A member says whom it lacks after this long, or after a quarter of its timeout.
+constexpr Duration kTellDependentsAfter = 1s;
 
 bool is_cancellation(const Membership::Abandonment* abandonment) {
   return abandonment && abandonment->departure.cause == Departure::cancelled;
@@ -21,7 +23,8 @@ bool is_cancellation(const Membership::Abandonment* abandonment) {
 
 void GroupControl::wait(Caller& caller, const Signature& call, FunctionRef<bool> ready,
                         FunctionRef<std::vector<int>> awaited) {
-  Instant death_seen = kNever;
+  Instant first_check = kNever, death_seen = kNever;
+  std::vector<int> last_told;
   const auto check = [&] {
     const std::vector<int> ranks = awaited();
     auto error = find_failure(caller.scope_id(), ranks, call);
@@ -32,6 +35,10 @@ void GroupControl::wait(Caller& caller, const Signature& call, FunctionRef<bool>
     }
     // A member may have done its part, and then left, since we listed it.
     if (error && !ready() && awaited() == ranks) throw *error;
+    if (dependents_.empty() || has_agreed) return;
+    first_check = std::min(first_check, Clock::now());
+    if (Clock::now() - first_check >= std::min(kTellDependentsAfter, caller.timeout() / 4))
+      tell_dependents(ranks, last_told);
   };
   const auto describe_wait = [&] { return Awaiting{describe(call, group_), awaited()}; };
   if (progress_.wait(caller, ready, check, describe_wait)) return;
@@ -39,8 +46,31 @@ void GroupControl::wait(Caller& caller, const Signature& call, FunctionRef<bool>
   if (!ready()) throw timeout_error(caller, call, ranks);
 }
 
+// Once the members have agreed, all are known to have come.
+std::vector<int> GroupControl::trace_late_ranks(std::span<const int> awaited) {
+  if (has_agreed) return {awaited.begin(), awaited.end()};
+  return QuietLock(progress_)->membership.trace_late_ranks(group_, finished_, awaited);
+}
+
+void GroupControl::tell_dependents(std::span<const int> awaited, std::vector<int>& last_told) {
+  constexpr size_t kMostNamed = 64;
+  std::vector<int> late = trace_late_ranks(awaited);
+  late.resize(std::min(late.size(), kMostNamed));
+  if (late.empty() || std::exchange(last_told, late) == late) return;
+  const Lock lock(progress_);
+  const FrameHeader header{.kind = FrameKind::late_ranks,
+                           .generation = static_cast<uint16_t>(group_.generation),
+                           .context = group_.context,
+                           .count = finished_};
+  for (const int rank : dependents_) {
+    if (Peer* peer = lock->try_connect(rank))
+      peer->outbox.notify(header, late.data(), late.size() * sizeof(int));
+  }
+}
+
 Error GroupControl::timeout_error(Caller& caller, const Signature& call,
-                                  std::span<const int> ranks) const {
+                                  std::span<const int> awaited) {
+  const std::vector<int> ranks = trace_late_ranks(awaited);
   return Error(Failure::timeout,
                concat("rank ", group_.ranks[group_.me], " timed out after ",
                       to_seconds(caller.timeout()), " s in ", describe(call, group_),

@@ -27,6 +27,9 @@ class GroupControl {
   Progress& progress() const { return progress_; }
   Messenger& messenger() const { return messenger_; }
 
+  // Between hosts, these ranks hear from the other members only through this one.
+  void set_dependents(std::vector<int> ranks) { dependents_ = std::move(ranks); }
+
   // Waits inside the collective `call`, and throws if it times out or can no longer finish.
   // `awaited` lists the ranks that it still needs.
   void wait(Caller& caller, const Signature& call, FunctionRef<bool> ready,
@@ -88,7 +91,9 @@ class GroupControl {
   std::optional<Error> find_remote_death(const Signature& call);
   const Membership::Abandonment* find_abandonment(const Lock& lock) const;
   void abandon(const Lock& lock, const ScopePtr& scope);
-  Error timeout_error(Caller& caller, const Signature& call, std::span<const int> ranks) const;
+  Error timeout_error(Caller& caller, const Signature& call, std::span<const int> awaited);
+  std::vector<int> trace_late_ranks(std::span<const int> awaited);
+  void tell_dependents(std::span<const int> awaited, std::vector<int>& last_told);
   // This dials every member, so it is only for failures.
   void notify_members(const Lock& lock, Departure departure, const CancelScope* scope = nullptr);
   std::vector<int> members_winding_down(uint64_t own_scope, Instant called);
@@ -96,6 +101,7 @@ class GroupControl {
   const Group& group_;
   Progress& progress_;
   Messenger& messenger_;
+  std::vector<int> dependents_;
   std::atomic<uint64_t> finished_{0};  // This counts the collectives of the present generation.
   // This is the latest cancellation of a scope that this rank was no part of.
   std::optional<Membership::Abandonment> foreign_cancellation_;

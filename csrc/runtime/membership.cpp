@@ -318,6 +318,35 @@ Error Membership::describe(const Group& group, const Abandonment& abandonment,
   }
 }
 
+void Membership::on_late_ranks(int source, const Frame& frame) {
+  std::vector<int> ranks(frame.bytes / sizeof(int));
+  copy_bytes(ranks.data(), frame.payload, ranks.size() * sizeof(int));
+  const auto is_unknown = [&](int rank) { return rank < 0 || rank >= std::ssize(states_); };
+  if (ranks.empty() || std::ranges::any_of(ranks, is_unknown))
+    throw ProtocolError("a frame names a rank that does not exist");
+  const FrameHeader& header = frame.header;
+  if (!forgotten_.contains(header.context))
+    groups_[header.context].late_ranks[source] = {header.generation, header.count,
+                                                  std::move(ranks)};
+}
+
+std::vector<int> Membership::trace_late_ranks(const Group& group, uint64_t position,
+                                              std::span<const int> awaited) const {
+  const auto state = groups_.find(group.context);
+  if (state == groups_.end()) return {awaited.begin(), awaited.end()};
+  std::set<int> late;
+  for (const int rank : awaited) {
+    const auto told = state->second.late_ranks.find(rank);
+    const bool is_current = told != state->second.late_ranks.end() &&
+                            told->second.generation == static_cast<uint16_t>(group.generation) &&
+                            told->second.position == position &&
+                            std::ranges::count(told->second.ranks, protocol_.rank()) == 0;
+    is_current ? late.insert(told->second.ranks.begin(), told->second.ranks.end())
+               : void(late.insert(rank));
+  }
+  return {late.begin(), late.end()};
+}
+
 void Membership::on_failure_notice(int rank, int culprit, bool died) {
   if (culprit < 0 || culprit >= std::ssize(states_))
     throw ProtocolError("a failure notice names a rank that does not exist");

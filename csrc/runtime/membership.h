@@ -83,6 +83,13 @@ class Membership {
   Error describe(const Group& group, const Abandonment& abandonment, const std::string& call) const;
   void forget_generation(const Group& group);
 
+  // Between hosts a member waits only for its partners. One that has waited long tells them which
+  // ranks it lacks, so that a timeout can name the ranks that are really late.
+  void on_late_ranks(int source, const Frame& frame);
+  // Replaces each awaited rank by those that it has said it lacks, at this position.
+  std::vector<int> trace_late_ranks(const Group& group, uint64_t position,
+                                    std::span<const int> awaited) const;
+
   // A failure notice says that a call of `rank` has raised because `culprit` is gone. It lets a
   // death be named along a chain of ranks that wait for each other.
   void on_failure_notice(int rank, int culprit, bool died);
@@ -100,12 +107,18 @@ class Membership {
     std::optional<Abandonment> cancelled;  // This has the lowest position.
     std::optional<Abandonment> failed;     // This is the first with another cause.
   };
+  struct LateRanks {
+    uint16_t generation;
+    uint64_t position;
+    std::vector<int> ranks;
+  };
   struct GroupState {
     std::set<int> destroyed;
     std::map<uint32_t, Generation> abandoned;
     std::optional<Abandonment> closed;
     std::set<int> reported_dead;
-    std::set<int> destroyed_branches;  // These neighbours in the tree have reported.
+    std::map<int, LateRanks> late_ranks;  // These are the latest of each sender.
+    std::set<int> destroyed_branches;     // These neighbours in the tree have reported.
     // The rest is set when this rank leaves.
     std::vector<int> members, untold;
     std::vector<int> neighbours, unreported_neighbours;

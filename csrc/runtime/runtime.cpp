@@ -92,6 +92,7 @@ void Runtime::on_frame(int source, const Frame& frame) {
     }
     case FrameKind::failure_notice:
       return membership.on_failure_notice(source, header.tag, header.count != 0);
+    case FrameKind::late_ranks: return membership.on_late_ranks(source, frame);
     case FrameKind::scope_left:
     case FrameKind::name_count: return cancellation.on_frame(source, frame);
     default: throw ProtocolError("a frame has an unknown kind");

@@ -36,6 +36,7 @@ enum class FrameKind : uint8_t {
   scope_left,      // The sender has cancelled this scope, for the reason in the payload.
   departure,       // The sender has left a group, or a collective of it.
   failure_notice,  // A call of the sender's has failed because the rank `tag` is gone.
+  late_ranks,      // The sender's collective number `count` waits for the ranks in the payload.
 
   // These are only between hosts, where there is no shared memory to tell them through.
   throttle,

@@ -199,11 +199,14 @@ def test_every_member_names_a_rank_that_dies_during_large_collectives(ranks, nam
     assert world.results(on=[0, 1, 2, 4]) == [3] * 4
 
 
-def test_one_members_timeout_ends_the_collective_of_those_that_never_talk_to_it(ranks):
+@pytest.mark.parametrize(("timing_out", "late"), [(4, 1), (1, 4)])
+def test_a_timeout_names_the_late_rank_and_not_those_in_between(ranks, timing_out, late):
     def body(rank):
         with pytest.raises(mon.MeshTimeoutError) as caught:
-            mon.barrier(timeout=0.3 if rank == 2 else None)
+            mon.barrier(timeout=2 if rank == timing_out else None)
         return str(caught.value)
 
-    errors = ranks(6, hosts=range(6)).run(body, on=range(5))
-    assert all("rank 2 timed out" in error for error in errors)
+    present = [rank for rank in range(7) if rank != late]
+    errors = ranks(7, hosts=[0, 1, 2, 3, 3, 4, 5]).run(body, on=present)
+    assert f"waiting for rank {late}." in errors[present.index(timing_out)]
+    assert all(f"rank {timing_out} timed out" in error for error in errors)

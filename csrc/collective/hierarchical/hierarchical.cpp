@@ -30,7 +30,16 @@ Hierarchical::Hierarchical(GroupControl& control, Workspace& workspace)
       network_(control),
       doubling_(network_),
       partial_result_(hosts_),
-      routed_blocks_(hosts_) {}
+      routed_blocks_(hosts_) {
+  if (!leads()) return;
+  std::vector<int> dependents;
+  for (int member = 1; member < workspace_.size(); ++member)
+    dependents.push_back(workspace_.rank_of(member));
+  for (const Hop& hop : doubling_.hops()) {
+    if (hop.sends) dependents.push_back(hosts_.leader_rank(hop.partner));
+  }
+  control.set_dependents(std::move(dependents));
+}
 
 void Hierarchical::begin(Caller& caller, const Collective& call) {
   network_.call.caller = &caller;

@@ -69,6 +69,7 @@ class RecursiveDoubling {
 
   // Turns the summary of this host into that of all.
   void run(Summary& summary, Payload* payload);
+  std::span<const Hop> hops() const { return hops_; }
   void free_buffers() { buffers_.free(); }
 
  private:
