@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 
 import psutil
 import pytest
@@ -68,6 +69,7 @@ def test_every_dtype_and_reduction_at_a_small_and_a_large_size(pool, world):
         wider[getattr(torch, f"float8_{name}")] = torch.float32
 
     def body(rank):
+        warnings.filterwarnings("ignore", "ComplexHalf support is experimental")
         for dtype in [*DTYPES, *wider]:
             wide = wider.get(dtype, dtype)
             for count in (5, 5000 // dtype.itemsize):
