@@ -5,20 +5,23 @@ setup.py loads this file by path, so it imports nothing else of mesh.
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import importlib.util
 import os
 import platform
 import re
 import shutil
+import socket
 import struct
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -38,6 +41,10 @@ _KERNEL_SOURCES = (
 _CHECKSUM = struct.Struct("<8sI")
 _CHECKSUM_MARK = b"mesh-crc"
 _FATBIN_MAGIC = 0xBA55ED50
+# With these options of Lustre and NFS, flock succeeds but other hosts do not see the lock.
+_LOCAL_LOCK_OPTIONS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}
+_WAITING = "mesh: waiting for another process to compile the extension"
+_ABANDONED_SECONDS = 24 * 3600
 
 
 class BuildError(RuntimeError):
@@ -95,11 +102,11 @@ def ensure_built(to_load: bool = True) -> Path:
     if to_load:
         _require_executable_mount(built)
     if not _is_intact(built):
-        with _build_lock(built.parent):
+        with _build_lock(built.parent) as is_exclusive:
             if not _is_intact(built):
                 for damaged in filter(Path.exists, (shipped, built)):
                     print(f"mesh: {damaged} is damaged, and is built again", file=sys.stderr)
-                _compile(torch, built)
+                _compile(torch, built, is_exclusive)
     return built
 
 
@@ -159,18 +166,18 @@ def ensure_kernel() -> Path | None:
     failed = built.with_suffix(".failed")
     if not _is_whole_kernel(built) and not failed.exists():
         try:
-            with _build_lock(built.parent):
+            with _build_lock(built.parent) as is_exclusive:
                 if not _is_whole_kernel(built) and not failed.exists():
-                    _compile_kernel(nvcc, built, failed)
+                    _compile_kernel(nvcc, built, failed, is_exclusive)
         except BuildError as error:
             print(f"mesh: {error}. GPU reductions will use torch's operations", file=sys.stderr)
     return built if _is_whole_kernel(built) else None
 
 
-def _compile_kernel(nvcc: str, built: Path, failed: Path) -> None:
+def _compile_kernel(nvcc: str, built: Path, failed: Path, is_exclusive: bool) -> None:
     print(f"mesh: compiling the GPU kernel with {nvcc}; this happens once", file=sys.stderr)
     try:
-        with _build_folder(built.parent, "kernel") as folder:
+        with _build_folder(built.parent, "kernel", is_exclusive) as folder:
             make(folder, "gpu_kernel", MESH_NVCC=nvcc)
             _install((folder / "gpu_kernel.fatbin").read_bytes(), built)
     except BuildError as error:
@@ -179,7 +186,8 @@ def _compile_kernel(nvcc: str, built: Path, failed: Path) -> None:
 
 
 @contextmanager
-def _build_lock(folder: Path) -> Iterator[None]:
+def _build_lock(folder: Path) -> Iterator[bool]:
+    """Keeps out this host's other builds. Yields whether it keeps out those of other hosts too."""
     import fcntl  # Not on every platform that may import this file.
 
     try:
@@ -191,11 +199,51 @@ def _build_lock(folder: Path) -> Iterator[None]:
         ) from None
     with lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print("mesh: waiting for another process to compile the extension", file=sys.stderr)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                print(_WAITING, file=sys.stderr)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:  # Lustre has no flock, unless it is mounted with that option.
+            pass
+        else:
+            yield _LOCAL_LOCK_OPTIONS.isdisjoint(_mount_options(folder))
+            return
+    with _host_lock(folder):
+        yield False
+
+
+@contextmanager
+def _host_lock(folder: Path) -> Iterator[None]:
+    """Holds the name of an abstract socket, which the kernel frees when its owner dies."""
+    name = f"\0mesh-build-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:32]}"
+    with socket.socket(socket.AF_UNIX) as lock:
+        has_waited = False
+        while True:
+            try:
+                lock.bind(name)
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            if not has_waited:
+                print(_WAITING, file=sys.stderr)
+            has_waited = True
+            time.sleep(0.1)
         yield
+
+
+def _mount_options(folder: Path) -> list[str]:
+    mounts = map(str.split, Path("/proc/self/mounts").read_text(errors="replace").splitlines())
+    options = {Path(fields[1]): fields[3].split(",") for fields in mounts}
+    folder = folder.resolve()
+    return next((options[path] for path in (folder, *folder.parents) if path in options), [])
+
+
+def _host_name() -> str:
+    """Equal for the processes that _host_lock() keeps apart. Containers may share a host name."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return hashlib.sha256(f"{boot}{os.stat('/proc/self/ns/net').st_ino}".encode()).hexdigest()[:8]
 
 
 def _find_tool(name: str) -> str:
@@ -218,13 +266,13 @@ def _find_compiler() -> str:
     )
 
 
-def _compile(torch: Path, destination: Path) -> None:
+def _compile(torch: Path, destination: Path, is_exclusive: bool) -> None:
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").exists():
         raise BuildError(f"mesh needs Python's headers in {headers}: apt install python3-dev")
     _find_compiler(), _find_tool("cmake"), _find_tool("ninja")  # Before promising to compile.
     print(f"mesh: compiling for {_target(torch)}; this happens once", file=sys.stderr, flush=True)
-    with _build_folder(destination.parent, _target(torch)) as folder:
+    with _build_folder(destination.parent, _target(torch), is_exclusive) as folder:
         if destination.exists():
             (folder / "_C.so").unlink(missing_ok=True)  # It may be as damaged as its copy.
         make(
@@ -251,7 +299,7 @@ def make(folder: Path, target: str, **options: object) -> None:
 
 def _install(contents: bytes, destination: Path) -> None:
     """Synced and then renamed into place, so that nobody loads half a file, even after a crash."""
-    partial = destination.with_suffix(".partial")
+    partial = destination.with_suffix(f".{_host_name()}.partial")
     with partial.open("wb") as file:
         file.write(contents)
         file.flush()
@@ -261,14 +309,19 @@ def _install(contents: bytes, destination: Path) -> None:
 
 
 @contextmanager
-def _build_folder(cache: Path, target: str) -> Iterator[Path]:
-    if cache == SOURCE / "build":
+def _build_folder(cache: Path, target: str, is_exclusive: bool) -> Iterator[Path]:
+    if is_exclusive and cache == SOURCE / "build":
         yield cache / target  # Kept, so that a developer's next build is incremental.
         return
     # Always a fresh one: the compilers of a killed build may still be writing into theirs.
-    for leftover in cache.glob("building-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix="building-", dir=cache) as folder:
+    prefix = f"building-{_host_name()}-"
+    for other in cache.glob("building-*"):
+        # Another host may be using its folder, if it has mounted the cache without shared locks.
+        with suppress(OSError):
+            is_old = time.time() - other.stat().st_mtime > _ABANDONED_SECONDS
+            if is_old or other.name.startswith(prefix):
+                shutil.rmtree(other, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=cache) as folder:
         yield Path(folder)
 
 

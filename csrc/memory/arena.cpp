@@ -26,18 +26,22 @@ void require_plausible(size_t bytes) {
 
 }  // namespace
 
-Arena::Arena(const char* name) : segment_(create_shared_file(name)) {}
+Arena::Arena(const char* name)
+    : segment_(create_shared_file(name)), commits_at_once_(commit_is_limited()) {}
 
 std::unique_ptr<Arena::Allocation> Arena::allocate(size_t bytes) {
   if (bytes > Segment::zone_bytes(0)) require_plausible(bytes);
   bytes = round_up(std::max<size_t>(bytes, 1), kCacheLine);
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (free_by_size_.lower_bound({bytes, 0}) == free_by_size_.end()) open_zone_for(bytes);
   const auto [room, offset] = *free_by_size_.lower_bound({bytes, 0});
   const Block block{segment_.at(offset, bytes), bytes};
   remove_free(offset, room);
   if (room > bytes) add_free(offset + bytes, room - bytes);
-  return std::make_unique<Allocation>(shared_from_this(), offset, block);
+  lock.unlock();
+  auto allocation = std::make_unique<Allocation>(shared_from_this(), offset, block);
+  if (commits_at_once_) commit_pages(segment_.fd(), offset, bytes);
+  return allocation;
 }
 
 void Arena::open_zone_for(size_t bytes) {
@@ -77,7 +81,20 @@ void Arena::release(uint64_t offset, size_t bytes) {
   const uint64_t last = std::min(round_down(end, kPage), round_up(offset + bytes, kPage));
   if (first < last && fallocate(segment_.fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                                 static_cast<off_t>(first), static_cast<off_t>(last - first)) != 0) {
-    std::memset(segment_.at(first, last - first), 0, last - first);
+    zero(first, last);
+  }
+}
+
+// This stands in for punching a hole, which gVisor may refuse. It skips the pages that were never
+// touched, since writing to them would take memory.
+void Arena::zero(uint64_t start, uint64_t end) {
+  while (start < end) {
+    const off_t data = lseek(segment_.fd(), static_cast<off_t>(start), SEEK_DATA);
+    if (data < 0 && errno == ENXIO) return;
+    const off_t hole = data < 0 ? -1 : lseek(segment_.fd(), data, SEEK_HOLE);
+    const uint64_t from = data < 0 ? start : static_cast<uint64_t>(data);
+    start = hole <= data ? end : std::min(end, static_cast<uint64_t>(hole));
+    if (from < start) std::memset(segment_.at(from, start - from), 0, start - from);
   }
 }
 

@@ -41,11 +41,13 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
  private:
   void release(uint64_t offset, size_t bytes);
+  void zero(uint64_t start, uint64_t end);
   void open_zone_for(size_t bytes);
   void add_free(uint64_t offset, size_t bytes);
   void remove_free(uint64_t offset, size_t bytes);
 
   Segment segment_;
+  const bool commits_at_once_;
   const uint32_t fork_depth_ = fork_depth();
   std::atomic<bool> keep_contents_{false};
   std::mutex mutex_;

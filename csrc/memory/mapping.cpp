@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace mesh {
@@ -14,7 +16,31 @@ Descriptor create_shared_file(const char* name, size_t bytes) {
   if (!file || fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0 ||
       ftruncate(file.get(), static_cast<off_t>(bytes)) != 0)
     fail_system("create shared memory");
+  if (bytes > 0 && commit_is_limited()) commit_pages(file.get(), 0, bytes);
   return file;
+}
+
+bool commit_is_limited() {
+  const Descriptor setting(open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC));
+  char mode = 0;
+  return setting && read(setting.get(), &mode, 1) == 1 && mode == '2';
+}
+
+void commit_pages(int file, uint64_t offset, size_t bytes) {
+  // A signal undoes the call that it interrupts, so a large range goes in pieces.
+  constexpr uint64_t kPiece = 2 << 20;
+  for (uint64_t at = offset, end = offset + bytes; at < end;) {
+    const uint64_t piece = std::min(kPiece, end - at);
+    if (fallocate(file, 0, static_cast<off_t>(at), static_cast<off_t>(piece)) == 0) {
+      at += piece;
+    } else if (errno == ENOSPC || errno == ENOMEM) {
+      fail(Failure::other, "could not allocate ", bytes,
+           " bytes of shared memory: this host has reached its commit limit "
+           "(vm.overcommit_memory=2)");
+    } else if (errno != EINTR) {
+      return;  // A sandbox may refuse the call. The pages are then charged when they are touched.
+    }
+  }
 }
 
 Mapping::Mapping(size_t bytes) { map(-1, MAP_PRIVATE | MAP_ANONYMOUS, bytes); }

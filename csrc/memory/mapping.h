@@ -11,6 +11,12 @@ namespace mesh {
 // SIGBUS. The name shows only in /proc.
 Descriptor create_shared_file(const char* name, size_t bytes = 0);
 
+// Whether vm.overcommit_memory is 2. The kernel then charges a memfd for each page when it is first
+// touched, and raises SIGBUS at the limit.
+bool commit_is_limited();
+// Has the range charged now, so that the limit gives an error.
+void commit_pages(int file, uint64_t offset, size_t bytes);
+
 // Zeroed or shared pages of a fixed size. Unlike a Segment, this keeps no descriptor open.
 class Mapping {
  public:

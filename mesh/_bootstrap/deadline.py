@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 
 from mesh._bootstrap import sockets
-from mesh._bootstrap.placement import Placement, end_marker, own_job
+from mesh._bootstrap.placement import Placement, end_marker, job_with_end_markers
 from mesh._errors import MeshTimeoutError, PeerDiedError
 
 
@@ -19,8 +19,7 @@ class StartupDeadline:
         self._seconds = seconds
         self._rank = placement.rank
         self._check_cancelled = check_cancelled
-        # Only mesh's own launcher leaves end markers.
-        self._job = placement.local_job if placement.local_job == own_job() else None
+        self._job = job_with_end_markers(placement)
         self._ended: set[int] = set()
         self._start = self._last_search = time.monotonic()
         self._search_interval = min(seconds / 4, max(1.0, placement.world_size / 50))
@@ -64,7 +63,7 @@ class StartupDeadline:
         missing = set(missing) - self.present or set(missing)
         return MeshTimeoutError(
             f"rank {self._rank} gave up its start-up after {self._seconds:g} s: "
-            f"{_name_ranks(missing)} never came{hint}. Check that every rank is started, with the "
+            f"{name_ranks(missing)} never came{hint}. Check that every rank is started, with the "
             "same WORLD_SIZE, and calls init(); or raise MESH_STARTUP_TIMEOUT"
         )
 
@@ -73,9 +72,9 @@ class StartupDeadline:
 
 
 def ended_early(ranks: Collection[int]) -> PeerDiedError:
-    return PeerDiedError(f"{_name_ranks(ranks)} ended before start-up had finished", min(ranks))
+    return PeerDiedError(f"{name_ranks(ranks)} ended before start-up had finished", min(ranks))
 
 
-def _name_ranks(ranks: Iterable[int]) -> str:
+def name_ranks(ranks: Iterable[int]) -> str:
     listed = sorted(ranks)
     return f"rank{'s' * (len(listed) != 1)} {', '.join(map(str, listed))}"

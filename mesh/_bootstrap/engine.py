@@ -13,7 +13,7 @@ from mesh._settings import Settings
 
 def create_engine(bootstrap: Bootstrap, rank: int, settings: Settings) -> C.Engine:
     peers = [
-        C.PeerInfo(host, peer.process, peer.socket_name, ip, port, bytes.fromhex(peer.key))
+        C.PeerInfo(host, peer.process, peer.socket_name, ip, port, peer.key)
         for peer, host, (ip, port) in zip(
             bootstrap.peers, bootstrap.hosts, bootstrap.tcp_addresses, strict=True
         )
@@ -41,11 +41,11 @@ def join_ring(engine: C.Engine, bootstrap: Bootstrap, rank: int, deadline: Start
         while missing := engine.await_neighbours(deadline.nap()):
             deadline.check(missing)
         if rank == 0:
-            await_ready(bootstrap.store, len(bootstrap.peers), engine.gone, deadline)
+            await_ready(bootstrap.generation, len(bootstrap.peers), engine.gone, deadline)
         else:
-            post_ready(bootstrap.store, rank)
+            post_ready(bootstrap.generation, rank)
     except PeerDiedError as error:
         # The rank that is gone may only have given up, because of the one that users need to know.
-        if (first := first_failure(bootstrap.store, error.rank)) not in (error.rank, rank):
+        if (first := first_failure(bootstrap.generation, error.rank)) not in (error.rank, rank):
             raise ended_early([first]) from None
         raise

@@ -12,6 +12,7 @@ import sys
 import zlib
 from dataclasses import dataclass
 
+from mesh._bootstrap.pals import read_application
 from mesh._bootstrap.procfs import read_process, was_started_with
 
 JOB_VARIABLE = "MESH_JOB_ID"  # Set by mesh's own launcher.
@@ -30,7 +31,7 @@ class Placement:
 def read_placement() -> Placement:
     if _is_set("RANK") and _is_set("WORLD_SIZE"):
         return _from_torchrun()
-    placement = _from_open_mpi() or _from_mpich() or _from_slurm()
+    placement = _from_open_mpi() or _from_pals() or _from_mpich() or _from_slurm()
     if placement is not None:
         # Job scripts often export one of torchrun's variables by hand.
         for name, actual in (("RANK", placement.rank), ("WORLD_SIZE", placement.world_size)):
@@ -47,11 +48,15 @@ def read_placement() -> Placement:
     return Placement()
 
 
+def master_host() -> str:
+    """This is empty if neither MASTER_ADDR nor the launcher names rank 0's host."""
+    return _text("MASTER_ADDR") or _first_host_and_job()[0]
+
+
 def master_address() -> tuple[str, int]:
     """Where the ranks of several hosts meet."""
-    host = _text("MASTER_ADDR") or _first_slurm_host()
-    port = _number("MASTER_PORT")
-    if port is None and (job := _slurm_job() or _open_mpi_job()):
+    host, port = master_host(), _number("MASTER_PORT")
+    if port is None and (job := _first_host_and_job()[1]):
         port = 20000 + zlib.crc32(job.encode()) % 10000
     if not host:
         raise ValueError(
@@ -86,10 +91,24 @@ def own_job() -> str | None:
     return f"{_text(JOB_VARIABLE)}:{_text('MASTER_PORT')}" if _is_set(JOB_VARIABLE) else None
 
 
+def own_local_job() -> str | None:
+    """As own_job(), but only if the job has no other hosts."""
+    return own_job() if _text("GROUP_WORLD_SIZE") in ("", "1") else None
+
+
+def job_with_end_markers(placement: Placement) -> str | None:
+    """The job of mesh's launcher, if its end markers are about the ranks of this world."""
+    if placement.local_job is not None:
+        return own_job() if placement.local_job == own_job() else None
+    launched = (_text("RANK"), _text("WORLD_SIZE"))
+    is_same_world = launched == (str(placement.rank), str(placement.world_size))
+    return own_job() if is_same_world and own_local_job() is None else None
+
+
 def _from_torchrun() -> Placement:
     rank, size = _rank_and_size("RANK", "WORLD_SIZE")
     return Placement(
-        rank, size, _local_rank("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE"), own_job()
+        rank, size, _local_rank("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE"), own_local_job()
     )
 
 
@@ -112,9 +131,28 @@ def _from_open_mpi() -> Placement | None:
     return Placement(rank, size, local_rank, (_open_mpi_job() or _parent()) if one_host else None)
 
 
+def _from_pals() -> Placement | None:
+    if not _under_pals():
+        return None
+    application = read_application()
+    rank = _number("PALS_RANKID") or 0
+    size_name = _first_set("PMI_SIZE", "WORLD_SIZE")
+    if application and rank < application.world_size:
+        size, one_host = application.world_size, application.hosts == 1
+    elif _is_set(size_name):
+        size = _rank_and_size("PALS_RANKID", size_name)[1]
+        one_host = _is_one_host(_first_set("PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"), size)
+    else:
+        raise ValueError(
+            "PALS_RANKID is set, but the file in PALS_APINFO does not give the number of ranks; "
+            "set WORLD_SIZE"
+        )
+    local_rank = _number(_first_set("PALS_LOCAL_RANKID", "PMI_LOCAL_RANK"))
+    return Placement(rank, size, local_rank, (_pals_job() or _parent()) if one_host else None)
+
+
 def _from_mpich() -> Placement | None:
-    # srun sets PMI's variables too, but says more in its own.
-    if not _is_set("PMI_RANK") or (_in_slurm_step() and not _is_set("MPI_LOCALNRANKS")):
+    if not _under_mpich():
         return None
     rank, size = _rank_and_size("PMI_RANK", "PMI_SIZE")
     local_rank = _local_rank("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_SIZE")
@@ -132,6 +170,15 @@ def _from_slurm() -> Placement | None:
     one_host = hosts == 1 or (hosts is None and not _is_set("MASTER_ADDR"))
     local_rank = _local_rank("SLURM_LOCALID", size_name, size_name)
     return Placement(rank, size, local_rank, (_slurm_job() or _parent()) if one_host else None)
+
+
+def _under_pals() -> bool:
+    # srun can set the variables of PALS and of PMI too, but says more in its own.
+    return _is_set("PALS_RANKID") and not _in_slurm_step()
+
+
+def _under_mpich() -> bool:
+    return _is_set("PMI_RANK") and (_is_set("MPI_LOCALNRANKS") or not _in_slurm_step())
 
 
 def _in_slurm_step() -> bool:
@@ -166,9 +213,31 @@ def _is_one_host(local_size_name: str, size: int) -> bool:
     return local_size == size or (local_size is None and not _is_set("MASTER_ADDR"))
 
 
-def _slurm_job() -> str:
+def _first_host_and_job() -> tuple[str, str]:
+    """Rank 0's host and a name for the job, each empty if the launcher does not give it."""
+    allocation = ("SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    if _under_pals():
+        application = read_application()
+        return application.first_host if application else "", _pals_job()
+    if _is_set("OMPI_COMM_WORLD_RANK") or _under_mpich():
+        # mpirun starts its daemons on the other hosts with srun. Their ranks inherit the variables
+        # of that step, and those of the first host do not, so only the allocation is common to all.
+        return _first_slurm_host(*allocation), _open_mpi_job() or _slurm_allocation()
+    return _first_slurm_host("SLURM_STEP_NODELIST", *allocation), _slurm_job() or _open_mpi_job()
+
+
+def _slurm_allocation() -> str:
     job = _text(_first_set("SLURM_JOB_ID", "SLURM_JOBID"))
-    return job and f"slurm:{job}.{_text(_first_set('SLURM_STEP_ID', 'SLURM_STEPID'))}"
+    return job and f"slurm:{job}"
+
+
+def _slurm_job() -> str:
+    job = _slurm_allocation()
+    return job and f"{job}.{_text(_first_set('SLURM_STEP_ID', 'SLURM_STEPID'))}"
+
+
+def _pals_job() -> str:
+    return _text("PALS_APID") and f"pals:{_text('PALS_APID')}"
 
 
 def _open_mpi_job() -> str:
@@ -189,9 +258,9 @@ def _parent() -> str:
     return f"pid:{os.getppid()}"
 
 
-def _first_slurm_host() -> str:
+def _first_slurm_host(*variables: str) -> str:
     """The first of a list such as "gpu[03-05,09],cpu1"."""
-    hosts = _text(_first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
+    hosts = _text(_first_set(*variables))
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mesh._bootstrap import network, sockets
-from mesh._bootstrap.cores import usable_cores
+from mesh._bootstrap import network, secret, sockets
+from mesh._bootstrap.cores import cores_per_rank, cpu_quotas
 from mesh._bootstrap.deadline import StartupDeadline
-from mesh._bootstrap.store_exchange import all_gather, exchange_peer_info
+from mesh._bootstrap.store_exchange import Generation, all_gather, exchange_peer_info
 from mesh._build import source_hash
 from mesh._errors import MeshError
 from mesh._settings import Settings
@@ -33,9 +33,10 @@ class PeerInfo:
     process: int
     generation: int  # Each rank proposes one, and rank 0's is taken.
     socket_name: str
-    address: str | None
-    key: str  # A rank of another host must prove that it knows this.
+    address: str | None  # This is only a hint, for a rank that cannot find its own address.
+    salt: str
     cpus: list[int]
+    cpu_quotas: dict[str, float]
     # These must be equal on all ranks. Each is named as a user would know it.
     terms: dict[str, Any]
 
@@ -44,12 +45,17 @@ class PeerInfo:
         """Equal exactly where two ranks can pass each other a descriptor, whatever their names."""
         return self.machine, self.network, self.host_id
 
+    @property
+    def key(self) -> bytes:
+        """A rank of another host must prove that it knows this."""
+        return secret.derive("listener", self.salt.encode())
+
 
 @dataclass(frozen=True)
 class Bootstrap:
     """All that a rank needs to start its engine. The lists of peers are by rank."""
 
-    store: dist.Store  # No earlier init() has used this part of the store.
+    generation: Generation  # No earlier init() has used this part of the store.
     peers: list[PeerInfo]
     hosts: list[int]  # A host goes by its lowest rank.
     tcp_addresses: list[tuple[str, int]]
@@ -67,10 +73,11 @@ def rendezvous(
     deadline: StartupDeadline,
 ) -> Iterator[Bootstrap]:
     """Listeners that the caller does not detach are closed at the end of the block."""
-    own = _own_info(store, world_size, process, settings)
+    master = network.store_host(store)
+    own = _own_info(master, world_size, process, settings)
     with ExitStack() as stack:
         listeners = [stack.enter_context(sockets.listen(own.socket_name))]
-        store, by_rank = exchange_peer_info(
+        generation, by_rank = exchange_peer_info(
             store, rank, world_size, dataclasses.asdict(own), deadline
         )
         for other, fields in by_rank.items():
@@ -81,18 +88,19 @@ def rendezvous(
         addresses = [("", 0)] * world_size
         # A job on one host opens no port, so the ports can only be exchanged in a second round.
         if len(first_of_host) > 1:
-            listeners.append(stack.enter_context(network.listen(_choose_address(own, peers))))
-            address = listeners[-1].getsockname()[:2]
-            gathered = all_gather(store, "address", rank, world_size, address, deadline)
-            addresses = [(ip, port) for ip, port in gathered]
-        on_machine = [peer for peer in peers if peer.machine == own.machine]
-        cores = usable_cores({cpu for peer in on_machine for cpu in peer.cpus})
-        yield Bootstrap(store, peers, hosts, addresses, listeners, cores / len(on_machine))
+            choice = _choose_address(own, peers, settings, master)
+            listeners.append(stack.enter_context(network.listen(choice)))
+            ip, _, scope = network.local_address(listeners[-1]).partition("%")
+            address = (ip, listeners[-1].getsockname()[1])
+            gathered = all_gather(generation, "address", rank, world_size, address, deadline)
+            addresses = [(network.with_scope(ip, scope), port) for ip, port in gathered]
+        on_machine = [(peer.cpus, peer.cpu_quotas) for peer in peers if peer.machine == own.machine]
+        cores = cores_per_rank(own.cpu_quotas, on_machine)
+        yield Bootstrap(generation, peers, hosts, addresses, listeners, cores)
 
 
-def _own_info(
-    store: dist.Store, world_size: int, process: int | None, settings: Settings
-) -> PeerInfo:
+def _own_info(master: str, world_size: int, process: int | None, settings: Settings) -> PeerInfo:
+    routed = None if settings.address else network.address_towards([master])
     return PeerInfo(
         machine=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         network=os.stat("/proc/self/ns/net").st_ino,
@@ -100,9 +108,10 @@ def _own_info(
         process=secrets.randbits(64) if process is None else process,
         generation=secrets.randbits(64),
         socket_name=f"mesh-rank-{secrets.token_hex(16)}",
-        address=settings.address or network.guess_address(store),
-        key=secrets.token_hex(32),
+        address=network.without_scope(routed.address if routed else settings.address) or None,
+        salt=secrets.token_hex(32),
         cpus=sorted(os.sched_getaffinity(0)),
+        cpu_quotas=cpu_quotas(),
         terms={
             "the version of mesh": source_hash(),
             "the world size": world_size,
@@ -114,11 +123,19 @@ def _own_info(
     )
 
 
-def _choose_address(own: PeerInfo, peers: list[PeerInfo]) -> str:
-    if own.address:
-        return own.address
-    if all((peer.machine, peer.network) == (own.machine, own.network) for peer in peers):
-        return "127.0.0.1"
+def _choose_address(
+    own: PeerInfo, peers: list[PeerInfo], settings: Settings, master: str
+) -> network.Choice:
+    on_one_network = all((p.machine, p.network) == (own.machine, own.network) for p in peers)
+    if found := network.configured_address(settings.address) or network.address_towards([master]):
+        if network.is_loopback(found.address) and not on_one_network:
+            raise MeshError(
+                f"{found.reason} gives the loopback address {found.address}, which the other "
+                "hosts cannot reach"
+            )
+        return found
+    if on_one_network:
+        return network.Choice("127.0.0.1", "all ranks being on this machine")
     # MASTER_ADDR may mean loopback on its own host, but the other hosts have found their addresses.
     others = [peer.address for peer in peers if peer.address]
     if found := network.address_towards([*others, socket.gethostname()]):

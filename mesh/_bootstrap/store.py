@@ -12,7 +12,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from mesh._bootstrap import sockets
+from mesh._bootstrap import network, sockets
 from mesh._bootstrap.deadline import StartupDeadline
 from mesh._bootstrap.placement import Placement, master_address
 from mesh._errors import MeshError, PeerDiedError
@@ -23,7 +23,8 @@ _TIMEOUT = timedelta(seconds=300)
 def open_store(placement: Placement, deadline: StartupDeadline) -> dist.Store:
     if placement.local_job:
         return _local_store(placement.local_job, placement, deadline)
-    return _tcp_store(*master_address(), placement, deadline)
+    host, port = master_address()
+    return _tcp_store(network.with_scope(host), port, placement, deadline)
 
 
 def _local_store(job: str, placement: Placement, deadline: StartupDeadline) -> dist.Store:

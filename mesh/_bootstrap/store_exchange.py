@@ -7,10 +7,15 @@ the latest name that it finds, and trusts that generation once rank 0 has publis
 
 Rank 0 gathers each round and publishes it under one key, so the number of store operations of any
 other rank does not grow with the world.
+
+Anybody who reaches the store can write to it. So each value is signed with the job's secret, for
+its key and generation, and is decoded only if that signature is right.
 """
 
 from __future__ import annotations
 
+import hashlib
+import hmac
 import json
 import secrets
 import time
@@ -20,41 +25,79 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mesh._bootstrap.deadline import StartupDeadline, ended_early
+from mesh._bootstrap import secret
+from mesh._bootstrap.deadline import StartupDeadline, ended_early, name_ranks
+from mesh._errors import MeshError
 
 _LATEST = "mesh/generation"
 _UNNAMED = "unnamed"
+_SIGNATURE_BYTES = 64
 _STORE_LOST = " before the store, which rank 0 keeps, was lost"
+
+
+class Generation:
+    """The part of the store that one init() uses."""
+
+    def __init__(self, store: dist.Store, name: str) -> None:
+        self.store = dist.PrefixStore(f"mesh/{name}", store)
+        self._name = name
+
+    def write(self, key: str, value: object) -> bytes:
+        """Returns the bytes that were stored."""
+        body = json.dumps(value).encode()
+        signed = self._signature(key, body) + body
+        self.store.set(key, signed.decode())
+        return signed
+
+    def decode(self, key: str, signed: bytes) -> Any:
+        """Returns None unless the value was signed with this rank's secret."""
+        signature, body = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+        is_genuine = hmac.compare_digest(signature, self._signature(key, body))
+        return json.loads(body) if is_genuine else None
+
+    def _signature(self, key: str, body: bytes) -> bytes:
+        return secret.derive("store", self._name.encode(), key.encode(), body).hex().encode()
 
 
 class _Round:
     """Each rank posts a value under one topic, and rank 0 publishes them all."""
 
     def __init__(
-        self, store: dist.Store, topic: str, ranks: Iterable[int], deadline: StartupDeadline
+        self, generation: Generation, topic: str, ranks: Iterable[int], deadline: StartupDeadline
     ) -> None:
-        self.store = store
+        self.generation = generation
+        self._store = generation.store
+        self._own_post = b""
         self._topic = topic
         self._deadline = deadline
         self.missing = set(ranks)  # These have not been seen to post.
         self._has_searched = False
 
     def post(self, rank: int, value: object) -> None:
-        self.store.set(f"{self._topic}/{rank}", json.dumps(value))
+        self._own_post = self.generation.write(f"{self._topic}/{rank}", value)
 
     def has_posted(self, rank: int) -> bool:
-        return self.store.check([f"{self._topic}/{rank}"])
+        return self._store.check([f"{self._topic}/{rank}"])
 
     def read(self, rank: int) -> Any:
-        return json.loads(self.store.get(f"{self._topic}/{rank}"))
+        """Returns None for a wrong signature, and leaves a refusal for the rank that posted it."""
+        key = f"{self._topic}/{rank}"
+        signed = self._store.get(key)
+        if (value := self.generation.decode(key, signed)) is None:
+            self._store.set(_refusal_key(signed), "")
+        return value
+
+    def is_refused(self) -> bool:
+        return self._store.check([_refusal_key(self._own_post)])
 
     def publish(self, values: object) -> None:
-        self.store.set(f"{self._topic}/all", json.dumps(values))
+        self.generation.write(f"{self._topic}/all", values)
 
     def published(self) -> Any:
-        """Returns None until rank 0 has published."""
+        """Returns None until rank 0 has published with this rank's secret."""
         key = f"{self._topic}/all"
-        return json.loads(self.store.get(key)) if self.store.check([key]) else None
+        is_there = self._store.check([key])
+        return self.generation.decode(key, self._store.get(key)) if is_there else None
 
     def search(self) -> list[int]:
         """Updates `missing`, and returns the ranks that have posted since the last search."""
@@ -90,7 +133,7 @@ class _Round:
 
 def exchange_peer_info(
     store: dist.Store, rank: int, world_size: int, own: Any, deadline: StartupDeadline
-) -> tuple[dist.Store, dict[int, Any]]:
+) -> tuple[Generation, dict[int, Any]]:
     """Returns the generation's part of the store, and the info by rank.
 
     Some ranks are left out if they do not agree on the world's size.
@@ -99,11 +142,12 @@ def exchange_peer_info(
     generation, entries = (
         _collect(store, entry, deadline) if rank == 0 else _join(store, rank, entry, deadline)
     )
+    _require_signed(rank, [int(other) for other, theirs in entries.items() if theirs is None])
     return generation, {int(other): theirs["info"] for other, theirs in entries.items()}
 
 
 def all_gather(
-    generation: dist.Store,
+    generation: Generation,
     topic: str,
     rank: int,
     world_size: int,
@@ -125,19 +169,20 @@ def all_gather(
                 posts.wait_for_publication()
     except dist.DistError as error:
         raise posts.store_lost() from error
+    _require_signed(rank, [other for other, value in enumerate(values) if value is None])
     return values
 
 
-def post_ready(generation: dist.Store, rank: int) -> None:
+def post_ready(generation: Generation, rank: int) -> None:
     """Tells rank 0 that this rank needs the store no longer."""
     # If the store is lost, rank 0 has either seen this or ended, which the engine will report.
     with suppress(dist.DistError):
         # Unlike set(), add() waits for the store, so the key is there before this rank can end.
-        generation.add(f"ready/{rank}", 1)
+        generation.store.add(f"ready/{rank}", 1)
 
 
 def await_ready(
-    generation: dist.Store,
+    generation: Generation,
     world_size: int,
     find_gone: Callable[[], list[int]],
     deadline: StartupDeadline,
@@ -157,24 +202,24 @@ def await_ready(
         raise posts.store_lost() from error
 
 
-def first_failure(generation: dist.Store, failed: int) -> int:
+def first_failure(generation: Generation, failed: int) -> int:
     """Reports a rank that is gone, and returns the first that any rank has reported."""
     try:
-        return int(generation.compare_set("failed", "", str(failed)))
-    except RuntimeError:  # The store is lost, or is a custom one without this operation.
+        return int(generation.store.compare_set("failed", "", str(failed)))
+    except (RuntimeError, ValueError):  # The store is lost, lacks this operation, or has rubbish.
         return failed
 
 
 def _collect(
     store: dist.Store, own: dict[str, Any], deadline: StartupDeadline
-) -> tuple[dist.Store, dict[str, Any]]:
+) -> tuple[Generation, dict[str, Any]]:
     world_size = own["world_size"]
     posts = _peer_round(store, own["nonce"], world_size, deadline)
     try:
         store.set(_LATEST, own["nonce"])
         while True:
-            arrived = posts.search()
-            if not posts.missing or any(posts.read(r)["world_size"] != world_size for r in arrived):
+            arrived = filter(None, map(posts.read, posts.search()))
+            if not posts.missing or any(entry["world_size"] != world_size for entry in arrived):
                 break
             posts.wait_for_posts()
         # These are read last, since a rank that was restarted meanwhile has replaced its entry.
@@ -183,27 +228,31 @@ def _collect(
         posts.publish(entries)
     except dist.DistError as error:
         raise posts.store_lost() from error
-    return posts.store, entries
+    return posts.generation, entries
 
 
 def _join(
     store: dist.Store, rank: int, own: dict[str, Any], deadline: StartupDeadline
-) -> tuple[dist.Store, dict[str, Any]]:
+) -> tuple[Generation, dict[str, Any]]:
     name, is_earlier = None, False
     posts = _peer_round(store, _UNNAMED, own["world_size"], deadline)
     try:
         while True:
             # Before rank 0 has named a generation, the others post only to see who is missing.
-            latest = store.get(_LATEST).decode() if store.check([_LATEST]) else _UNNAMED
+            latest = (
+                store.get(_LATEST).decode(errors="replace") if store.check([_LATEST]) else _UNNAMED
+            )
             if latest != name:
                 name, is_earlier = latest, False
                 posts = _peer_round(store, name, own["world_size"], deadline)
                 posts.post(rank, own)
             if not is_earlier and (entries := posts.published()) is not None:
-                if entries.get(str(rank), {}).get("nonce") == own["nonce"]:
-                    return posts.store, entries
+                if (entries.get(str(rank)) or {}).get("nonce") == own["nonce"]:
+                    return posts.generation, entries
                 is_earlier = True
                 posts.missing.clear()  # Only rank 0 can end this wait, by naming a new generation.
+            if posts.is_refused():
+                _require_signed(rank, [0])
             posts.wait_for_publication()
     except dist.DistError as error:
         raise posts.store_lost() from error
@@ -213,4 +262,14 @@ def _peer_round(
     store: dist.Store, generation: str, world_size: int, deadline: StartupDeadline
 ) -> _Round:
     expected = range(0 if generation == _UNNAMED else 1, world_size)
-    return _Round(dist.PrefixStore(f"mesh/{generation}", store), "peer", expected, deadline)
+    return _Round(Generation(store, generation), "peer", expected, deadline)
+
+
+def _refusal_key(signed: bytes) -> str:
+    """A rank with another secret can verify nothing, so the key itself names the refused post."""
+    return f"refused-{hashlib.sha256(signed).hexdigest()}"
+
+
+def _require_signed(rank: int, unsigned: list[int]) -> None:
+    if unsigned:
+        raise MeshError(secret.describe_mismatch(f"rank {rank}", name_ranks(unsigned)))

@@ -13,7 +13,10 @@ import torch
 import mesh
 from mesh import _gpu, _portable
 from mesh._bench.report import format_size
+from mesh._bootstrap import network, secret
 from mesh._bootstrap.cores import usable_cores
+from mesh._bootstrap.interfaces import list_interfaces
+from mesh._bootstrap.placement import master_host
 from mesh._build import ensure_built
 from mesh._runtime.world import current_session
 from mesh._settings import read_settings
@@ -40,6 +43,8 @@ def _execute() -> int:
     _show("usable cores", usable_cores())
     _show("vector instructions", native.simd())
     between_hosts = _describe_ucx(native) if settings.transport == "ucx" else "TCP"
+    _show("address for other hosts", _describe_address(settings.address))
+    _show("MESH_SECRET", "set" if secret.is_set() else "not set: whoever reaches a job can join it")
 
     _show(
         "GPUs",
@@ -80,6 +85,18 @@ def _describe_ucx(native: Any) -> str:
     version = ".".join(map(str, native.ucx_version()))
     devices = re.findall(r"^#\s+resource .* (\S+/\S+)$", native.describe_ucx(), re.MULTILINE)
     return f"UCX {version}, over {', '.join(devices)}"
+
+
+def _describe_address(mesh_address: str) -> str:
+    try:
+        choice = network.configured_address(mesh_address)
+    except mesh.MeshError as error:
+        return f"NONE: {error}"
+    if choice := choice or network.address_towards([master_host()]):
+        interface = network.interface_of(choice.address)
+        return f"{choice.address}{f' on {interface}' if interface else ''}, from {choice.reason}"
+    known = ", ".join(f"{i.addresses[0]} on {i.name}" for i in list_interfaces())
+    return f"that of the route to MASTER_ADDR, or to the other hosts; this host has {known}"
 
 
 def _self_test(rank: int) -> tuple[bool, bool, dict[str, str]]:

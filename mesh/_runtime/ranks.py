@@ -6,7 +6,7 @@ import operator
 
 import torch.distributed as dist
 
-from mesh._bootstrap.placement import Placement, own_job, read_placement
+from mesh._bootstrap.placement import Placement, own_local_job, read_placement
 from mesh._runtime.state import process
 
 
@@ -77,7 +77,9 @@ def choose_placement(rank: int | None, world_size: int | None) -> Placement:
     if (rank, world_size) == (found.rank, found.world_size):
         return found
     same_job = world_size == found.world_size
-    return Placement(rank, world_size, None, (found.local_job or own_job()) if same_job else None)
+    return Placement(
+        rank, world_size, None, (found.local_job or own_local_job()) if same_job else None
+    )
 
 
 def current_placement() -> Placement:

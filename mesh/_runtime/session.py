@@ -34,7 +34,7 @@ class Session:
         self.engine = engine
         self.settings = settings
         self.timeout = timeout
-        self.store = bootstrap.store
+        self.store = bootstrap.generation.store
         self.hosts = bootstrap.hosts
         self.cores_per_rank = bootstrap.cores_per_rank
         self.unsent_gpu_tensors: dict[int, C.Work] = {}  # Of the latest object, by receiver.
