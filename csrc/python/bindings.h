@@ -15,6 +15,7 @@ namespace mesh {
 [[gnu::cold]] void bind_work(pybind11::module_& module);
 [[gnu::cold]] void bind_messages(pybind11::module_& module);
 [[gnu::cold]] void bind_collectives(pybind11::module_& module);
+[[gnu::cold]] void bind_signals(pybind11::module_& module);
 [[gnu::cold]] void bind_tensors(pybind11::module_& module);
 [[gnu::cold]] void bind_connections(pybind11::module_& module);
 [[gnu::cold]] void bind_gpu(pybind11::module_& module);

@@ -7,6 +7,7 @@ PYBIND11_MODULE(_C, module) {
   mesh::bind_work(module);
   mesh::bind_messages(module);
   mesh::bind_collectives(module);
+  mesh::bind_signals(module);
   mesh::bind_tensors(module);
   mesh::bind_connections(module);
   mesh::bind_gpu(module);

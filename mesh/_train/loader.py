@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from mesh._runtime.ranks import place_in
 from mesh._runtime.state import process
+from mesh._train.preemption import protect_workers
 from mesh._train.shares import Shares
 from mesh._train.stream import StreamShare
 
@@ -146,6 +147,7 @@ class ShareLoader(DataLoader[Any]):
             self._inner = DataLoader(
                 dataset, batch_sampler=_RemainingBatches(order, self._position), **options
             )
+        self._start_worker = self._inner.worker_init_fn
 
     @property
     def epoch(self) -> int:
@@ -166,6 +168,7 @@ class ShareLoader(DataLoader[Any]):
         shares.follow_world()
         in_step = self._shuffle and shares.ranks > 1 and (shares.even or shares.drop_last)
         self._seed_workers()
+        self._inner.worker_init_fn = protect_workers(self._start_worker)
         # Steps are counted here, and not where the workers prefetch.
         for batch in itertools.islice(self._inner, position.step if self._streams else 0, None):
             if position.epoch == epoch:
