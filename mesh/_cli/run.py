@@ -1,22 +1,29 @@
-"""`mesh run`: starts the ranks of a job on this host."""
+"""`mesh run`: starts this host's ranks of a job."""
 
 from __future__ import annotations
 
 import argparse
 import importlib
 import os
-import signal
+import secrets
+import socket
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from mesh import _portable
+from mesh._bootstrap import network
 from mesh._cli.options import positive_integer
-from mesh._launch.job import wait_for_job
-from mesh._launch.process import CommandStarter, describe_exit, name_signal
-from mesh._launch.supervisor import CLEANUP_SECONDS, Exit, Supervisor
+from mesh._errors import MeshError
+from mesh._launch.environment import NodePlace, reserve_port
+from mesh._launch.link import Links
+from mesh._launch.meeting import Meeting, NodeFlags, meet
+from mesh._launch.node import Node, Report
+from mesh._launch.process import CommandStarter
+from mesh._launch.supervisor import Supervisor
+from mesh._settings import read_settings
 
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_DEFAULT_PORT = 29500  # This is torchrun's too.
 
 
 def add_parser(commands: Any) -> None:
@@ -27,7 +34,26 @@ def add_parser(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "-n", "--nprocs", type=positive_integer, required=True, metavar="N", help="how many ranks"
+        "-n",
+        "--nprocs",
+        *_spellings("nproc-per-node"),
+        type=positive_integer,
+        required=True,
+        metavar="N",
+        help="how many ranks on this host",
+    )
+    parser.add_argument(
+        "--nnodes", type=positive_integer, default=1, metavar="N", help="how many hosts"
+    )
+    parser.add_argument(
+        *_spellings("node-rank"), type=int, default=0, metavar="I", help="which this is, from 0"
+    )
+    parser.add_argument(*_spellings("master-addr"), metavar="HOST", help="the host of node 0")
+    parser.add_argument(
+        *_spellings("master-port"),
+        type=positive_integer,
+        metavar="PORT",
+        help=f"where the launchers meet on that host (default: {_DEFAULT_PORT})",
     )
     parser.add_argument(
         "--tag-output", action="store_true", help="start each line of output with its rank"
@@ -42,6 +68,10 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(execute=lambda arguments: _execute(parser, arguments))
 
 
+def _spellings(name: str) -> tuple[str, str]:
+    return f"--{name}", f"--{name.replace('-', '_')}"
+
+
 def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     script = arguments.script
     if arguments.module:
@@ -51,75 +81,69 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
             parser.error(f"there is no file {target[0]!r}")
     else:
         parser.error("name a script, or a module with -m")
+    _check_node_flags(parser, arguments)
 
-    if not _portable.is_linux():
-        if arguments.nprocs > 1:
-            raise _portable.refusal(f"a world of {arguments.nprocs} ranks")
-        os.execv(sys.executable, [sys.executable, *target])
-    importlib.import_module("mesh._native")  # This compiles once, where N ranks would all wait.
     command = [sys.executable, *target]
-    supervisor = Supervisor(
-        arguments.nprocs, lambda _: CommandStarter(command), tag_output=arguments.tag_output
-    )
-    with closing(supervisor):
-        for rank in range(arguments.nprocs):
-            supervisor.start(rank)
-        _forward_signals(supervisor)
-        failure = wait_for_job(supervisor, _follows_another, arguments.keep_going)
-    if failure is None:
+    if not _portable.is_linux():
+        if (size := arguments.nprocs * arguments.nnodes) > 1:
+            raise _portable.refusal(f"a world of {size} ranks")
+        os.execv(sys.executable, command)
+    importlib.import_module("mesh._native")  # This compiles once, where N ranks would all wait.
+    if (report := _run(arguments, command)) is None:
         return 0
-    _report(failure)
-    return failure.status if failure.status > 0 else 128 - failure.status
+    print(f"\nmesh run: {report.text}", file=sys.stderr)
+    return report.code
 
 
-def _forward_signals(supervisor: Supervisor) -> None:
-    seen = set()
-
-    def end(number: int, _: object) -> None:
-        supervisor.stop(number, patience=0 if number in seen else CLEANUP_SECONDS)
-        seen.add(number)
-
-    def suspend(*_: object) -> None:
-        supervisor.signal(signal.SIGSTOP)
-        os.kill(os.getpid(), signal.SIGSTOP)
-
-    for number in _ENDING_SIGNALS:
-        if (
-            signal.getsignal(number) != signal.SIG_IGN
-        ):  # An ignored signal stays so, as under nohup.
-            signal.signal(number, end)
-    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT):
-        signal.signal(number, lambda received, _: supervisor.signal(received))
-    signal.signal(signal.SIGTSTP, suspend)
-
-
-def _last_traceback(failure: Exit) -> list[str]:
-    starts = [
-        i for i, line in enumerate(failure.stderr) if "Traceback (most recent call last)" in line
-    ]
-    # A rank that was killed, or that chose its exit code, may have survived an earlier traceback.
-    return failure.stderr[starts[-1] :] if starts and failure.status == 1 else []
-
-
-def _follows_another(failure: Exit) -> bool:
-    return any("mesh.PeerDiedError: " in line for line in _last_traceback(failure))
-
-
-def _report(failure: Exit) -> None:
-    if failure.by_supervisor:
-        name = name_signal(-failure.status)
-        how = (
-            "was told to stop, and has killed the ranks that were still running"
-            if -failure.status == signal.SIGKILL
-            else f"received {name} and forwarded it, which ended the job"
+def _check_node_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    if not 0 <= arguments.node_rank < arguments.nnodes:
+        parser.error(
+            f"--node-rank must be from 0 to {arguments.nnodes - 1} with --nnodes "
+            f"{arguments.nnodes}, not {arguments.node_rank}"
         )
-        print(f"\nmesh run: {how}", file=sys.stderr)
-        return
-    lines = _last_traceback(failure) or failure.stderr[-5:]
-    ending = ". Its last output:" if lines else ""
-    print(
-        f"\nmesh run: rank {failure.rank} failed first: it {describe_exit(failure.status)}{ending}",
-        file=sys.stderr,
+    if (arguments.master_port or 0) > 65535:
+        parser.error(f"--master-port must be from 1 to 65535, not {arguments.master_port}")
+    if arguments.nnodes > 1 and not arguments.master_addr:
+        parser.error("--nnodes needs --master-addr, the name or address of node 0's host")
+    try:
+        (arguments.master_addr or "").encode("idna")
+    except UnicodeError:
+        parser.error(f"--master-addr {arguments.master_addr!r} is no host name or address")
+
+
+def _run(arguments: argparse.Namespace, command: list[str]) -> Report | None:
+    with ExitStack() as stack:
+        links = stack.enter_context(closing(Links()))
+        free_port = stack.enter_context(reserve_port()).getsockname()[1]
+        meeting = _meet(arguments, links, free_port)
+        supervisor = Supervisor(
+            arguments.nprocs,
+            lambda _: CommandStarter(command),
+            tag_output=arguments.tag_output,
+            place=meeting.place,
+        )
+        stack.callback(supervisor.close)
+        for rank in supervisor.ranks:
+            supervisor.start(rank)
+        return Node(supervisor, links, meeting, arguments.keep_going).run()
+
+
+def _meet(arguments: argparse.Namespace, links: Links, free_port: int) -> Meeting:
+    host = network.with_scope((arguments.master_addr or "127.0.0.1").strip("[]"))
+    if arguments.nnodes == 1:
+        port = arguments.master_port or free_port
+        place = NodePlace(secrets.token_hex(16), 0, 1, 0, arguments.nprocs, host, port)
+        return Meeting(place, socket.gethostname(), {})
+    try:
+        settings = read_settings()
+    except ValueError as error:
+        raise MeshError(str(error)) from None
+    flags = NodeFlags(
+        arguments.nprocs,
+        arguments.nnodes,
+        arguments.node_rank,
+        host,
+        arguments.master_port or _DEFAULT_PORT,
+        arguments.keep_going,
     )
-    for line in lines:
-        print("  " + line.rstrip().encode(errors="replace").decode(), file=sys.stderr)
+    return meet(links, flags, free_port, settings.startup_timeout, settings.warn_after)

@@ -7,28 +7,52 @@ import secrets
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
-from mesh._bootstrap import sockets
+from mesh._bootstrap import network, sockets
 from mesh._bootstrap.cores import usable_cores
 from mesh._bootstrap.placement import JOB_VARIABLE, end_marker
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
+@dataclass(frozen=True)
+class NodePlace:
+    """Where one host's ranks stand in their job."""
+
+    job: str  # This is random, and the same on all nodes.
+    node: int
+    nnodes: int
+    first_rank: int
+    world_size: int
+    master_addr: str
+    master_port: int
+
+
+def reserve_port() -> socket.socket:
+    """The socket does not listen, so rank 0 can take its port, which no other job is given."""
+    return network.bind_everywhere(0)
+
+
 class JobEnvironment:
-    def __init__(self, size: int, overrides: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, size: int, overrides: Mapping[str, str] | None = None, place: NodePlace | None = None
+    ) -> None:
+        """Without a `place`, the job has only these `size` ranks."""
         self.size = size
         self._overrides = dict(overrides or {})
         for name, value in self._overrides.items():
             if not isinstance(name, str) or not isinstance(value, str):
                 raise TypeError(f"'env' must map strings to strings, but has {name!r}: {value!r}")
         self._markers: list[socket.socket] = []
-        self._job = secrets.token_hex(16)
-        # mesh needs no port, but torch's other backends do. This socket is bound and does not
-        # listen, so the kernel gives its port to no other job, while rank 0 can still take it.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
+        self._reservation: socket.socket | None = None
+        if place is None:
+            # mesh needs no port on one host, but torch's other backends do.
+            self._reservation = reserve_port()
+            port = self._reservation.getsockname()[1]
+            place = NodePlace(secrets.token_hex(16), 0, 1, 0, size, "127.0.0.1", port)
+        self._place = place
+        self.ranks = range(place.first_rank, place.first_rank + size)
 
     def of_rank(self, rank: int) -> dict[str, str]:
         env = {
@@ -39,18 +63,21 @@ class JobEnvironment:
         if not any(env.get(name) or self._overrides.get(name) for name in _THREAD_COUNTS):
             env["OMP_NUM_THREADS"] = str(max(1, usable_cores() // self.size))
         env.setdefault("PYTHONUNBUFFERED", "1")
-        env |= dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
-        env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(self.size))
+        place = self._place
+        env |= dict.fromkeys(("RANK", "ROLE_RANK"), str(rank))
+        env |= dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(place.world_size))
         env |= {
-            "GROUP_RANK": "0",
-            "GROUP_WORLD_SIZE": "1",
+            "LOCAL_RANK": str(rank - place.first_rank),
+            "LOCAL_WORLD_SIZE": str(self.size),
+            "GROUP_RANK": str(place.node),
+            "GROUP_WORLD_SIZE": str(place.nnodes),
             "ROLE_NAME": "default",
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(self._reservation.getsockname()[1]),
-            "TORCHELASTIC_RUN_ID": self._job[:8],
+            "MASTER_ADDR": place.master_addr,
+            "MASTER_PORT": str(place.master_port),
+            "TORCHELASTIC_RUN_ID": place.job[:8],
             "TORCHELASTIC_RESTART_COUNT": "0",
             "TORCHELASTIC_MAX_RESTARTS": "0",
-            JOB_VARIABLE: self._job,
+            JOB_VARIABLE: place.job,
         }
         return env | self._overrides
 
@@ -65,4 +92,5 @@ class JobEnvironment:
     def close(self) -> None:
         for marker in self._markers:
             marker.close()
-        self._reservation.close()
+        if self._reservation is not None:
+            self._reservation.close()

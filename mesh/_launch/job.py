@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import signal
 import time
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from mesh._launch.supervisor import Exit, Supervisor
 
@@ -14,40 +16,76 @@ _CAUSE_SECONDS = 5.0
 # After a failure, the other ranks have this long between SIGTERM and SIGKILL.
 _STOP_SECONDS = 5.0
 
+Failure = TypeVar("Failure")
 
-def wait_for_job(
-    supervisor: Supervisor, follows_another: Callable[[Exit], bool], keep_going: bool = False
-) -> Exit | None:
-    """Waits until all ranks have ended, and returns the failure that came first.
 
-    That failure stops the others, unless `keep_going`. A failure that `follows_another` counts only
-    if no cause shows up. A rank that the supervisor's signal has ended is never the cause.
+class Role(enum.Enum):
+    """What an exit means for the job."""
+
+    SUCCESS = "success"
+    CAUSE = "cause"
+    CONSEQUENCE = "consequence"  # The rank failed because another had.
+    SIGNALLED = "signalled"  # The supervisor's signal ended it.
+
+
+def role_of(ended: Exit, follows_another: Callable[[Exit], bool]) -> Role:
+    if ended.status == 0:
+        return Role.SUCCESS
+    if ended.by_supervisor:
+        return Role.SIGNALLED
+    return Role.CONSEQUENCE if follows_another(ended) else Role.CAUSE
+
+
+class Job(Generic[Failure]):
+    """The first failure stops the supervisor's ranks, unless `keep_going`.
+
+    A consequence counts only if no cause shows up. A signalled rank is never the cause.
     """
-    cause: Exit | None = None
-    consequence: Exit | None = None
-    signalled: Exit | None = None
-    failed_before_signal = False
-    stop_at = math.inf
-    stopped = False
-    while supervisor.is_running:
-        for ended in supervisor.wait(stop_at - time.monotonic()):
-            supervisor.mark_ended(ended.rank)
-            if ended.status == 0 or stopped:
-                continue
-            if ended.by_supervisor:
-                signalled = signalled or ended
-                stop_at = 0
-            elif follows_another(ended):
-                failed_before_signal |= not supervisor.has_signalled
-                consequence = consequence or ended
-                stop_at = min(stop_at, time.monotonic() + _CAUSE_SECONDS)
-            else:
-                cause = cause or ended
-                stop_at = 0
-        if time.monotonic() >= stop_at:
-            stop_at = math.inf
+
+    def __init__(self, supervisor: Supervisor, keep_going: bool = False) -> None:
+        self._supervisor = supervisor
+        self._keep_going = keep_going
+        self._first: dict[Role, Failure] = {}
+        self._failed_before_signal = False
+        self._stop_at = math.inf
+        self._has_stopped = False
+
+    @property
+    def failure(self) -> Failure | None:
+        others = [Role.CONSEQUENCE] if self._failed_before_signal else []
+        order = [Role.CAUSE, *others, Role.SIGNALLED, Role.CONSEQUENCE]
+        return next((self._first[role] for role in order if role in self._first), None)
+
+    def note(self, role: Role, failure: Failure) -> bool:
+        """Returns whether the exit counts: only the first of each role does, until the stop."""
+        if self._has_stopped or role in self._first:
+            return False
+        self._first[role] = failure
+        if role is Role.CONSEQUENCE:
+            self._failed_before_signal = not self._supervisor.has_signalled
+            self._stop_at = min(self._stop_at, time.monotonic() + _CAUSE_SECONDS)
+        elif role is not Role.SUCCESS:
+            self._stop_at = 0
+        return True
+
+    def seconds_until_stop(self) -> float:
+        return self._stop_at - time.monotonic()
+
+    def stop_if_due(self) -> None:
+        if self.seconds_until_stop() <= 0:
+            self._stop_at = math.inf
             # Ranks that were already told to stop keep their time to clean up.
-            if not (keep_going or supervisor.is_stopping):
-                stopped = True
-                supervisor.stop(signal.SIGTERM, _STOP_SECONDS)
-    return cause or (consequence if failed_before_signal else signalled or consequence)
+            if not (self._keep_going or self._supervisor.is_stopping):
+                self._has_stopped = True
+                self._supervisor.stop(signal.SIGTERM, _STOP_SECONDS)
+
+
+def wait_for_job(supervisor: Supervisor, follows_another: Callable[[Exit], bool]) -> Exit | None:
+    """Waits until all ranks of a job on one host have ended, and returns the first failure."""
+    job: Job[Exit] = Job(supervisor)
+    while supervisor.is_running:
+        for ended in supervisor.wait(job.seconds_until_stop()):
+            supervisor.mark_ended(ended.rank)
+            job.note(role_of(ended, follows_another), ended)
+        job.stop_if_due()
+    return job.failure

@@ -15,7 +15,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from mesh._bootstrap.procfs import read_process
-from mesh._launch.environment import JobEnvironment
+from mesh._launch.environment import JobEnvironment, NodePlace
 from mesh._launch.output import Output, Relay
 from mesh._launch.process import Child, Starter
 from mesh._launch.wakeup import Wakeup
@@ -64,19 +64,28 @@ class Supervisor:
         make_starter: Callable[[Mapping[str, str]], Starter],
         env: Mapping[str, str] | None = None,
         tag_output: bool = False,
+        place: NodePlace | None = None,
     ) -> None:
-        """`make_starter` is given rank 0's variables. `env` overrides those of every rank."""
+        """`make_starter` is given the first rank's variables. `env` overrides those of every rank.
+
+        With a `place`, the ranks are part of a larger job, and go by their numbers in that.
+        """
         self._tag_output = tag_output
         self._ranks: dict[int, _Rank] = {}
         self._sent_signals: set[int] = set()
         self._prompt_at = math.inf
         with ExitStack() as stack:
-            self._environment = stack.enter_context(closing(JobEnvironment(size, env)))
+            self._environment = stack.enter_context(closing(JobEnvironment(size, env, place)))
             self._wakeup = stack.enter_context(closing(Wakeup()))
-            self._starter = stack.enter_context(closing(make_starter(self._environment.of_rank(0))))
+            variables = self._environment.of_rank(self.ranks[0])
+            self._starter = stack.enter_context(closing(make_starter(variables)))
             stack.callback(self._close_children)
             self.output = stack.enter_context(closing(Output()))
             self._resources = stack.pop_all()
+
+    @property
+    def ranks(self) -> range:
+        return self._environment.ranks
 
     @property
     def can_start(self) -> bool:
@@ -90,7 +99,12 @@ class Supervisor:
     @property
     def is_stopping(self) -> bool:
         """Whether any rank has a deadline."""
-        return any(state.kill_at < math.inf for state in self._select())
+        return self.kill_time < math.inf
+
+    @property
+    def kill_time(self) -> float:
+        """The earliest deadline of any rank, on the monotonic clock."""
+        return min((state.kill_at for state in self._select()), default=math.inf)
 
     @property
     def has_signalled(self) -> bool:
@@ -141,15 +155,16 @@ class Supervisor:
         """Makes the current or the next wait() return."""
         self._wakeup.set()
 
-    def wait(self, timeout: float = math.inf) -> list[Exit]:
+    def wait(self, timeout: float = math.inf, files: Sequence[int] = ()) -> list[Exit]:
         """Relays output until something else happens, and returns the new exits by rank.
 
-        The list is empty after wake() or the timeout, and may be empty at other times too.
+        The list is empty after wake(), the timeout, or input on one of the `files`, and may be
+        empty at other times too.
         """
         self._wakeup.watch_signals()
         if exits := self._collect_exits():
             return exits
-        self._relay_until_event(min(time.monotonic() + timeout, self._next_deadline()))
+        self._relay_until_event(min(time.monotonic() + timeout, self._next_deadline()), files)
         return self._collect_exits()
 
     def close(self) -> None:
@@ -167,9 +182,10 @@ class Supervisor:
             deadlines.append(time.monotonic() + _WRAPPED_POLL_SECONDS)
         return min(deadlines, default=math.inf)
 
-    def _relay_until_event(self, deadline: float) -> None:
+    def _relay_until_event(self, deadline: float, files: Sequence[int]) -> None:
         events = select.poll()
-        for file in (self.output.fileno(), self._wakeup.fileno(), *self._starter.event_files()):
+        own = (self.output.fileno(), self._wakeup.fileno(), *self._starter.event_files())
+        for file in (*own, *files):
             events.register(file, select.POLLIN)
         while (now := time.monotonic()) < deadline:
             seconds = max(0, min(deadline, self._prompt_at) - now)
