@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
-	test-ucx soak scaling fuzz lint format bench bench-gpu clean
+	test-slurm test-ucx soak scaling fuzz lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -44,6 +44,10 @@ test-install: setup
 # The tests between pretended hosts, over the real UCX library.
 test-ucx: setup
 	MESH_TRANSPORT=ucx UCX_TLS=tcp UCX_NET_DEVICES=lo $(BIN)/pytest -q -n 2 --dist loadfile -k host
+
+# Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
+test-slurm: setup
+	$(BIN)/pytest -q -rs -m slow tests/launch/test_slurm.py
 
 test-torch: setup
 	$(BIN)/python tests/torch_suite.py

@@ -1,12 +1,21 @@
 """The builder, on a copy of it whose CMake project takes a moment instead of minutes."""
 
+import errno
 import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from support.system import ROOT, eventually, may_unshare, run, started
+from support.system import (
+    ROOT,
+    eventually,
+    forbid_system_calls,
+    may_unshare,
+    needs_seccomp,
+    run,
+    started,
+)
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.22)
@@ -49,6 +58,35 @@ def test_many_processes_build_once_and_again_for_new_sources_or_a_new_torch(buil
     assert "compiling for torch-2.12.0" in run(*builder).stderr
     (tmp_path / "mesh/csrc/code.cpp").write_text("two")
     assert run(*builder).stdout not in paths and builds(tmp_path) == 3
+
+
+def forbid_flock():
+    """Lustre does this, unless it is mounted with the option flock."""
+    forbid_system_calls(["flock"], errno.ENOSYS)
+
+
+@needs_seccomp
+@pytest.mark.skipif(not may_unshare("--net"), reason="needs a network namespace")
+def test_without_flock_each_host_builds_once_and_leaves_the_other_alone(builder, tmp_path):
+    options = {"preexec_fn": forbid_flock, "env": {"PAUSE": "1"}}
+    with ExitStack() as stack:
+        processes = [stack.enter_context(started(*builder, **options)) for _ in range(3)]
+        eventually(lambda: builds(tmp_path) == 1)
+        processes.append(stack.enter_context(started("unshare", "--net", *builder, **options)))
+        (path,) = {process.communicate()[0] for process in processes}
+    assert [process.returncode for process in processes] == [0] * 4 and builds(tmp_path) <= 2
+    assert {entry.name for entry in tmp_path.glob("cache/mesh/*")} == {
+        "lock",
+        Path(path.strip()).name,
+    }
+
+
+def test_hosts_with_another_processor_or_c_library_get_their_own_file(builder):
+    python, path = builder
+    start = "import os, platform, runpy; {}; runpy.run_path({!r}, run_name='__main__')"
+    hosts = ["pass", "platform.machine = lambda: 'other'", "os.confstr = lambda _: 'glibc 2.0'"]
+    built = {run(python, "-c", start.format(h, path), env={"PAUSE": "0"}).stdout for h in hosts}
+    assert len(built) == 3
 
 
 def test_a_killed_build_blocks_nobody(builder, tmp_path):

@@ -1,22 +1,15 @@
 """What is particular to several hosts. Most other tests run across pretended hosts too."""
 
 import os
-import secrets
-import shutil
-import subprocess
 from contextlib import ExitStack
 
 import psutil
 import pytest
 import torch
-from support.system import TORCHRUN, may_unshare, run, started
+from support.namespaces import connect, namespaces, needs_namespaces
+from support.system import TORCHRUN, run, started
 
 import mesh as mon
-
-needs_namespaces = pytest.mark.skipif(
-    not (shutil.which("ip") and may_unshare("--net")),
-    reason="iproute2 is missing, or this user may not make network namespaces",
-)
 
 
 def test_the_local_rank_follows_the_hosts_when_no_launcher_gives_it(ranks):
@@ -46,20 +39,8 @@ def test_calls_on_the_cpu_are_compared_whatever_mesh_agree_says(ranks):
 @pytest.fixture
 def two_hosts():
     """Two network namespaces joined by a cable, as the commands that enter them."""
-    names = [f"mesh-{secrets.token_hex(3)}-{index}" for index in range(2)]
-    with ExitStack() as stack:
-        for name in names:
-            run("ip", "netns", "add", name)
-            stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
-        ends = [f"cable netns {name}" for name in names]
-        run(*f"ip link add {ends[0]} type veth peer name {ends[1]}".split())
-        for index, name in enumerate(names):
-            for step in (
-                f"address add 10.77.0.{index + 1}/24 dev cable",
-                "link set cable up",
-                "link set lo up",
-            ):
-                run("ip", "-n", name, *step.split())
+    with namespaces(2) as names:
+        connect(names, ["cable"] * 2, ["10.77.0.1/24", "10.77.0.2/24"])
         yield [["ip", "netns", "exec", name] for name in names]
 
 

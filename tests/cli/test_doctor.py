@@ -1,34 +1,21 @@
 """Where the system forbids direct copies, mesh finds out, still works, and says so."""
 
-import ctypes
-import platform
-import struct
+import errno
 import sys
 
-import pytest
-from support.system import run
-
-COPY_CALLS = {"x86_64": (310, 311), "aarch64": (270, 271)}.get(platform.machine())
+from support.system import forbid_system_calls, needs_seccomp, run
 
 
 def forbid_direct_copies():
-    """A seccomp filter, as Docker's default once was: both calls fail with EPERM."""
-    load_number, jump_if_equal, leave = 0x20, 0x15, 0x06
-    program = [
-        (load_number, 0, 0, 0),
-        (jump_if_equal, 2, 0, COPY_CALLS[0]),
-        (jump_if_equal, 1, 0, COPY_CALLS[1]),
-        (leave, 0, 0, 0x7FFF0000),
-        (leave, 0, 0, 0x00050001),
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    prctl, no_new_privileges, set_seccomp = ctypes.CDLL(None).prctl, 38, 22
-    assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
-    assert prctl(set_seccomp, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0) == 0
+    """Docker's default once did this."""
+    forbid_system_calls(["process_vm_readv", "process_vm_writev"], errno.EPERM)
 
 
-@pytest.mark.skipif(COPY_CALLS is None, reason="the system calls' numbers are not listed")
+@needs_seccomp
 def test_doctor_shows_the_fallback_and_passes_its_self_test():
-    report = run(sys.executable, "-m", "mesh", "doctor", preexec_fn=forbid_direct_copies).stdout
+    doctor = [sys.executable, "-m", "mesh", "doctor"]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "MESH_SECRET": "to be kept"}
+    report = run(*doctor, env=env, preexec_fn=forbid_direct_copies).stdout
+    assert "127.0.0.1 on lo, from GLOO_SOCKET_IFNAME=lo" in report and "to be kept" not in report
     assert "not in use: the system forbids them" in report and "pipelined (slower)" in report
     assert report.endswith("two-rank self-test: passed\n")

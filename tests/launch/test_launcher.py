@@ -149,6 +149,11 @@ def test_bad_command_lines(capsys, monkeypatch):
         ("-n 2", "name a script"),
         ("-n 2 none.py", "no file 'none.py'"),
         ("x.py", "-n"),
+        ("-n 1 --nnodes 2 -m x", "needs --master-addr"),
+        ("-n 1 --nnodes 1:2 -m x", "whole number"),
+        ("-n 1 --nnodes 2 --node-rank 2 -m x", "from 0 to 1"),
+        ("-n 1 --master-port 70000 -m x", "from 1 to 65535"),
+        ("-n 1 --master-addr a..b -m x", "no host name"),
     ]:
         monkeypatch.setattr(sys, "argv", ["mesh", "run", *arguments.split()])
         with pytest.raises(SystemExit, match="2"):

@@ -1,11 +1,16 @@
 """Signals that a launcher forwards: who gets them, and what it reports afterwards."""
 
+import faulthandler
+import multiprocessing
+import os
 import signal
 import sys
 
 import psutil
 import pytest
 from support.system import MESH_RUN, descendants, eventually, is_gone, started
+
+import mesh as mon
 
 TRAINER = """
     import signal, sys, time, torch, mesh as mon
@@ -96,3 +101,42 @@ def test_a_rank_that_the_forwarded_signal_ended_is_not_reported(script):
         job.send_signal(signal.SIGTERM)
         stderr = job.communicate(timeout=20)[1]
     assert job.returncode == 1 and "rank 1 failed first" in stderr
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM"])
+def test_a_loaders_workers_survive_just_the_signals_that_their_rank_handles(ranks, name):
+    number = getattr(signal, name)
+
+    def start(rank):
+        sys.batches = iter(mon.data_loader(range(100), 1, num_workers=1, timeout=60))
+        next(sys.batches)
+        signal.signal(number, lambda *_: None)
+        return multiprocessing.active_children()[0].pid
+
+    def go_on(rank):
+        values = [next(sys.batches).item() for _ in range(5)]  # The worker had prefetched two.
+        signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises for a dead worker.
+        return values
+
+    world = ranks(1)
+    world.run(lambda rank: faulthandler.unregister(signal.SIGUSR1))
+    (worker,) = world.run(start)
+    for pid in (worker, world.pid(0)):  # A scheduler signals every process.
+        os.kill(pid, number)
+    assert world.run(go_on) == [[1, 2, 3, 4, 5]]
+    os.kill(worker, number)
+    eventually(lambda: is_gone(worker))
+
+
+def test_a_rank_that_handles_sigterm_can_still_end_its_workers(ranks):
+    def body(rank):
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        batches = iter(mon.data_loader(range(100), 1, num_workers=1))
+        next(batches)
+        (worker,) = multiprocessing.active_children()
+        worker.terminate()
+        worker.join(30)
+        return worker.exitcode
+
+    assert ranks(1).run(body) == [0]

@@ -1,18 +1,30 @@
 """Running commands, and looking at what a process holds."""
 
+import ctypes
 import gc
 import os
+import platform
 import signal
+import struct
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
 MESH_RUN = [sys.executable, "-m", "mesh", "run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+_SYSTEM_CALLS = {
+    "x86_64": {"flock": 73, "fallocate": 285, "process_vm_readv": 310, "process_vm_writev": 311},
+    "aarch64": {"flock": 32, "fallocate": 47, "process_vm_readv": 270, "process_vm_writev": 271},
+}.get(platform.machine())
+needs_seccomp = pytest.mark.skipif(
+    _SYSTEM_CALLS is None, reason="the system calls' numbers are not listed"
+)
 
 
 @contextmanager
@@ -80,6 +92,23 @@ def shared_bytes(name):
             if f"memfd:{name}" in os.readlink(link):
                 total += link.stat().st_blocks * 512
     return total
+
+
+def forbid_system_calls(names, code):
+    """With seccomp, makes them fail with this errno in this thread and all that it starts."""
+    load_number, jump_if_equal, leave = 0x20, 0x15, 0x06
+    program = [
+        (load_number, 0, 0, 0),
+        *((jump_if_equal, len(names) - i, 0, _SYSTEM_CALLS[name]) for i, name in enumerate(names)),
+        (leave, 0, 0, 0x7FFF0000),
+        (leave, 0, 0, 0x00050000 | code),
+    ]
+    steps = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    prctl, no_new_privileges, set_seccomp = ctypes.CDLL(None).prctl, 38, 22
+    assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert (
+        prctl(set_seccomp, 2, struct.pack("HP", len(program), ctypes.addressof(steps)), 0, 0) == 0
+    )
 
 
 def may_unshare(flag):
