@@ -1,9 +1,12 @@
 #include "collective/engine.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "collective/communicator.h"
+#include "diagnostics/job_monitor.h"
 
 namespace mesh {
 namespace {
@@ -27,6 +30,10 @@ RankStatus& start_status(const Arena::Allocation& memory, const World& world) {
   status.job = static_cast<uint32_t>(world.generation);
   status.rank = world.rank;
   status.world_size = world.size();
+  status.pid = getpid();
+  gethostname(status.host, sizeof status.host - 1);
+  status.spans_hosts = std::ranges::any_of(
+      world.peers, [&](const PeerInfo& peer) { return peer.host != world.peers[0].host; });
   status.layout = sizeof status;
   return status;
 }
@@ -37,14 +44,33 @@ Engine::Engine(World world, std::vector<Descriptor> listeners, const Settings& s
                GpuOptions gpu)
     : settings_(settings),
       peers_(std::move(world), std::move(listeners), settings_),
-      status_(arena().allocate(round_up(sizeof(RankStatus), kPage))),
+      status_(arena().allocate(round_up(RankStatus::bytes(world_size()), kPage))),
       monitor_(rank(), start_status(*status_, peers_.world()), settings.warn_after,
-               [this](int rank, bool may_connect) { return find_status(rank, may_connect); }),
+               std::bind_front(&Engine::find_status, this)),
       gpu_(peers_, settings_, std::move(gpu.kernel_file), std::move(gpu.reduce_in_torch)),
       runtime_(peers_, settings_, gpu_),
       progress_(runtime_, monitor_, settings_),
       messenger_(progress_) {
+  if (monitor_.own().spans_hosts) {
+    job_monitor_ = std::make_unique<JobMonitor>(
+        peers_, monitor_.own(), std::bind_front(&Engine::find_status, this),
+        [this] { return count_remote_frames(); });
+    monitor_.cover_other_hosts(*job_monitor_);
+  }
   peers_.start();
+}
+
+Engine::~Engine() = default;
+
+FrameCounts Engine::count_remote_frames() {
+  FrameCounts counts;
+  const Progress::QuietLock lock(progress_);
+  for (const Peer* peer : lock->protocol.peers()) {
+    const Connection& connection = *peer->connection;
+    if (connection.is_remote())
+      counts[peer->rank] = {connection.frames_sent(), connection.in.shared().slots_read.load()};
+  }
+  return counts;
 }
 
 RankStatus* Engine::find_status(int other, bool may_connect) try {
@@ -52,7 +78,7 @@ RankStatus* Engine::find_status(int other, bool may_connect) try {
   const auto local = peers_.find_local(other);
   if (!local && may_connect) peers_.connect(other);
   if (!local) return nullptr;
-  return reinterpret_cast<RankStatus*>(local->arena().at(RankStatus::kOffset, sizeof(RankStatus)));
+  return reinterpret_cast<RankStatus*>(local->arena().at(RankStatus::kOffset, RankStatus::bytes(world_size())));
 } catch (const Error&) {
   return nullptr;  // A diagnosis is not worth an error of its own.
 }
@@ -192,6 +218,7 @@ std::vector<std::string> Engine::shutdown(Caller& caller, PeerState own_state) {
         monitor_.own().has_left.store(true);
         for (const auto& entry : communicators)
           dropped += entry.second->calls_->stop("mesh has been shut down");
+        if (job_monitor_) job_monitor_->stop();
         warnings = messenger_.close(own_state);
         gpu_.close();
       });

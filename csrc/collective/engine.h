@@ -10,6 +10,7 @@
 namespace mesh {
 
 class Communicator;
+class JobMonitor;
 
 // One rank's part in one world, from init() to shutdown(). It owns the other parts.
 class Engine : public std::enable_shared_from_this<Engine> {
@@ -21,6 +22,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Waits for nobody. Other ranks connect through `listeners`.
   Engine(World world, std::vector<Descriptor> listeners, const Settings& settings, GpuOptions gpu);
+  ~Engine();
 
   // Waits until the ranks before and after this one are connected, after which the end of any rank
   // is noticed. Returns those that are still missing at the caller's timeout.
@@ -56,11 +58,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
  private:
   RankStatus* find_status(int rank, bool may_connect);
+  FrameCounts count_remote_frames();
 
   const Settings settings_;
   PeerTable peers_;
   const std::unique_ptr<Arena::Allocation> status_;
   Monitor monitor_;
+  std::unique_ptr<JobMonitor> job_monitor_;  // A job of one host has none.
   GpuTransport gpu_;
   Runtime runtime_;
   Progress progress_;

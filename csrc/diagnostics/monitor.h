@@ -1,22 +1,21 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <mutex>
 #include <set>
 
 #include "base/caller.h"
 #include "base/function_ref.h"
-#include "diagnostics/status.h"
+#include "diagnostics/sample.h"
 
 namespace mesh {
 
-// Watches the long waits of a host's ranks, for stragglers and deadlocks.
+class JobMonitor;
+
+// Watches a rank's long waits, for stragglers and deadlocks.
 //
-// A rank is stuck if, for a whole period, nothing has moved there although its waits kept looking.
-// One that computes has no wait, and one that is stopped does not look. A deadlock is a set of
-// stuck ranks in which every wait needs a rank of the set. Each rank looks only at those that it
-// waits for, directly or through others, until those form a cycle.
+// In a job of one host, each rank looks for a deadlock in the shared status of those that it waits
+// for, directly or through others. In a job of several, it leaves the search to a JobMonitor.
 class Monitor {
  public:
   // Returns the status of a rank of this host, or null if that is not connected. With the second
@@ -25,8 +24,11 @@ class Monitor {
 
   Monitor(int rank, RankStatus& own, Duration warn_after, Lookup lookup);
 
+  // Call before the first wait.
+  void cover_other_hosts(JobMonitor& job) { job_ = &job; }
+
   RankStatus& own() const { return own_; }
-  // What these ranks are doing, as far as they are on this host. Starts with a line break.
+  // What these ranks are doing, as far as that is known without waiting. Starts with a line break.
   std::string describe(std::span<const int> ranks) const;
 
   // This counts over all work. A callback may send something, and so end what looks like a
@@ -64,30 +66,20 @@ class Monitor {
   };
 
  private:
-  struct Sample {
-    uint64_t activity;
-    std::map<uint64_t, uint64_t> looks;  // By serial.
-    std::vector<ShownWait> waits;
-    bool is_sure;  // Nothing but these waits can act for the rank.
-  };
-  using Samples = std::map<int, Sample>;
-
   RankStatus* status_of(int rank) const { return rank == rank_ ? &own_ : lookup_(rank, false); }
   std::set<int> find_awaited_ranks() const;
   bool waits_in_a_cycle(std::set<int> ranks) const;
-  // Reports a deadlock, or returns a warning about a possible one.
-  std::string examine(Instant now);
-  std::set<int> find_deadlock(const Samples& earlier, const Samples& latest, bool only_sure) const;
-  void report_deadlock(const std::set<int>& ranks, const Samples& samples);
+  Samples sample(const std::set<int>& ranks) const;
+  void examine(Instant now);
 
   const int rank_;
   RankStatus& own_;
   const Duration warn_after_;
   const Lookup lookup_;
+  JobMonitor* job_ = nullptr;
   std::atomic<uint64_t> next_serial_{1};
   std::mutex mutex_;
   Samples earlier_;
-  std::set<int> sampled_ranks_;
   Instant sampled_at_{};
   Instant searched_at_{};
 };

@@ -4,11 +4,18 @@
 #include "base/error.h"
 
 namespace mesh {
+namespace {
+
+struct CountedPeer {
+  std::atomic<int> rank;
+  std::atomic<uint64_t> sent, read;
+};
+
+}  // namespace
 
 std::string ShownWait::describe() const {
-  const std::string_view where(place, strnlen(place, sizeof place));
-  std::string text = concat(std::string_view(call, strnlen(call, sizeof call)),
-                            where.empty() ? "" : " at ", where);
+  const std::string where = read_text(place);
+  std::string text = concat(read_text(call), where.empty() ? "" : " at ", where);
   if (rank_count != 0)
     text += concat(", for ", needs == Awaiting::any && rank_count > 1 ? "any of " : "",
                    name_ranks(awaited()));
@@ -53,11 +60,31 @@ std::string RankStatus::describe_last_call() const {
                               : name_of(static_cast<Purpose>(kind - kFirstPurpose));
 }
 
-std::string RankStatus::describe() const {
-  std::string text;
-  for (const ShownWait& wait : waits())
-    text += (text.empty() ? "waits in " : "; and in ") + wait.describe();
-  return text.empty() ? "is not waiting in mesh; its last call was " + describe_last_call() : text;
+size_t RankStatus::bytes(int world_size) {
+  return sizeof(RankStatus) + world_size * sizeof(CountedPeer);
+}
+
+// This is a sequence lock too.
+void RankStatus::write_frame_counts(uint64_t at_activity, const FrameCounts& counts) {
+  counts_version.fetch_add(1);
+  auto* entry = reinterpret_cast<CountedPeer*>(this + 1);
+  for (const auto& [peer, count] : counts)
+    entry->rank = peer, entry->sent = count.sent, entry->read = count.read, ++entry;
+  counted_peers.store(counts.size());
+  counted_at_activity.store(at_activity);
+  counts_version.fetch_add(1);
+}
+
+std::optional<FrameCounts> RankStatus::read_frame_counts(uint64_t at_activity) const {
+  const uint64_t version = counts_version.load();
+  if (version == 0 || version % 2 != 0 || counted_at_activity.load() != at_activity)
+    return std::nullopt;
+  FrameCounts counts;
+  const std::span table(reinterpret_cast<const CountedPeer*>(this + 1),
+                        std::min<uint64_t>(counted_peers.load(), world_size));
+  for (const CountedPeer& entry : table) counts[entry.rank] = {entry.sent, entry.read};
+  if (counts_version.load() != version) return std::nullopt;
+  return counts;
 }
 
 }  // namespace mesh

@@ -3,12 +3,14 @@
 // What a rank is doing, in memory that the other ranks of its host, and `mesh status`, can read.
 
 #include <atomic>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/bytes.h"
 #include "base/clock.h"
+#include "base/doorbell.h"
 #include "base/settings.h"
 
 namespace mesh {
@@ -57,12 +59,22 @@ class WaitSlot {
   std::atomic<uint64_t> looks;  // Rises for as long as the owner is awake to news.
   std::atomic<Instant> looked_at;
   std::atomic<uint64_t> deadlocked;  // The serial of a wait that another rank has found deadlocked.
+  std::atomic<uint64_t> suspected;   // The same, if another thread or a callback could still end it.
 
  private:
   std::atomic<uint32_t> version_;
   std::atomic<uint64_t> words_[divide_up(sizeof(ShownWait), 8)];
 };
 
+// The frames that a rank has exchanged with one rank of another host.
+struct FrameCount {
+  uint64_t sent = 0, read = 0;
+
+  bool operator==(const FrameCount&) const = default;
+};
+using FrameCounts = std::map<int, FrameCount>;
+
+// A table of frame counts follows this in memory, with room for every rank of the world.
 struct RankStatus {
   static constexpr uint64_t kOffset = kPage;  // It lies here in the rank's arena.
   static constexpr size_t kSlots = 8;
@@ -82,15 +94,21 @@ struct RankStatus {
 
   static constexpr uint64_t kFirstPurpose = 0x80;
 
-  // "waits in ... " or "is not waiting ...".
-  std::string describe() const;
+  // The size with the table.
+  static size_t bytes(int world_size);
+
   std::string describe_last_call() const;
   std::vector<ShownWait> waits() const;
+  // The counts are valid for as long as the activity stays the same. There is only one writer.
+  void write_frame_counts(uint64_t at_activity, const FrameCounts& counts);
+  std::optional<FrameCounts> read_frame_counts(uint64_t at_activity) const;
 
   // Written once. The layout is for readers that may be of another version.
   alignas(kCacheLine) uint64_t layout;
   uint64_t job;
-  int32_t rank, world_size;
+  int32_t rank, world_size, pid;
+  char host[72];
+  bool spans_hosts;
   std::atomic<bool> has_left;
 
   alignas(kCacheLine) std::atomic<uint64_t> activity;
@@ -105,6 +123,30 @@ struct RankStatus {
   WaitSlot slots[kSlots];
   std::atomic<bool> is_being_reported;  // Another rank is writing the report.
   char deadlock_report[4096];           // A slot's `deadlocked` publishes this.
+  char deadlock_warning[4096];          // A slot's `suspected` publishes this.
+  // A deadlocked wait raises only from then on, so that other hosts have the report before they
+  // see what follows from the error.
+  std::atomic<Instant> raises_at;
+
+  // The rest is for a job of several hosts, as job_monitor.h explains.
+  std::atomic<uint32_t> depth;
+  std::atomic<Instant> surveyed_at;  // When a search for deadlocks last read this status.
+  std::atomic<uint64_t> counts_version, counted_at_activity, counted_peers;
+
+  // `mesh status` takes a ticket and rings. The rank asks all hosts, and puts the answer into its
+  // arena. The answered ticket is zero while it replaces one answer with the next.
+  Doorbell monitor_bell;
+  std::atomic<uint64_t> latest_ticket, answered_ticket, answer_offset, answer_bytes;
 };
+
+template <size_t kSize>
+void write_text(char (&to)[kSize], std::string_view text) {
+  to[text.copy(to, kSize - 1)] = 0;
+}
+
+template <size_t kSize>
+std::string read_text(const char (&from)[kSize]) {
+  return {from, strnlen(from, kSize)};
+}
 
 }  // namespace mesh
