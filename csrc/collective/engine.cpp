@@ -52,9 +52,9 @@ Engine::Engine(World world, std::vector<Descriptor> listeners, const Settings& s
       progress_(runtime_, monitor_, settings_),
       messenger_(progress_) {
   if (monitor_.own().spans_hosts) {
-    job_monitor_ = std::make_unique<JobMonitor>(
-        peers_, monitor_.own(), std::bind_front(&Engine::find_status, this),
-        [this] { return count_remote_frames(); });
+    job_monitor_ = std::make_unique<JobMonitor>(peers_, monitor_.own(),
+                                                std::bind_front(&Engine::find_status, this),
+                                                [this] { return count_remote_frames(); });
     monitor_.cover_other_hosts(*job_monitor_);
   }
   peers_.start();
@@ -68,7 +68,7 @@ FrameCounts Engine::count_remote_frames() {
   for (const Peer* peer : lock->protocol.peers()) {
     const Connection& connection = *peer->connection;
     if (connection.is_remote())
-      counts[peer->rank] = {connection.frames_sent(), connection.in.shared().slots_read.load()};
+      counts[peer->rank] = {connection.frames_posted(), connection.in.shared().slots_read.load()};
   }
   return counts;
 }
@@ -78,7 +78,8 @@ RankStatus* Engine::find_status(int other, bool may_connect) try {
   const auto local = peers_.find_local(other);
   if (!local && may_connect) peers_.connect(other);
   if (!local) return nullptr;
-  return reinterpret_cast<RankStatus*>(local->arena().at(RankStatus::kOffset, RankStatus::bytes(world_size())));
+  return reinterpret_cast<RankStatus*>(
+      local->arena().at(RankStatus::kOffset, RankStatus::bytes(world_size())));
 } catch (const Error&) {
   return nullptr;  // A diagnosis is not worth an error of its own.
 }

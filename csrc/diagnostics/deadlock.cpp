@@ -105,7 +105,8 @@ Deadlock make_deadlock(bool is_sure, const std::set<int>& ranks, const Samples& 
 std::vector<Deadlock> find_deadlocks(const Samples& earlier, const Samples& latest) {
   const std::set<int> possible = keep_blocked(find_stuck(earlier, latest), latest);
   std::set<int> sure = possible;
-  std::erase_if(sure, [&](int rank) { return !earlier.at(rank).is_sure || !latest.at(rank).is_sure; });
+  std::erase_if(sure,
+                [&](int rank) { return !earlier.at(rank).is_sure || !latest.at(rank).is_sure; });
   sure = keep_blocked(std::move(sure), latest);
 
   std::vector<Deadlock> deadlocks;

@@ -91,7 +91,8 @@ bool JobMonitor::is_survey_due(uint32_t depth, Instant now) {
   const Instant surveyed_at = own_.surveyed_at.load();
   const bool was_surveyed = std::exchange(surveyed_at_, surveyed_at) != surveyed_at;
   if (was_surveyed || depth < surveyed_depth_) surveyed_depth_ = depth;
-  const uint64_t backed_off = uint64_t{surveyed_depth_} + std::min(surveyed_depth_, kLongestBackOff);
+  const uint64_t backed_off =
+      uint64_t{surveyed_depth_} + std::min(surveyed_depth_, kLongestBackOff);
   return depth >= std::max<uint64_t>(likely_depth_, backed_off) + stagger_ &&
          now - surveyed_at >= kSearchLasts;
 }
@@ -240,12 +241,12 @@ void JobMonitor::publish_status(const Survey& survey) {
     const PeerState state = peers_.state(rank);
     const Route& route = survey.route_to_host_of(rank);
     const auto speaker = route.empty() ? job.samples.end() : job.samples.find(route.back());
-    job.absent[rank] = {
-        state == PeerState::shut_down ? Absent::shut_down
-        : state != PeerState::alive   ? Absent::gone
-        : route.empty()               ? Absent::host_silent
-                                      : Absent::silent,
-        speaker != job.samples.end() ? speaker->second.host : peers_.world().peers[rank].address.ip};
+    job.absent[rank] = {state == PeerState::shut_down ? Absent::shut_down
+                        : state != PeerState::alive   ? Absent::gone
+                        : route.empty()               ? Absent::host_silent
+                                                      : Absent::silent,
+                        speaker != job.samples.end() ? speaker->second.host
+                                                     : peers_.world().peers[rank].address.ip};
   }
   const std::string bytes = job.encode();
   own_.answered_ticket.store(0);

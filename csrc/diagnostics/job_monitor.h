@@ -11,8 +11,8 @@ namespace mesh {
 // A rank's part in the diagnosis of a job of several hosts.
 //
 // A long wait only asks the ranks that it waits for (wait_depth.h). If that hints at a cycle, one
-// rank surveys the whole job twice (survey.h), compares the samples (deadlock.h), and reports to the
-// hosts concerned. `mesh status` has a rank survey the job once. A thread runs the surveys, and
+// rank surveys the whole job twice (survey.h), compares the samples (deadlock.h), and reports to
+// the hosts concerned. `mesh status` has a rank survey the job once. A thread runs the surveys, and
 // the transport's threads answer, so neither depends on what the program is doing.
 class JobMonitor {
  public:

@@ -130,8 +130,9 @@ bool Monitor::waits_in_a_cycle(std::set<int> ranks) const {
   for (size_t before = 0; before != ranks.size();) {
     before = ranks.size();
     std::erase_if(ranks, [&, others = ranks](int rank) {
-      return !std::ranges::any_of(samples.at(rank).waits,
-                                  [&](const Sample::Wait& wait) { return wait.needs_one_of(others); });
+      return !std::ranges::any_of(samples.at(rank).waits, [&](const Sample::Wait& wait) {
+        return wait.needs_one_of(others);
+      });
     });
   }
   return ranks.contains(rank_);

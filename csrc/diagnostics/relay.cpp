@@ -48,7 +48,8 @@ void Relay::receive(int from, std::string_view bytes) try {
   const size_t offset = piece.get<uint32_t>();
   const bool is_last = piece.get_flag();
   auto earlier = incomplete_.extract(route);
-  Incomplete message = earlier && offset != 0 ? std::move(earlier.mapped()) : Incomplete{number, {}};
+  Incomplete message =
+      earlier && offset != 0 ? std::move(earlier.mapped()) : Incomplete{number, {}};
   Decoder::require(message.number == number && message.bytes.size() == offset &&
                    offset <= kLongestMessage);
   message.bytes.append(piece.rest());

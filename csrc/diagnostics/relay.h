@@ -20,7 +20,8 @@ using Route = std::vector<int>;
 class Relay {
  public:
   using SendControl = std::function<void(int rank, std::string bytes)>;
-  // The route leads back to the sender. The handler may throw ProtocolError, which drops the message.
+  // The route leads back to the sender. The handler may throw ProtocolError, which drops the
+  // message.
   using Handler = std::function<void(const Route& back, Decoder& message)>;
 
   Relay(int rank, int world_size, SendControl send_control, Handler handler);

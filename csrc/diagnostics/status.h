@@ -59,7 +59,7 @@ class WaitSlot {
   std::atomic<uint64_t> looks;  // Rises for as long as the owner is awake to news.
   std::atomic<Instant> looked_at;
   std::atomic<uint64_t> deadlocked;  // The serial of a wait that another rank has found deadlocked.
-  std::atomic<uint64_t> suspected;   // The same, if another thread or a callback could still end it.
+  std::atomic<uint64_t> suspected;  // The same, if another thread or a callback could still end it.
 
  private:
   std::atomic<uint32_t> version_;

@@ -49,7 +49,8 @@ std::vector<Route> Survey::take_due_questions(Instant now) {
     if (!host.route.empty()) {
       routes.push_back(host.route);
       host.due_at = now + kAskForMoreAfter;
-    } else if (const Host* relay = host.questions < missing.size() ? find_relay(place, now) : nullptr) {
+    } else if (const Host* relay =
+                   host.questions < missing.size() ? find_relay(place, now) : nullptr) {
       routes.push_back(relay->route);
       routes.back().push_back(missing[host.questions++]);
       host.first_asked_at = std::min(host.first_asked_at, now);

@@ -19,7 +19,8 @@ class WaitDepth {
     std::string doing;
   };
 
-  WaitDepth(PeerTable& peers, RankStatus& own, Monitor::Lookup lookup, std::function<void(int)> ask);
+  WaitDepth(PeerTable& peers, RankStatus& own, Monitor::Lookup lookup,
+            std::function<void(int)> ask);
 
   // Returns the new depth, or nothing if it is too early for another round. This is for one thread
   // at a time, and the rest for any.

@@ -35,7 +35,8 @@ py::object read_status(int fd) {
       status.layout != sizeof status || status.has_left.load())
     return py::none();
   return py::dict("job"_a = py::str("{:08x}").format(status.job),
-                  "world_size"_a = status.world_size, "spans_hosts"_a = status.spans_hosts, **to_dict(status.rank, take_sample(status)));
+                  "world_size"_a = status.world_size, "spans_hosts"_a = status.spans_hosts,
+                  **to_dict(status.rank, take_sample(status)));
 }
 
 py::object read_job_status(int fd, uint64_t ticket) {
@@ -44,8 +45,8 @@ py::object read_job_status(int fd, uint64_t ticket) {
   if (!job) return py::none();
   py::list ranks, absent;
   for (const auto& [rank, sample] : job->samples) {
-    ranks.append(
-        py::dict("pid"_a = sample.pid, "is_stopped"_a = sample.is_stopped, **to_dict(rank, sample)));
+    ranks.append(py::dict("pid"_a = sample.pid, "is_stopped"_a = sample.is_stopped,
+                          **to_dict(rank, sample)));
   }
   for (const auto& [rank, why] : job->absent) {
     absent.append(

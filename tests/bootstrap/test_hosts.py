@@ -105,3 +105,29 @@ def test_a_cut_cable_is_reported_on_both_sides(two_hosts, script):
         outputs = [node.communicate(timeout=60) for node in nodes]
     assert [stdout for stdout, _ in outputs] == ["1 True\n", "0 True\n"], outputs
     assert [node.returncode for node in nodes] == [0, 0], outputs
+
+
+@needs_namespaces
+@pytest.mark.skipif(not shutil.which("tc"), reason="tc is missing")
+def test_messages_on_a_slow_cable_are_no_deadlock(two_hosts, script):
+    program = script("""
+        import time, torch, mesh as mon
+        mon.init()
+        other = 1 - mon.get_rank()
+        start = time.monotonic()
+        # Both sends end in the sockets' buffers, and then each rank waits for the other.
+        mon.send(torch.ones(6000), other)
+        mon.recv(torch.empty(6000), other)
+        mon.barrier()
+        print(time.monotonic() - start > 4)
+    """)
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500"}
+    for host in two_hosts:
+        run(*host, "tc", *"qdisc add dev cable root tbf rate 40kbit burst 2k limit 1m".split())
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(*host, TORCHRUN[0], program, env=env | {"RANK": str(rank)}))
+            for rank, host in enumerate(two_hosts)
+        ]
+        outputs = [node.communicate(timeout=100) for node in nodes]
+    assert [stdout for stdout, _ in outputs] == ["True\n"] * 2, outputs
