@@ -67,14 +67,13 @@ std::vector<int> WaitDepth::choose_ranks(const Sample::Wait& wait) {
 }
 
 uint32_t WaitDepth::depth_of(const Sample::Wait& wait, Instant now) {
+  // No deadlock can be proved through these, such as a wait for NCCL.
+  if (wait.needs == Awaiting::any ? !wait.lists_all_ranks : wait.ranks.empty()) return 0;
   std::vector<std::pair<uint32_t, int>> depths;
   for (const int rank : choose_ranks(wait)) depths.emplace_back(depth_of(rank, now), rank);
-  if (wait.needs == Awaiting::any) {
-    if (!wait.lists_all_ranks) return 0;
-    // With nobody to ask, only a survey can tell.
-    return depths.empty() ? own_.depth.load() : std::ranges::min(depths).first;
-  }
+  // With nobody to ask, only a survey can tell, so the depth has to rise.
   if (depths.empty()) return own_.depth.load();
+  if (wait.needs == Awaiting::any) return std::ranges::min(depths).first;
   const auto [depth, rank] = std::ranges::max(depths);
   deepest_rank_ = rank;
   return depth;

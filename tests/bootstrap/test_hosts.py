@@ -122,8 +122,9 @@ def test_messages_on_a_slow_cable_are_no_deadlock(two_hosts, script):
         print(time.monotonic() - start > 4)
     """)
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500"}
+    slow_down = "tc qdisc add dev cable root tbf rate 40kbit burst 2k limit 1m"
     for host in two_hosts:
-        run(*host, "tc", *"qdisc add dev cable root tbf rate 40kbit burst 2k limit 1m".split())
+        run(*host, *slow_down.split())
     with ExitStack() as stack:
         nodes = [
             stack.enter_context(started(*host, TORCHRUN[0], program, env=env | {"RANK": str(rank)}))
