@@ -168,10 +168,10 @@ void JobMonitor::run() {
       advance_status(answers);
     } catch (const std::exception&) {
       // Memory has run out. Waits will ask for another search, and `mesh status` has a time limit.
-      search_.reset(), status_survey_.reset(), second_survey_at_ = kNever;
+      search_.reset(), first_survey_.reset(), status_survey_.reset();
     }
-    const bool is_busy = search_ || status_survey_ || second_survey_at_ != kNever ||
-                         own_.latest_ticket.load() != ticket_;
+    const bool is_busy =
+        search_ || status_survey_ || first_survey_ || own_.latest_ticket.load() != ticket_;
     own_.monitor_bell.sleep(armed, is_busy ? kTick : Duration(24h));
   }
 }
@@ -191,18 +191,20 @@ bool JobMonitor::advance(Running& running, Goal goal, std::vector<Answer>& answe
 
 void JobMonitor::advance_search(std::vector<Answer>& answers) {
   const Instant now = Clock::now();
-  const bool is_second = second_survey_at_ != kNever;
   const bool is_wanted = wants_search_.exchange(false);
-  if (!search_ && (is_second ? now >= second_survey_at_ : is_wanted))
-    search_.emplace(++surveys_, Survey(peers_, now));
+  if (!search_ && !first_survey_ && is_wanted) search_.emplace(++surveys_, Survey(peers_, now));
+  if (!search_ && first_survey_ && now >= second_survey_at_)
+    search_.emplace(++surveys_, first_survey_->repeated_for_idle_ranks(now));
   if (!search_ || !advance(*search_, Goal::deadlocks, answers)) return;
-  const Survey& survey = search_->survey;
-  if (is_second) {
-    for (const Deadlock& deadlock : find_deadlocks(first_samples_, survey.samples()))
+  Survey& survey = search_->survey;
+  if (first_survey_) {
+    for (const Deadlock& deadlock : find_deadlocks(first_survey_->samples(), survey.samples()))
       report(deadlock, survey);
+    first_survey_.reset();
+  } else {
+    first_survey_.emplace(std::move(survey));
+    second_survey_at_ = Clock::now() + kSamplingPeriod;
   }
-  first_samples_ = is_second ? Samples() : survey.samples();
-  second_survey_at_ = is_second ? kNever : Clock::now() + kSamplingPeriod;
   search_.reset();
 }
 

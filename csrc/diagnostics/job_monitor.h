@@ -80,8 +80,8 @@ class JobMonitor {
   // Only the thread uses these.
   uint64_t surveys_ = 0;
   std::optional<Running> search_, status_survey_;
-  Samples first_samples_;
-  Instant second_survey_at_ = kNever;
+  std::optional<Survey> first_survey_;
+  Instant second_survey_at_{};
   uint64_t ticket_ = 0;
   std::unique_ptr<Arena::Allocation> published_;
 

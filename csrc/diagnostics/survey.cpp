@@ -23,6 +23,17 @@ Survey::Survey(const PeerTable& peers, Instant now)
   }
 }
 
+Survey Survey::repeated_for_idle_ranks(Instant now) const {
+  Survey next = *this;
+  next.started_ = now;
+  next.samples_.clear();
+  for (Host& host : next.hosts_) {
+    std::erase_if(host.ranks,
+                  [&](int rank) { return !samples_.contains(rank) || !samples_.at(rank).is_idle; });
+  }
+  return next;
+}
+
 std::vector<int> Survey::missing_ranks(const Host& host) const {
   std::vector<int> ranks = host.ranks;
   std::erase_if(ranks, [&](int rank) {
@@ -48,7 +59,7 @@ std::vector<Route> Survey::take_due_questions(Instant now) {
     if (missing.empty()) continue;
     if (!host.route.empty()) {
       routes.push_back(host.route);
-      host.due_at = now + kAskForMoreAfter;
+      host.due_at = now + std::max(kAskForMoreAfter, now - started_);
     } else if (const Host* relay =
                    host.questions < missing.size() ? find_relay(place, now) : nullptr) {
       routes.push_back(relay->route);

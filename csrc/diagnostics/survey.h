@@ -19,6 +19,8 @@ class Survey {
   static constexpr Duration kTimeLimit = 3s;
 
   Survey(const PeerTable& peers, Instant now);
+  // Returns a survey of the ranks that this one found idle, on the routes that have worked.
+  Survey repeated_for_idle_ranks(Instant now) const;
 
   // Returns the routes on which to ask now. One that has only this rank stands for this host.
   std::vector<Route> take_due_questions(Instant now);
@@ -44,7 +46,7 @@ class Survey {
   const Host* find_relay(size_t place, Instant now) const;
 
   const PeerTable& peers_;
-  const Instant started_;
+  Instant started_;
   std::vector<Host> hosts_;  // They form a binary heap.
   std::vector<size_t> place_of_;
   Samples samples_;

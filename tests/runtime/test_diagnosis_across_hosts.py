@@ -72,6 +72,16 @@ def test_every_rank_of_a_deadlock_raises_with_each_call_and_its_line(ranks):
         mon.barrier(mon.new_group(name="afterwards"))
         return str(caught.value)
 
+    def exits_at_the_error(rank):
+        with pytest.raises(mon.DeadlockError, match=r"(?s)order:\s+rank 3 waits.*rank 4 waits"):
+            mon.recv(torch.empty(1), 7 - rank)
+        mon.shutdown()
+
+    # The other hosts of this world are stopped or busy.
+    partly_stopped = ranks(5, hosts=range(5))
+    partly_stopped.signal(0, signal.SIGSTOP)
+    partly_stopped.start(lambda rank: time.sleep(60), on=[1, 2])
+    partly_stopped.start(exits_at_the_error, on=[3, 4])
     worlds = [ranks(len(h), {"MESH_BUFFER_LIMIT": "1M"}, hosts=h) for h, _ in CYCLES.values()]
     for world, cycle in zip(worlds, CYCLES, strict=True):
         world.start(body, cycle)
@@ -80,18 +90,7 @@ def test_every_rank_of_a_deadlock_raises_with_each_call_and_its_line(ranks):
         for text in world.results():
             for rank, call in enumerate(calls):
                 assert re.search(rf"rank {rank} waits in .*{call}\(.*_hosts.py:{line}\b", text)
-
-
-def test_a_deadlock_is_named_past_busy_and_stopped_hosts_although_its_ranks_exit(ranks):
-    def body(rank):
-        with pytest.raises(mon.DeadlockError, match=r"(?s)order:\s+rank 3 waits.*rank 4 waits"):
-            mon.recv(torch.empty(1), 7 - rank)
-        mon.shutdown()
-
-    world = ranks(5, hosts=range(5))
-    world.signal(0, signal.SIGSTOP)
-    world.start(lambda rank: time.sleep(60), on=[1, 2])
-    world.run(body, on=[3, 4])
+    partly_stopped.results(on=[3, 4])
 
 
 def test_what_can_still_end_is_no_deadlock(ranks):
@@ -130,7 +129,15 @@ def test_what_can_still_end_is_no_deadlock(ranks):
         with pytest.raises(mon.DeadlockError):
             mon.recv_object(1 - rank)
 
+    def straggler_that_costs_no_connections(rank):
+        mon.barrier(), mon.barrier()
+        before = len(psutil.Process().net_connections("tcp"))
+        time.sleep(3 * (rank == 5))
+        mon.barrier()
+        assert len(psutil.Process().net_connections("tcp")) == before
+
     programs = {
+        straggler_that_costs_no_connections: range(8),
         chain_to_a_sleeper: [0, 1, 1, 2],
         any_source_with_one_sleeper: [0, 1, 2],
         cycle_with_a_timeout: [0, 1],
@@ -147,24 +154,6 @@ def test_what_can_still_end_is_no_deadlock(ranks):
     assert stopped.is_busy(0, 0)
     stopped.signal(1, signal.SIGCONT)
     stopped.results()
-
-
-def test_waiting_for_a_straggler_makes_no_connections(ranks):
-    def body(rank):
-        def connections():
-            return len(psutil.Process().net_connections("tcp"))
-
-        mon.barrier(), mon.barrier()
-        before = connections()
-        mon.barrier()
-        time.sleep(2 * (rank == 5))
-        mon.barrier()
-        mon.recv_object() if rank else time.sleep(2)
-        after = connections()
-        mon.send_object(None, (rank + 1) % 8)
-        return after - before
-
-    assert ranks(8, hosts=range(8)).run(body) == [0] * 8
 
 
 def test_warnings_and_timeouts_say_what_a_rank_of_another_host_does(ranks):
