@@ -3,7 +3,8 @@ BIN := $(CURDIR)/.venv/bin
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
-	test-slurm test-ucx soak scaling fuzz lint format bench bench-gpu clean
+	test-benchmarks test-slurm test-ucx soak scaling fuzz lint format bench bench-gpu clean
+
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -49,6 +50,9 @@ test-ucx: setup
 test-slurm: setup
 	$(BIN)/pytest -q -rs -m slow tests/launch/test_slurm.py
 
+test-benchmarks: setup
+	$(BIN)/pytest -q -m slow tests/test_benchmarks.py
+
 test-torch: setup
 	$(BIN)/python tests/torch_suite.py
 
@@ -71,7 +75,7 @@ bench-gpu:
 	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu.py
 
 soak: setup
-	cd tests && $(BIN)/python soak.py
+	cd tests && $(BIN)/python soak.py $(SOAK)
 
 # Counts each rank's messages and connections, with the engine alone on so many pretended hosts.
 HOSTS ?= 8 32 64 512

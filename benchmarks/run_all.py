@@ -7,20 +7,18 @@ import itertools
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
+
+import between_hosts
+from tables import NAMES, ROOT, SIZES, G, K, M, by_case, number, run_script, table, with_spread
 
 from mesh._bench import harness
 from mesh._bench.plan import OPERATIONS, Plan
 from mesh._bench.plot import plot
 from mesh._bench.report import format_size
 
-ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/performance.md"
-K, M, G = 1 << 10, 1 << 20, 1 << 30
-SIZES = [4, 4 * K, 64 * K, M, 16 * M, 64 * M]
 # The powers of two, half way between them, and just past each threshold.
 SWEEP = sorted(
     {4, 64, 512, *(K << n for n in range(15)), *(3 * K << n for n in range(13))}
@@ -28,19 +26,13 @@ SWEEP = sorted(
 )
 RANKS = [2, 4, 8, 16, 32]
 BOTH, RIVALS = ["message", "all_reduce"], ["mesh", "openmpi"]
-NAMES = {
-    "mesh": "mesh",
-    "mesh-empty": "`mon.empty`",
-    "dist-mesh": "`dist` on mesh",
-    "openmpi": "Open MPI",
-    "gloo": "Gloo",
-}
 
 PLANS = {
     "headline": Plan(2, BOTH, SIZES, ["mesh", "mesh-empty", "openmpi", "gloo"]),
     "collectives": Plan(2, list(OPERATIONS[2:]), SIZES, RIVALS),
     "backend": Plan(2, ["all_reduce"], SIZES, ["dist-mesh", "gloo"]),
     "crowded": Plan(4, ["all_reduce"], [4, M, 16 * M], RIVALS),
+    "two hosts": Plan(2, BOTH, SIZES, ["mesh", "openmpi", "gloo", "tcp"], hosts=2),
     "hosts": Plan(4, ["all_reduce"], [4, M, 16 * M, 64 * M], ["mesh", "gloo"], hosts=2),
     "rewritten": Plan(2, BOTH, SIZES[:5], RIVALS, buffers="rewritten"),
     "cold": Plan(2, BOTH, SIZES[:5], RIVALS, buffers="cold"),
@@ -50,35 +42,20 @@ PLANS = {
 }
 
 
-def number(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def with_spread(row, unit):
-    median, low, high = (
-        row[f"{name}_{unit}"] for name in ("median", "low_quartile", "high_quartile")
-    )
-    return f"{number(median)} ±{(high - low) / 2 / median:.0%}"
-
-
-def table(header, rows):
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
-
-
 def measure(plan, picture=None):
-    """Each contender's result, by operation and size."""
     report = harness.run(plan)
-    assert not any(row["wrong"] for row in report["results"])
+    cases = by_case(report["results"])
     if picture:
         plot(report, ROOT / "docs" / picture)
-    groups = {}
-    for row in report["results"]:
-        groups.setdefault((row["operation"], row["bytes"]), {})[row["contender"]] = row
-    return groups
+    return cases
 
 
 def speedup(rows, ours="mesh", rival="openmpi"):
     return rows[rival]["median_us"] / rows[ours]["median_us"]
+
+
+def with_speedup(rows):
+    return f"{with_spread(rows['mesh'], 'us')} ({speedup(rows):.2f})"
 
 
 def communication_table(name):
@@ -98,7 +75,7 @@ def communication_table(name):
             [
                 operation,
                 format_size(size),
-                *(with_spread(row, "us") for row in rows.values()),
+                *(with_spread(rows[c], "us") if c in rows else "" for c in plan.contenders),
                 number(rows[ours[0]]["p99_us"]),
                 " / ".join(f"{speedup(rows, c, rival):.2f}" for c in ours),
             ]
@@ -126,14 +103,22 @@ def sweep_table():
     return table(["", "least times as fast as Open MPI", "largest rise in time per byte"], lines)
 
 
+def collectives_between_hosts():
+    cases = measure(Plan(2, list(OPERATIONS[2:]), SIZES, RIVALS, hosts=2, rounds=7))
+    lines = {}
+    for (operation, _), rows in cases.items():
+        lines.setdefault(operation, []).append(with_speedup(rows))
+    return table(
+        ["", *map(format_size, SIZES)],
+        [[name, *cells, *[""] * (len(SIZES) - len(cells))] for name, cells in lines.items()],
+    )
+
+
 def ranks_table():
     sizes, lines = [4, M, 16 * M], []
     for ranks in RANKS:
         groups = measure(Plan(ranks, ["all_reduce"], sizes, RIVALS, rounds=5))
-        cells = [
-            f"{with_spread(rows['mesh'], 'us')} ({speedup(rows):.2f})" for rows in groups.values()
-        ]
-        lines.append([str(ranks), *cells])
+        lines.append([str(ranks), *map(with_speedup, groups.values())])
     return table(["ranks", *map(format_size, sizes)], lines)
 
 
@@ -148,15 +133,9 @@ def footprint():
     return f"{table(header, lines)}\n\nA rank that waits for 10 s uses {idle:.2%} of a core."
 
 
-def run_script(name, *arguments, ranks=None):
-    launcher = ["-m", "mesh", "run", "-n", str(ranks)] if ranks else []
-    command = [sys.executable, *launcher, ROOT / "benchmarks" / name, *arguments]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
-
-
-def training_table():
+def training_table(*options):
     with tempfile.NamedTemporaryFile() as file:
-        print(run_script("training_step.py", "--json", file.name, ranks=2))
+        print(run_script("training_step.py", "--json", file.name, *options, ranks=2))
         results = json.load(file)["results"]
     models = {}
     for row in results:
@@ -189,15 +168,25 @@ SECTIONS = {
     "machine": machine_line,
     **{name: lambda name=name: communication_table(name) for name in PLANS},
     "training": training_table,
+    "hosts collectives": collectives_between_hosts,
+    "growth": between_hosts.growth_table,
+    "hosts training": lambda: training_table("--hosts=2", "--rounds=11"),
     "sweep": sweep_table,
     "ranks": ranks_table,
     "footprint": footprint,
     "actors": lambda: run_script("actors.py"),
     "training memory": lambda: run_script("training_memory.py"),
+    # These come last because they need root.
+    "system calls": between_hosts.system_calls_table,
+    "delay": between_hosts.delay_table,
+    "ucx": between_hosts.ucx_table,
 }
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each start-up would compile Python sources.
+if unknown := set(sys.argv[1:]) - set(SECTIONS):
+    sys.exit(f"there is no table {min(unknown)!r}, only {', '.join(map(repr, SECTIONS))}")
 for name in sys.argv[1:] or SECTIONS:
     start, end = f"<!-- {name} -->", "<!-- end -->"
     text = f"{start}\n{SECTIONS[name]()}\n{end}"
+    print(text, flush=True)
     PAGE.write_text(re.sub(f"{start}.*?{end}", text, PAGE.read_text(), count=1, flags=re.DOTALL))

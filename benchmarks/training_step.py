@@ -6,6 +6,7 @@ Run with: mesh run -n 2 benchmarks/training_step.py
 import argparse
 import copy
 import json
+import os
 import time
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mesh as mon
+from mesh._cli.options import positive_integer
 
 
 def linears(width):
@@ -54,7 +56,7 @@ class Trainer:
         return float(seconds)
 
 
-def measure(name, wrappers):
+def measure(name, wrappers, rounds):
     make, shape = MODELS[name]
     torch.manual_seed(0)
     model = make()
@@ -73,7 +75,7 @@ def measure(name, wrappers):
     torch.testing.assert_close(ours, theirs)
 
     times = {way: [] for way in trainers}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for way, trainer in trainers.items():
             trainer.seconds_per_step(1)
             times[way].append(trainer.seconds_per_step(max(3, int(ROUND_SECONDS / warm[way]))))
@@ -93,7 +95,15 @@ def measure(name, wrappers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path)
+    parser.add_argument(
+        "--hosts", type=positive_integer, default=1, help="split the ranks into pretended hosts"
+    )
+    parser.add_argument("--rounds", type=positive_integer, default=ROUNDS)
     options = parser.parse_args()
+    if options.hosts > mon.get_world_size():
+        parser.error("--hosts must be at most the number of ranks")
+    if options.hosts > 1:
+        os.environ["MESH_HOST_ID"] = str(mon.get_rank() * options.hosts // mon.get_world_size())
     torch.set_num_threads(1)
     mon.init()
     gloo = dist.new_group(backend="gloo")
@@ -105,7 +115,7 @@ def main():
     }
     results = []
     for name in MODELS:
-        rows = list(measure(name, wrappers))
+        rows = list(measure(name, wrappers, options.rounds))
         results += rows
         for row in rows if mon.get_rank() == 0 else []:
             median, spread = row["median_ms"], row["high_quartile_ms"] - row["low_quartile_ms"]

@@ -13,4 +13,5 @@ PYBIND11_MODULE(_C, module) {
   mesh::bind_gpu(module);
   mesh::bind_status(module);
   mesh::bind_backend(module);
+  mesh::bind_bare_socket(module);
 }

@@ -9,9 +9,12 @@ OPERATIONS = (
     "all_gather",
     "reduce_scatter",
     "all_to_all",
+    "reduce",
+    "gather",
+    "scatter",
     "barrier",
 )
-CONTENDERS = ("mesh", "mesh-empty", "dist-mesh", "openmpi", "gloo")
+CONTENDERS = ("mesh", "mesh-empty", "dist-mesh", "openmpi", "gloo", "tcp")
 BUFFERS = ("hot", "rewritten", "cold")
 
 
@@ -27,3 +30,8 @@ class Plan:
     direct_copy: bool = True
     rounds: int = 9
     round_seconds: float = 0.03
+    launched: bool = False  # Another launcher has placed the ranks, so the hosts are real.
+
+    def contenders_for(self, operation: str) -> list[str]:
+        """The bare socket has only messages."""
+        return [name for name in self.contenders if name != "tcp" or operation == "message"]

@@ -13,6 +13,7 @@ _STYLES = {
     "dist-mesh": ("mesh through torch.distributed", "#7fb2e5"),
     "openmpi": ("Open MPI", "#d9730d"),
     "gloo": ("Gloo", "#777777"),
+    "tcp": ("a bare TCP socket", "#000000"),
 }
 
 
@@ -45,8 +46,9 @@ def plot(report: dict[str, Any], path: Path) -> None:
     figure.legend(
         *grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )
+    hosts = f", as {plan['hosts']} hosts" if plan["hosts"] > 1 else ""
     figure.suptitle(
-        f"{plan['ranks']} ranks on {machine['cores']} cores of {machine['cpu']}, "
+        f"{plan['ranks']} ranks on {machine['cores']} cores of {machine['cpu']}{hosts}, "
         f"{plan['buffers']} buffers"
     )
     figure.savefig(path, dpi=110)

@@ -6,13 +6,15 @@ import gc
 import json
 import os
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import mesh
-from mesh._bench.contenders import CONTENDERS
+from mesh._bench.contenders import CONTENDERS, Contender
 from mesh._bench.plan import Plan
 from mesh._bench.report import print_header, print_row
 from mesh._bench.trial import Trial
@@ -23,7 +25,7 @@ _MOST_REPEATS = 20_000
 def measure(
     plan: Plan, operation: str, size: int, trials: dict[str, Trial]
 ) -> list[dict[str, Any]]:
-    repeats = {name: _calibrate(trial, plan) for name, trial in trials.items()}
+    repeats = {name: calibrate(trial, plan) for name, trial in trials.items()}
     rounds: dict[str, list[float]] = {name: [] for name in trials}
     singles: dict[str, list[np.ndarray]] = {name: [] for name in trials}
     for _ in range(plan.rounds):
@@ -38,15 +40,12 @@ def measure(
             )
     results = []
     for name, trial in trials.items():
-        low, median, high = np.percentile(rounds[name], [25, 50, 75]) * 1e6
         results.append(
             {
                 "operation": operation,
                 "bytes": size,
                 "contender": name,
-                "median_us": median,
-                "low_quartile_us": low,
-                "high_quartile_us": high,
+                **quartiles(rounds[name]),
                 "p99_us": np.percentile(np.concatenate(singles[name]), 99) * 1e6,
                 "wrong": trial.count_wrong(),
             }
@@ -54,40 +53,67 @@ def measure(
     return results
 
 
-def _calibrate(trial: Trial, plan: Plan) -> int:
+def quartiles(rounds: list[float]) -> dict[str, float]:
+    low, median, high = np.percentile(rounds, [25, 50, 75]) * 1e6
+    return {"median_us": median, "low_quartile_us": low, "high_quartile_us": high}
+
+
+def calibrate(trial: Trial, plan: Plan) -> int:
+    """How many calls fill a round."""
     trial.time_each(2)
-    seconds, between = plan.round_seconds, 1e-6 + plan.compute_us / 1e6
-    repeats = int(np.clip(seconds / 4 / (trial.time_each(1)[0] + between), 1, 200))
-    each = np.median(trial.time_each(repeats)) + between
-    return int(np.clip(seconds / each, 2, _MOST_REPEATS))
+    repeats = int(np.clip(plan.round_seconds / 4 / _seconds_per_repeat(trial, 1), 1, 200))
+    return int(np.clip(plan.round_seconds / _seconds_per_repeat(trial, repeats), 2, _MOST_REPEATS))
 
 
-def main() -> None:
-    plan, output = Plan(**json.loads(sys.argv[1])), Path(sys.argv[2])
-    if plan.hosts > 1:
+def _seconds_per_repeat(trial: Trial, repeats: int) -> float:
+    """The same on all ranks. It includes what is done between calls, such as a barrier."""
+    start = time.perf_counter()
+    calls = trial.time_each(repeats)
+    if trial.runs_back_to_back:
+        return float(np.median(calls)) + 1e-6
+    mesh.all_reduce(seconds := np.array(time.perf_counter() - start), "max")
+    return float(seconds) / repeats
+
+
+def join(plan: Plan) -> None:
+    """Starts mesh, on this rank's pretended host if the plan has those."""
+    if plan.hosts > 1 and not plan.launched:
         os.environ["MESH_HOST_ID"] = str(mesh.get_rank() * plan.hosts // plan.ranks)
     mesh.init()
-    contenders = {name: CONTENDERS[name]() for name in plan.contenders}
     gc.disable()
+
+
+def make_contenders(plan: Plan) -> dict[str, Contender]:
+    return {name: CONTENDERS[name]() for name in plan.contenders}
+
+
+def measure_all(plan: Plan, contenders: dict[str, Contender]) -> list[dict[str, Any]]:
+    """Rank 0 prints the results as they come."""
     results = []
     for operation in plan.operations:
         if mesh.get_rank() == 0:
             print_header(plan, operation)
+        names = plan.contenders_for(operation)
         for size in [0] if operation == "barrier" else plan.sizes:
-            rows = measure(
-                plan,
-                operation,
-                size,
-                {name: Trial(plan, operation, size, c) for name, c in contenders.items()},
-            )
+            trials = {name: Trial(plan, operation, size, contenders[name]) for name in names}
+            rows = measure(plan, operation, size, trials)
+            del trials  # Its buffers are freed before those of the next size are made.
             results += rows
             if mesh.get_rank() == 0:
                 for row in rows:
                     print_row(plan, row, rows[0])
+    return results
+
+
+def serve(program: Callable[[Plan], Any]) -> None:
+    """The ranks' side of harness.run_program. What `program` returns on rank 0 is the result."""
+    plan, output = Plan(**json.loads(sys.argv[1])), Path(sys.argv[2])
+    join(plan)
+    result = program(plan)
     if mesh.get_rank() == 0:
-        output.write_text(json.dumps(results))
+        output.write_text(json.dumps(result))
     mesh.barrier()
 
 
 if __name__ == "__main__":
-    main()
+    serve(lambda plan: measure_all(plan, make_contenders(plan)))

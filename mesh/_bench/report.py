@@ -17,11 +17,15 @@ def format_size(size: int) -> str:
 def bus_factor(operation: str, ranks: int) -> float:
     """From the algorithm's bandwidth to that of each link, which compares across rank counts."""
     share = (ranks - 1) / ranks
-    return {"all_reduce": 2 * share, "message": 1, "broadcast": 1}.get(operation, share)
+    return {"all_reduce": 2 * share, "message": 1, "broadcast": 1, "reduce": 1}.get(
+        operation, share
+    )
 
 
 def print_header(plan: Plan, operation: str) -> None:
-    print(f"\n{operation}: {plan.ranks} ranks, float32, {plan.buffers} buffers")
+    kind = "hosts" if plan.launched else "pretended hosts"
+    hosts = f" on {plan.hosts} {kind}" if plan.hosts > 1 else ""
+    print(f"\n{operation}: {plan.ranks} ranks{hosts}, float32, {plan.buffers} buffers")
     print(
         f"{'size':>10}  {'contender':<11}{'time (us)':>11}{'spread':>8}{'p99 (us)':>11}"
         f"{'algbw GB/s':>12}{'busbw GB/s':>12}{'wrong':>7}{'time / first':>14}",

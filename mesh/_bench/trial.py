@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import mesh
-from mesh._bench.contenders import Call, Contender
+from mesh._bench.contenders import Call, Contender, message_partner
 from mesh._bench.plan import Plan
 
 _COLD_BYTES = 128 << 20  # Rotating through this much outruns most last-level caches.
@@ -20,7 +20,10 @@ class Trial:
     def __init__(self, plan: Plan, operation: str, size: int, contender: Contender) -> None:
         self._plan = plan
         self._operation = operation
+        self._barrier = contender.barrier
         self._rank, self._ranks = mesh.get_rank(), mesh.get_world_size()
+        partner = message_partner()
+        self._peer = {0: partner, partner: 0}.get(self._rank)
         # As in nccl-tests, `size` is that of the largest buffer.
         whole = max(1, size // 4)
         self._part = max(1, whole // self._ranks)
@@ -29,6 +32,8 @@ class Trial:
             "all_gather": (self._part, split),
             "reduce_scatter": (split, self._part),
             "all_to_all": (split, split),
+            "gather": (self._part, split),
+            "scatter": (split, self._part),
             "message": (whole, whole),
         }.get(operation, (1, whole))
         copies = (
@@ -51,7 +56,7 @@ class Trial:
     def time_loop(self, repeats: int) -> float:
         """The mean seconds per call on the slowest rank."""
         calls = self._steps[0]
-        mesh.barrier()
+        self._barrier()
         start = time.perf_counter()
         if len(calls) == 2:
             (first, first_args), (second, second_args) = calls
@@ -68,7 +73,7 @@ class Trial:
     def time_each(self, repeats: int) -> np.ndarray:
         """The seconds of each call, begun together, to the slowest rank's completion."""
         seconds = np.zeros(repeats)
-        clock, barrier = time.perf_counter, mesh.barrier
+        clock, barrier = time.perf_counter, self._barrier
         for repeat in range(repeats):
             index = next(self._rotation)
             calls = self._steps[index]
@@ -92,6 +97,8 @@ class Trial:
         for function, args in self._steps[0]:
             function(*args)
         wrong = np.array(int((target != self._expected(source.numel(), target.numel())).sum()))
+        if self._rank != 0 and self._operation in ("reduce", "gather"):
+            wrong.fill(0)  # Only the root has a result.
         mesh.all_reduce(wrong)
         return int(wrong)
 
@@ -106,9 +113,9 @@ class Trial:
     ) -> list[Call]:
         if self._operation != "message":
             return [contender.collective(self._operation, source, target)]
-        if self._rank > 1:
+        if self._peer is None:
             return []
-        calls = [contender.send(source, 1 - self._rank), contender.recv(target, 1 - self._rank)]
+        calls = [contender.send(source, self._peer), contender.recv(target, self._peer)]
         return calls if self._rank == 0 else calls[::-1]
 
     def _fill(self, source: torch.Tensor, target: torch.Tensor) -> None:
@@ -120,16 +127,18 @@ class Trial:
         mine = slice(self._rank * self._part, (self._rank + 1) * self._part)
         rank_sum = sum(ranks)
         match self._operation:
-            case "message" if self._rank < 2:
-                return _pattern(target_count, 1 - self._rank)
+            case "message" if self._peer is not None:
+                return _pattern(target_count, self._peer)
             case "broadcast":
                 return _pattern(target_count, 0)
-            case "all_reduce":
+            case "all_reduce" | "reduce":
                 return _pattern(target_count, 0) * self._ranks + rank_sum
-            case "all_gather":
+            case "all_gather" | "gather":
                 return torch.cat([_pattern(source_count, rank) for rank in ranks])
             case "reduce_scatter":
                 return _pattern(source_count, 0)[mine] * self._ranks + rank_sum
+            case "scatter":
+                return _pattern(source_count, 0)[mine]
             case "all_to_all":
                 part = _pattern(source_count, 0)[mine]
                 return torch.cat([part + rank for rank in ranks])

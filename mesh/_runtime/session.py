@@ -36,6 +36,7 @@ class Session:
         self.timeout = timeout
         self.store = bootstrap.generation.store
         self.hosts = bootstrap.hosts
+        self.tcp_addresses = bootstrap.tcp_addresses
         self.cores_per_rank = bootstrap.cores_per_rank
         self.unsent_gpu_tensors: dict[int, C.Work] = {}  # Of the latest object, by receiver.
         # An object whose unpacking was interrupted waits here, with its context and tag.
