@@ -24,9 +24,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 def start_server():
     _CONTEXT.set_forkserver_preload(["support.preload"])
     # The server ignores our sys.path, and says nothing if a preload fails.
-    with mock.patch.dict(
-        os.environ, PYTHONPATH=str(Path(__file__).parents[1]), OMP_NUM_THREADS="1"
-    ):
+    path = os.pathsep.join(str(Path(file).parents[1]) for file in (__file__, mon.__file__))
+    with mock.patch.dict(os.environ, PYTHONPATH=path, OMP_NUM_THREADS="1"):
         multiprocessing.forkserver.ensure_running()
 
 

@@ -8,7 +8,7 @@ import time
 from mesh._bootstrap.placement import JOB_VARIABLE
 from support.network import rank_variables, routed_network
 from support.ranks import TINY, Ranks
-from support.soak.program import LARGEST, join, run_program
+from support.soak.program import LARGEST, connect_to_all, join, run_program
 from support.soak.signals import LARGEST_TINY, end_by_signal, stop_and_resume
 from support.system import is_gone
 
@@ -66,6 +66,9 @@ class Scene:
 
     def short_cut(self, kind):
         """Nobody may notice."""
+        if kind == "unplugged":
+            # A rank that dials, and is told that there is no route, gives up at once.
+            self.world.run(connect_to_all)
         seconds, (cut, _) = self.chance.uniform(*SHORT_CUT), self.cut(kind)
         self.start(seconds + 0.5)
         with cut:

@@ -187,6 +187,12 @@ def join(rank):
     mon.init()
 
 
+def connect_to_all(rank):
+    size = mon.get_world_size()
+    for step in range(1, size):
+        mon.sendrecv(np.zeros(1), (rank + step) % size, np.zeros(1), (rank - step) % size)
+
+
 def run_program(rank, seed, largest, burst, until):
     program = Program(rank, mon.get_world_size(), seed, largest, burst)
     ending = (None, None, None)
