@@ -5,7 +5,6 @@ CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu'
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
 	test-benchmarks test-slurm test-ucx soak scaling fuzz lint format bench bench-gpu clean
 
-
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
