@@ -1,6 +1,7 @@
 """What is particular to several hosts. Most other tests run across pretended hosts too."""
 
 import os
+import shutil
 from contextlib import ExitStack
 
 import psutil
