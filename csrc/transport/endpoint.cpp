@@ -194,7 +194,9 @@ Instant Endpoint::next_timer() const {
 int Endpoint::milliseconds_to_sleep(Duration longest) const {
   if (longest == 0s) return 0;
   const std::lock_guard lock(mutex_);
-  if (!events_.ended.empty() || !events_.notices.empty() || !events_.controls.empty()) return 0;
+  if (!events_.ended.empty() || !events_.notices.empty() || !events_.controls.empty() ||
+      events_.has_accepted)
+    return 0;
   if (!ungreeted_.empty()) longest = std::min(longest, kGreetAgainAfter);
   if (short_since_ != kNever) longest = std::min(longest, kTick);
   if (next_timer() != kNever) longest = std::min<Duration>(longest, next_timer() - Clock::now());
@@ -216,13 +218,18 @@ Endpoint::Events Endpoint::poll(Duration longest) {
   const std::lock_guard lock(mutex_);
   const Instant timer_before = next_timer();
   events_.has_served = !ready.empty();
+  const auto on_ready = [&](int socket, bool until_empty) {
+    listeners_.contains(socket) ? accept_all() : serve(socket, until_empty);
+  };
   // The second bound holds if ready sockets keep raising new events.
   for (size_t served = 0;; ready = epoll_->wait(buffer, 0)) {
     for (const epoll_event& event : ready) {
-      const int socket = event.data.fd;
-      // With UCX, a short read says nothing about the socket.
-      const bool until_empty = Epoll::may_have_ended(event) || options_.ucx;
-      listeners_.contains(socket) ? accept_all() : serve(socket, until_empty);
+      if (epoll_->is_raised(event)) {
+        for (const int socket : epoll_->take_raised()) on_ready(socket, true);
+      } else {
+        // With UCX, a short read says nothing about the socket.
+        on_ready(event.data.fd, Epoll::may_have_ended(event) || options_.ucx);
+      }
     }
     if (ready.size() < std::size(buffer) || (served += ready.size()) > sockets_.size()) break;
   }

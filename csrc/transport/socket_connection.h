@@ -51,7 +51,7 @@ class SocketConnection : public Connection {
 
   explicit SocketConnection(Descriptor socket) : first_socket_(std::move(socket)) {}
 
-  // Has the endpoint call on_sockets_ready() again, if the socket is still readable or writable.
+  // Has the endpoint call on_sockets_ready() again.
   void raise_event() const {
     if (const auto epoll = epoll_.lock()) epoll->raise(read_socket());
   }

@@ -56,6 +56,40 @@ TEST(two_sides_that_dial_at_once_get_one_connection) {
   });
 }
 
+// The socket is then neither readable nor writable, so it has no event of its own to raise.
+TEST(frames_that_were_read_ahead_arrive_while_the_other_direction_is_blocked) {
+  Party sender(1), receiver(2);
+  const auto there = sender.dial(receiver, false);
+  poll_until({&sender, &receiver}, [&] { return there->is_established(); });
+  const auto back = receiver.endpoint.find(1);
+  const int bytes = 1;
+  CHECK(setsockopt(static_cast<SocketConnection&>(*back).write_socket(), SOL_SOCKET, SO_SNDBUF,
+                   &bytes, sizeof bytes) == 0);
+  const std::array<char, 900> payload{};
+  constexpr uint64_t kFrames = 8;
+  for (uint64_t number = 0; number < kFrames; ++number)
+    there->post({.kind = FrameKind::data, .count = number}, payload.data(), payload.size());
+  eventually([&] { return there->is_flushed(); });
+  for (int stalls = 0; stalls < 20; ++stalls, std::this_thread::sleep_for(5ms)) {
+    receiver.poll();
+    for (; back->out.has_room(1, payload.size()); stalls = 0)
+      back->post({.kind = FrameKind::data}, payload.data(), payload.size());
+  }
+  for (uint64_t number = 0; number < kFrames; ++number) {
+    CHECK(back->in.has_frame() && back->in.front().header.count == number);
+    back->in.pop(back->in.front());
+    back->announce_room();
+    receiver.poll();
+  }
+}
+
+TEST(a_caller_that_was_accepted_outside_a_poll_is_reported_without_a_sleep) {
+  Party caller(1), callee(2);
+  const auto connection = caller.dial(callee, true);
+  CHECK(callee.endpoint.end_unless_established({3, PeerState::died}) && callee.endpoint.find(1));
+  CHECK(callee.endpoint.poll(kForever).has_accepted);
+}
+
 // On one host it need not even have been accepted.
 TEST(the_frames_of_a_dialler_that_has_exited_arrive) {
   on_both_transports([](bool local) {
