@@ -55,11 +55,14 @@ void Transfers::finish() {
 }
 
 void Transfers::cancel() {
-  for (size_t index = 0; index < started_; ++index) {
-    if (Request& request = *requests_[index]; !request.done()) {
-      call_.control.messenger().cancel(
-          request, std::make_exception_ptr(Error(Failure::other, "its collective has failed")));
-    }
+  const auto is_done = [](const std::optional<Request>& request) { return request->done(); };
+  if (!std::all_of(requests_.begin(), requests_.begin() + started_, is_done)) {
+    // A later send that still left would be taken for a cancelled one, so all end in one go.
+    const auto is_in_sequence = [&](const Request& request) {
+      return request.group == &call_.control.group() && request.tag == tag_;
+    };
+    call_.control.messenger().cancel_all(is_in_sequence, Failure::other,
+                                         "its collective has failed");
   }
   listed_ = started_ = 0;
 }

@@ -36,7 +36,8 @@ class Transfers {
   void await(size_t index) { await(index, index + 1); }
   // Starts the rest, waits for all, and empties the list.
   void finish();
-  // Empties the list. On return no peer can touch the buffers.
+  // Empties the list. On return no peer can touch the buffers. If any was under way, this also ends
+  // those of the group's other lists with the same tag.
   void cancel();
 
  private:

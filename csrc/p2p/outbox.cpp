@@ -344,6 +344,9 @@ void Outbox::cancel(Request& request, std::exception_ptr reason) {
   const uint64_t id = found->first;
   if (const uint64_t copy = found->second.copy; copy == ReadyToSend::kStreamed) {
     rendezvous_.erase(found);
+    // Steps pair up by their order, so this one keeps its place at the receiver, and no later one
+    // can pass for it. The receiver's wait ends with the news that the collective has failed.
+    if (is_step(request.tag)) return completions_.finish(request, std::move(reason));
   } else {
     found->second.request = nullptr;
     // If the receiver has won, its reads of the buffer are over. If we win, it discards them.

@@ -274,7 +274,8 @@ bool Progress::background_step() {
     RelayCaller caller(kForever, nullptr);
     try {
       wait(caller, [&] {
-        return !unattended_.load() || waiters_.load() > 1 || unsettled_.load() || stopping_.load();
+        return !unattended_.load() || waiters_.load() > 1 || unsettled_.load() ||
+               has_peers_to_tell_.load() || stopping_.load();
       });
     } catch (const std::exception&) {
       // Memory has run out. The next call of the user's meets the same error.

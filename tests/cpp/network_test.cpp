@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "collective/transfers.h"
 #include "ranks.h"
 #include "scaling.h"
 
@@ -19,6 +20,17 @@ std::vector<int32_t> sum_of_numbers(size_t count, int members) {
   for (int32_t& sum : sums) sum = members * sum + members * (members - 1) / 2;
   return sums;
 }
+
+// What a Transfers needs, outside any real collective.
+struct PretendedCall {
+  explicit PretendedCall(Communicator& group)
+      : control(group.group(), group.engine().progress(), group.engine().messenger()) {}
+
+  GroupControl control;
+  Caller caller{200ms};
+  const Signature signature{Kind::broadcast};
+  const RunningCall running{control, &caller, &signature};
+};
 
 }  // namespace
 
@@ -62,6 +74,75 @@ TEST(a_member_that_connects_later_is_told_that_the_group_was_destroyed) {
       told.add();
     }
     told.await();  // Rank 6 makes no call meanwhile.
+  });
+}
+
+TEST(a_member_that_connects_later_is_told_also_while_the_progress_thread_waits) {
+  const Counter destroyed, told;
+  run_ranks(numbers(8, 0), tiny_settings(), [&](Communicator& world) {
+    Caller caller;
+    if (world.group().me == 6) {
+      const auto alone = world.engine().open(world.group().context + 1, {6}, kForever);
+      world.engine().close(world, caller);
+      const auto never_matched = std::make_shared<Request>(
+          Request::Direction::receive, alone->group(), 6, 0, DType::int32, Block{});
+      alone->start(caller, never_matched);
+      std::this_thread::sleep_for(100ms);  // The progress thread begins its wait.
+      destroyed.add();
+      told.await();
+      never_matched->cancel(std::make_exception_ptr(Error(Failure::other, "the test is over")));
+    }
+    if (world.group().me == 1) {
+      destroyed.await();
+      CHECK(throws(Failure::other, 6, [&] { receive(world, 1, 6, 0, 10s); }));
+      told.add();
+    }
+    told.await();
+  });
+}
+
+TEST(a_step_that_was_cancelled_is_not_replaced_by_the_next) {
+  const Counter cancelled, ended;
+  run_ranks({0, 1}, tiny_settings(), [&](Communicator& world) {
+    const int me = world.group().me;
+    auto large = numbers(100'000, 0), small = numbers(1, 0);
+    if (me == 1) cancelled.await();
+    PretendedCall call(world);
+    Transfers transfers(call.running, kLeaderTag);
+    for (const Block block : {contents_of(large), contents_of(small)})
+      me == 0 ? transfers.send(1, block) : transfers.receive(0, block);
+    transfers.start();
+    if (me == 0) transfers.cancel(), cancelled.add();
+    if (me == 1) CHECK(throws(Failure::timeout, [&] { transfers.finish(); }));
+    ended.meet(2);
+  });
+}
+
+// The ring is full when the first chunk of a pipeline is cancelled.
+TEST(cancelling_steps_that_wait_for_room_leaves_no_gap_before_later_ones) {
+  const Counter cancelled, ended;
+  run_ranks({0, 0}, tiny_settings(), [&](Communicator& world) {
+    auto values = numbers(2 * Ring::kSlots, 0);
+    const auto step = [&](size_t index) {
+      return std::as_writable_bytes(std::span(&values[index], 1));
+    };
+    if (world.group().me == 0) {
+      PretendedCall call(world);
+      Transfers first(call.running, kLeaderTag), second(call.running, kLeaderTag);
+      for (size_t index = 0; index + 1 < values.size(); ++index) first.send(1, step(index));
+      second.send(1, step(values.size() - 1));
+      first.start(), second.start();
+      first.cancel(), cancelled.add();
+      return ended.await();
+    }
+    cancelled.await();
+    PretendedCall call(world);
+    Transfers transfers(call.running, kLeaderTag);
+    CHECK(throws(Failure::timeout, [&] {
+      for (int32_t index = 0; values == numbers(values.size(), 0); ++index)
+        transfers.receive(0, step(index)), transfers.finish();
+    }));
+    ended.add();
   });
 }
 
