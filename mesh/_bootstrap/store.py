@@ -88,6 +88,8 @@ def _tcp_store(host: str, port: int, placement: Placement, deadline: StartupDead
             socket.create_connection((host, port), timeout=min(5, deadline.remaining() + 1)).close()
             break
         except OSError as error:
+            # Launchers tell each other only of the first end, which need not be that of rank 0.
+            deadline.require_living(range(placement.world_size))
             deadline.check([0], f" (MASTER_ADDR={host}, MASTER_PORT={port}: {error})")
             time.sleep(deadline.nap())
     try:

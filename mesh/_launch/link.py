@@ -1,12 +1,15 @@
 """Authenticated TCP connections between the launchers of a job, which carry JSON objects.
 
     listener: the greeting, and a random challenge
-    caller:   a random challenge, and its proof: an HMAC of both challenges under the job's secret
-    listener: its own proof, or zeros if the caller's was wrong
+    caller:   a random challenge; its proof, an HMAC of both challenges under the job's secret; and
+              its first message
+    listener: zeros if that proof was wrong, and otherwise its own, once it has the message
 
-The caller proves first, so a stranger gets nothing from which to guess the secret. Each message
-then ends in an HMAC of its contents, direction and number, and is decoded only if that is right.
-Nothing here knows what the messages mean, or which launchers are linked.
+The caller proves first, so a stranger gets nothing from which to guess the secret. A listener may
+drop a caller to make room until it has answered, so a caller without an answer dials again.
+
+Each message ends in an HMAC of its contents, direction and number, and is decoded only if that is
+right. Nothing here knows what the messages mean, or which launchers are linked.
 """
 
 from __future__ import annotations
@@ -52,7 +55,7 @@ class Link:
     """One connection. receive() never blocks, and send() only if the peer has long not read."""
 
     def __init__(self, connection: socket.socket, peer: str, hello: Message | None) -> None:
-        """A caller gives the `hello` that it sends once both ends are proven."""
+        """A caller gives the `hello` that is its first message."""
         self.peer = peer
         self.is_proven = False
         self._socket = connection
@@ -81,10 +84,7 @@ class Link:
 
     def send(self, message: Message) -> None:
         """A failure shows in receive(), after the messages that had arrived before it."""
-        body = json.dumps(message).encode()
-        signature = self._sign(self._roles[0], self._sent, body)
-        self._sent += 1
-        self._write(len(body).to_bytes(_LENGTH_BYTES, "big") + body + signature)
+        self._write(self._encode(message))
 
     def receive(self) -> Message | None:
         """Returns the next message if all of it has come. Raises LinkEnded."""
@@ -111,24 +111,30 @@ class Link:
             self._socket.recv(_LONGEST_MESSAGE)
         self._socket.close()
 
+    def _encode(self, message: Message) -> bytes:
+        body = json.dumps(message).encode()
+        signature = self._sign(self._roles[0], self._sent, body)
+        self._sent += 1
+        return len(body).to_bytes(_LENGTH_BYTES, "big") + body + signature
+
     def _answer_greeting(self, data: bytes) -> Message | None:
         if not data.startswith(_GREETING):
             raise LinkEnded("What listens there is no launcher of this version", False, True)
         self._challenges = data[len(_GREETING) :] + self._challenge
-        self._write(self._challenge + self._proof("caller"))
+        self._write(self._challenge + self._proof("caller") + self._encode(self._hello or {}))
         self._needed, self._next_step = _TOKEN_BYTES, self._check_listener
         return None
 
     def _check_caller(self, data: bytes) -> Message | None:
         self._challenges = self._challenge + data[:_TOKEN_BYTES]
         is_right = hmac.compare_digest(data[_TOKEN_BYTES:], self._proof("caller"))
-        self._write(self._proof("listener") if is_right else bytes(_TOKEN_BYTES))
+        if not is_right:
+            self._write(bytes(_TOKEN_BYTES))
         self._finish_handshake(is_right)
         return None
 
     def _check_listener(self, data: bytes) -> Message | None:
         self._finish_handshake(hmac.compare_digest(data, self._proof("listener")))
-        self.send(self._hello or {})
         return None
 
     def _finish_handshake(self, is_right: bool) -> None:
@@ -147,6 +153,8 @@ class Link:
         body, signature = data[:-_TOKEN_BYTES], data[-_TOKEN_BYTES:]
         if not hmac.compare_digest(signature, self._sign(self._roles[1], self._received, body)):
             raise LinkEnded("A message had a wrong signature")
+        if self._hello is None and self._received == 0:
+            self._write(self._proof("listener"))
         self._received += 1
         self._needed, self._next_step = _LENGTH_BYTES, self._read_length
         with suppress(ValueError, RecursionError):
@@ -162,6 +170,8 @@ class Link:
         return secret.derive("launcher's message", *parts)
 
     def _write(self, data: bytes) -> None:
+        if self.fileno() < 0:  # The link has ended, and its owner has yet to handle that event.
+            return
         self._socket.settimeout(_SILENCE_SECONDS)
         try:
             self._socket.sendall(data)

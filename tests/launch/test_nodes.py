@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import socket
 from contextlib import ExitStack, closing, suppress
@@ -143,6 +144,17 @@ def test_a_killed_launcher_is_named(job, victim):
     eventually(lambda: all(map(is_gone, ranks)))
 
 
+def test_launchers_that_are_lost_together_are_named(job):
+    first, *lost, last = job.start_all(4)
+    # Node 0 then finds both ends at one look.
+    first.signal(signal.SIGSTOP)
+    for node in lost:
+        node.close()
+    first.signal(signal.SIGCONT)
+    for node in (first, last):
+        assert node.wait() == 1 and re.match(r"node 0 \S+ lost node [12] ", node.report)
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_launcher_that_is_killed_before_the_start_is_named(job, victim):
     nodes = [
@@ -157,7 +169,7 @@ def test_a_launcher_that_is_killed_before_the_start_is_named(job, victim):
 
     eventually(has_said_hello)
     nodes.pop(victim).signal(signal.SIGKILL)
-    assert nodes[0].wait() == 1
+    assert nodes[0].wait() == 1 and "Traceback" not in nodes[0].stderr
     assert f"lost node {victim}" in nodes[0].stderr and "before the job started" in nodes[0].stderr
 
 
@@ -264,6 +276,26 @@ def test_strangers_and_wrong_secrets_cost_little_and_hold_nothing_up(job):
         assert [(node.wait(), node.stderr) for node in (first, second)] == [(0, "")] * 2
 
 
+def test_more_launchers_than_there_is_room_for_strangers_all_get_through(monkeypatch):
+    monkeypatch.setattr("mesh._launch.link._MOST_STRANGERS", 4)
+    monkeypatch.setattr("mesh._launch.link._ACCEPTS_PER_ROUND", 3)
+    with ExitStack() as stack:
+        listener, *callers = (stack.enter_context(closing(Links())) for _ in range(13))
+        listener.listen("127.0.0.1", port := free_port())
+        for number, caller in enumerate(callers):
+            caller.dial("127.0.0.1", port, {"number": number})
+        heard = []
+
+        def have_all_been_heard():
+            assert not any(caller.next_event() for caller in callers)
+            if event := listener.next_event():
+                heard.append(event[1]["number"])
+            return len(heard) == len(callers)
+
+        eventually(have_all_been_heard)
+        assert sorted(heard) == list(range(12))
+
+
 @pytest.mark.parametrize("fault", [None, "changed", "repeated"])
 def test_a_link_never_carries_the_secret_and_decodes_only_what_was_signed(monkeypatch, fault):
     monkeypatch.setenv("MESH_SECRET", "a secret to look for")
@@ -284,9 +316,11 @@ def test_a_link_never_carries_the_secret_and_decodes_only_what_was_signed(monkey
             target.sendall(change(data))
             return data
 
-        carry(listener, far, near), carry(caller, near, far), carry(listener, far, near)
-        hello = carry(caller, near, far)
+        carry(listener, far, near)
+        hello = carry(caller, near, far)[64:]  # A challenge and a proof come first.
         assert listener.next_event(1)[1] == {"count": 1}
+        near.sendall(proof := far.recv(4096))
+        assert b"a secret" not in proof
         caller.dialled.send({"count": 2})
         changes = {"changed": lambda data: data.replace(b"2}", b"3}"), "repeated": lambda _: hello}
         carry(caller, near, far, changes.get(fault, bytes))
@@ -316,6 +350,20 @@ def test_a_job_runs_across_a_cable_and_ends_on_both_sides_when_it_is_cut(job, ho
     for other, node in enumerate(nodes):
         assert node.wait() == 1
         assert f"lost node {other} (" in node.report and "network is cut" in node.report
+
+
+@needs_namespaces
+def test_a_rank_does_not_wait_for_a_rank_0_that_has_ended_after_another(job, hosts):
+    options = {"master": "10.77.0.1", "env": {"MESH_STARTUP_TIMEOUT": "30"}}
+    nodes = [job.start(i, n=2 - i, network=hosts[i], **options) for i in (0, 1)]
+    nodes[0].await_output("ready", 2)
+    ranks = descendants(nodes[0].pid)
+    job.order("", 1)
+    eventually(lambda: any(map(is_gone, ranks)))
+    job.order("time.sleep(0.2)", 0)
+    job.order("import mesh; mesh.init()", 2)
+    for node in nodes:
+        assert node.wait() == 1 and "ended before start-up had finished" in node.report
 
 
 @needs_namespaces
