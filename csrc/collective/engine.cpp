@@ -67,8 +67,10 @@ FrameCounts Engine::count_remote_frames() {
   const Progress::QuietLock lock(progress_);
   for (const Peer* peer : lock->protocol.peers()) {
     const Connection& connection = *peer->connection;
-    if (connection.is_remote())
-      counts[peer->rank] = {connection.frames_posted(), connection.in.shared().slots_read.load()};
+    if (!connection.is_remote()) continue;
+    // A large message posts no frame until the handshake is over, so that counts as one in flight.
+    counts[peer->rank] = {connection.frames_posted() + !connection.is_established(),
+                          connection.in.shared().slots_read.load()};
   }
   return counts;
 }

@@ -22,7 +22,7 @@ bool is_cancellation(const Membership::Abandonment* abandonment) {
 }  // namespace
 
 void GroupControl::wait(Caller& caller, const Signature& call, FunctionRef<bool> ready,
-                        FunctionRef<std::vector<int>> awaited) {
+                        FunctionRef<std::vector<int>> awaited, std::optional<int> next_needed) {
   Instant first_check = kNever, death_seen = kNever;
   std::vector<int> last_told;
   const auto check = [&] {
@@ -40,7 +40,9 @@ void GroupControl::wait(Caller& caller, const Signature& call, FunctionRef<bool>
     if (Clock::now() - first_check >= std::min(kTellDependentsAfter, caller.timeout() / 4))
       tell_dependents(ranks, last_told);
   };
-  const auto describe_wait = [&] { return Awaiting{describe(call, group_), awaited()}; };
+  const auto describe_wait = [&] {
+    return Awaiting{describe(call, group_), awaited(), Awaiting::all, next_needed};
+  };
   if (progress_.wait(caller, ready, check, describe_wait)) return;
   const std::vector<int> ranks = awaited();
   if (!ready()) throw timeout_error(caller, call, ranks);

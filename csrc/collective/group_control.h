@@ -31,9 +31,10 @@ class GroupControl {
   void set_dependents(std::vector<int> ranks) { dependents_ = std::move(ranks); }
 
   // Waits inside the collective `call`, and throws if it times out or can no longer finish.
-  // `awaited` lists the ranks that it still needs.
+  // `awaited` lists the ranks that it still needs. If one of them is enough to end this wait, that
+  // is `next_needed`.
   void wait(Caller& caller, const Signature& call, FunctionRef<bool> ready,
-            FunctionRef<std::vector<int>> awaited);
+            FunctionRef<std::vector<int>> awaited, std::optional<int> next_needed = {});
   // Sends a message to each rank and receives one from it, as part of `call`, unless it is empty.
   void swap(Caller& caller, const Signature& call, int tag, std::span<const Swap> swaps);
   // Whether wait() has a better error than that of a message to or from this rank.

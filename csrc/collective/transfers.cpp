@@ -27,12 +27,11 @@ void Transfers::start() {
     call_.control.messenger().post(lock, *call_.caller, *requests_[started_++]);
 }
 
-void Transfers::await(size_t first, size_t end) {
-  const auto ready = [&] {
-    while (first < end && has_succeeded(*requests_[first])) ++first;
-    return first == end;
-  };
-  call_.control.wait(*call_.caller, *call_.signature, ready, [&] { return awaited_ranks(); });
+void Transfers::await(size_t index) {
+  const Request& request = *requests_[index];
+  call_.control.wait(
+      *call_.caller, *call_.signature, [&] { return has_succeeded(request); },
+      [&] { return awaited_ranks(); }, request.peer);
 }
 
 // A failed request stays awaited, so that the error speaks of the collective.
@@ -50,7 +49,12 @@ std::vector<int> Transfers::awaited_ranks() const {
 
 void Transfers::finish() {
   start();
-  await(0, listed_);
+  size_t finished = 0;
+  const auto ready = [&] {
+    while (finished < listed_ && has_succeeded(*requests_[finished])) ++finished;
+    return finished == listed_;
+  };
+  call_.control.wait(*call_.caller, *call_.signature, ready, [&] { return awaited_ranks(); });
   listed_ = started_ = 0;
 }
 

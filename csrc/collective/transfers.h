@@ -33,7 +33,7 @@ class Transfers {
   // Starts all that have been listed since the last start.
   void start();
   // Waits for one that has been started. It also throws if any other has failed.
-  void await(size_t index) { await(index, index + 1); }
+  void await(size_t index);
   // Starts the rest, waits for all, and empties the list.
   void finish();
   // Empties the list. On return no peer can touch the buffers. If any was under way, this also ends
@@ -42,7 +42,6 @@ class Transfers {
 
  private:
   void add(Request::Direction direction, int rank, Block data);
-  void await(size_t first, size_t end);
   std::vector<int> awaited_ranks() const;
 
   const RunningCall& call_;

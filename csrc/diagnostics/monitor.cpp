@@ -54,8 +54,9 @@ void Monitor::Watch::look(Instant now) {
   const Duration show_after =
       monitor_.job_ ? std::min(kShowAfter, std::max(kTick, caller_.timeout() / 2)) : kShowAfter;
   if (now - since_ < show_after) return;
-  const Awaiting awaiting = describe_();
+  Awaiting awaiting = describe_();
   if (awaiting.call.empty()) return;
+  if (awaiting.next_needed) awaiting.ranks = {*awaiting.next_needed};
   if (!slot_ || awaiting.ranks != shown_ranks_) show(awaiting);
   monitor_.own_.user_threads.store(UserThreads::count());
   monitor_.own_.has_callbacks.store(pending_callbacks.load() != 0);
@@ -83,7 +84,7 @@ void Monitor::Watch::show(const Awaiting& awaiting) {
   wait.since = since_;
   wait.needs = awaiting.needs;
   wait.in_background = caller_.in_background();
-  wait.ends_soon = caller_.timeout() < kShortTimeout;
+  wait.ends_soon = std::min(caller_.timeout(), awaiting.timeout) < kShortTimeout;
   wait.rank_count = static_cast<uint32_t>(awaiting.ranks.size());
   std::copy_n(awaiting.ranks.begin(), std::min(awaiting.ranks.size(), ShownWait::kMostRanks),
               wait.ranks);

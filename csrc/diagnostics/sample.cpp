@@ -31,7 +31,9 @@ Sample take_sample(const RankStatus& status) {
                             wait->awaited(), wait->describe()});
     ++(wait->in_background ? in_background : of_users);
   }
-  sample.is_idle = of_users != 0 && in_background >= status.background_jobs.load();
+  // A look that has found news must not be counted beside the activity from before it.
+  sample.is_idle = of_users != 0 && in_background >= status.background_jobs.load() &&
+                   status.activity.load() == sample.activity;
   sample.is_sure = of_users >= status.user_threads.load() && !status.has_callbacks.load();
   return sample;
 }

@@ -26,6 +26,10 @@ struct Awaiting {
   std::string call;
   std::vector<int> ranks;
   Needs needs = all;
+  // The call goes on once this one of the ranks has acted. The others belong to its later steps,
+  // for which they may be waiting themselves, so only their failure concerns this wait.
+  std::optional<int> next_needed{};
+  Duration timeout = kForever;  // The awaited work may have one of its own.
 };
 
 // A wait that has lasted long enough to be shown.

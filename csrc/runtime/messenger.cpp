@@ -163,9 +163,11 @@ void Messenger::refuse_send(const Lock& lock, Request& request) {
 bool Messenger::await(Caller& caller, const Request& request, const Request* second) {
   const auto describe = [&] {
     const Request& late = second && request.done() ? *second : request;
-    if (late.peer != kAnySource) return Awaiting{late.describe(), {late.peer}};
+    Awaiting awaiting{.call = late.describe(), .ranks = {late.peer}, .timeout = late.timeout};
+    if (late.peer != kAnySource) return awaiting;
     const QuietLock lock(progress_);
-    Awaiting awaiting{late.describe(), late.group->ranks, Awaiting::any};
+    awaiting.ranks = late.group->ranks;
+    awaiting.needs = Awaiting::any;
     std::erase_if(awaiting.ranks, [&](int rank) {
       return rank == rank_ || lock->membership.is_absent(late.group->context, rank);
     });

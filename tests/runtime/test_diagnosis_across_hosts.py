@@ -1,11 +1,13 @@
 """Deadlocks, stragglers and `mesh status` in jobs of several hosts."""
 
+import ctypes
 import json
 import os
 import re
 import shutil
 import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -21,6 +23,7 @@ import mesh as mon
 from mesh._runtime.status import add_other_hosts, read_rank
 
 MIB = 1 << 20
+SO_ATTACH_FILTER, BPF_RET = 26, 6
 # Tests run their worlds side by side to save time.
 LONGER_THAN_DETECTION = 5
 
@@ -104,6 +107,18 @@ def test_what_can_still_end_is_no_deadlock(ranks):
         mon.recv_object(0 if rank else None)
         return rank or mon.send_object(None, 1)
 
+    def collective_with_two_stragglers(rank):
+        # Ranks 0 and 2 are partners in the second step, which neither has reached.
+        time.sleep(LONGER_THAN_DETECTION * (rank % 2))
+        mon.barrier()
+
+    def cycle_with_a_request_that_has_a_timeout(rank):
+        if rank == 0:
+            return mon.recv_object(1)
+        with pytest.raises(mon.MeshTimeoutError):
+            mon.irecv(torch.empty(1), 0, timeout=LONGER_THAN_DETECTION).wait()
+        mon.send_object(None, 0)
+
     def cycle_with_a_timeout(rank):
         if rank == 0:
             return mon.recv_object(1)
@@ -140,6 +155,8 @@ def test_what_can_still_end_is_no_deadlock(ranks):
         straggler_that_costs_no_connections: range(8),
         chain_to_a_sleeper: [0, 1, 1, 2],
         any_source_with_one_sleeper: [0, 1, 2],
+        collective_with_two_stragglers: range(4),
+        cycle_with_a_request_that_has_a_timeout: [0, 1],
         cycle_with_a_timeout: [0, 1],
         cycle_with_another_thread: [0, 1],
         cycle_with_a_stopped_rank: [0, 1],
@@ -154,6 +171,29 @@ def test_what_can_still_end_is_no_deadlock(ranks):
     assert stopped.is_busy(0, 0)
     stopped.signal(1, signal.SIGCONT)
     stopped.results()
+
+
+def test_a_message_that_waits_for_its_connection_is_no_part_of_a_deadlock(ranks):
+    def lose_all_calls(rank):
+        (listener,) = (s for s in psutil.Process().net_connections("tcp") if s.status == "LISTEN")
+        drop = ctypes.create_string_buffer(struct.pack("HBBI", BPF_RET, 0, 0, 0))
+        with socket.socket(fileno=os.dup(listener.fd)) as own:
+            program = struct.pack("HP", 1, ctypes.addressof(drop))
+            own.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)
+
+    def transfer(rank):
+        # No frame of a large message is written before the handshake.
+        mon.send(torch.empty(MIB), 4) if rank == 1 else mon.recv(torch.empty(MIB), 1)
+
+    def cycle(rank):
+        with pytest.raises(mon.DeadlockError) as caught:
+            mon.recv_object(5 - rank)
+        return re.findall(r"rank (\d) waits in", str(caught.value))
+
+    world = ranks(6, hosts=[0, 0, 0, 1, 1, 1])
+    world.run(lose_all_calls, on=[1, 4])
+    world.start(transfer, on=[1, 4])
+    assert world.run(cycle, on=[2, 3]) == [["2", "3"]] * 2
 
 
 def test_warnings_and_timeouts_say_what_a_rank_of_another_host_does(ranks):
