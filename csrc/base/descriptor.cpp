@@ -1,5 +1,6 @@
 #include "base/descriptor.h"
 
+#include <poll.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -43,6 +44,11 @@ Descriptor::~Descriptor() {
   const std::lock_guard lock(registry.mutex);
   std::erase(registry.open, fd_);
   close(fd_);
+}
+
+bool has_hung_up(int socket) {
+  pollfd request{socket, POLLRDHUP, 0};
+  return poll(&request, 1, 0) > 0;
 }
 
 }  // namespace mesh

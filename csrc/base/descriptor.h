@@ -32,6 +32,9 @@ class Descriptor {
   uint32_t fork_depth_ = 0;
 };
 
+// Whether the other end has closed the socket, even if some of its bytes are still unread.
+bool has_hung_up(int socket);
+
 namespace detail {
 extern std::atomic<uint32_t> forks;
 }

@@ -72,9 +72,11 @@ CHANGES = {
         ("!is_step(request.tag) && connection_.out", "connection_.out"),
     ],
     ("stream_test", "transport/network/network_connection.cpp"): [
-        ("if (present < payload.size())", "if (present + 1 < payload.size())"),
-        (", sent_ = written;", ", sent_ = 0;"),
-        ("sent_ += written;", "sent_ = sizeof(WireHeader) + frame.bytes;"),
+        ("if (unread_.empty()) publish_incoming();", "if (unread_.size() < 2) publish_incoming();"),
+        ("sent_ += written.bytes;", "sent_ = sizeof wire + frame.bytes;"),
+        ("payload.data() + gone, payload", "payload.data(), payload"),
+        ("copy_bytes(payload.data(), placement.target.data() + filled, present);", ""),
+        ("placement->filled += bytes;", "placement->filled = bytes;"),
     ],
     ("stream_test", "p2p/inbox.cpp"): [
         ("frame.bytes > arrival.bytes - arrival.received", "frame.bytes > arrival.bytes"),
@@ -114,8 +116,14 @@ CHANGES = {
     ],
     ("endpoint_test", "transport/endpoint.cpp"): [
         (" && hello.generation == options_.generation", ""),
-        ("equal_in_constant_time(hello.proof, watched.expected_proof)", "true"),
         ("if (connection->is_established()) return false;", ""),
+    ],
+    ("authentication_test", "transport/network/authentication.cpp"): [
+        ("!equal_in_constant_time(incoming_.mac, mac_of_step())", "false"),
+        ("if (step_ > 0) std::ranges::copy(nonces_[1]", "if (false) std::ranges::copy(nonces_[1]"),
+    ],
+    ("network_test", "collective/network/recursive_doubling.cpp"): [
+        (" || scope != other.scope", ""),
     ],
     ("peer_table_test", "transport/peer_table.cpp"): [
         ("if (concerns_others(notice.state)) endpoint_", "if (is_death(notice.state)) endpoint_"),

@@ -49,6 +49,19 @@ def test_the_payload_does_not_take_meshs_own_socket(ranks):
 
 
 @needs_ucx
+def test_ucx_prints_nothing_when_ranks_leave_with_messages_unread(script):
+    program = script("""
+        import os, torch, mesh as mon
+        os.environ["MESH_HOST_ID"] = os.environ["RANK"]
+        mon.init()
+        mon.all_reduce(torch.ones(4 << 20))
+        for _ in range(20):
+            mon.send(torch.ones(1), (mon.get_rank() + 1) % 4)
+    """)
+    assert run(sys.executable, "-m", "mesh", "run", "-n", "4", program, env=UCX).stdout == ""
+
+
+@needs_ucx
 def test_doctor_shows_the_library_and_its_devices():
     report = run(*DOCTOR, env=UCX).stdout
     assert "UCX 1." in report and "over tcp/lo" in report

@@ -1,6 +1,5 @@
 #include "transport/shm/shm_connection.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -144,10 +143,7 @@ void ShmConnection::on_sockets_ready(OutOfBand& received, bool) {
   own_signals_->notify(in.shared(), bucket_);
 }
 
-bool ShmConnection::process_exists() const {
-  pollfd socket{read_socket(), POLLRDHUP, 0};
-  return poll(&socket, 1, 0) <= 0;
-}
+bool ShmConnection::process_exists() const { return !has_hung_up(read_socket()); }
 
 // A pid is not given out again within a millisecond, so a burst of copies shares one system call.
 bool ShmConnection::pid_is_the_peers() {

@@ -99,6 +99,7 @@ struct RequestParams {
   _(ucp_ep_close_nbx, void*, ucp_ep*, const RequestParams*)                                \
   _(ucp_tag_send_nbx, void*, ucp_ep*, const void*, size_t, Tag, const RequestParams*)      \
   _(ucp_tag_recv_nbx, void*, ucp_worker*, void*, size_t, Tag, Tag, const RequestParams*)   \
+  _(ucp_tag_probe_nb, void*, ucp_worker*, Tag, Tag, int, ReceiveInfo*)                     \
   _(ucp_request_cancel, void, ucp_worker*, void*)                                          \
   _(ucp_request_free, void, void*)
 

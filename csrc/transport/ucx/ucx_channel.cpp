@@ -4,6 +4,8 @@
 #include <random>
 #include <utility>
 
+#include "base/descriptor.h"
+
 namespace mesh {
 namespace {
 
@@ -51,24 +53,30 @@ UcxChannel::UcxChannel(UcxWorker& worker)
   for (Buffer* buffer : {&no_bytes_, &incoming_credit_, &incoming_receipt_}) buffer->channel = this;
 }
 
-void UcxChannel::connect(const std::string& address, ucp::Tag peers_tag, int socket) {
+void UcxChannel::introduce(std::string address, ucp::Tag peers_tag, int socket) {
+  peers_address_ = std::move(address);
   peers_tag_ = peers_tag;
   socket_ = socket;
+  for (Buffer& buffer : receive_buffers_) post_receive(data, buffer);
+  post_receive(credit, incoming_credit_);
+  post_receive(receipt, incoming_receipt_);
+  mark_ready();
+}
+
+// This waits for the first send, because many neighbours never speak, and because UCX prints an
+// error if the peer has gone.
+void UcxChannel::connect() {
   const ucp::EndpointParams parameters{
       ucp::kFieldAddress | ucp::kFieldErrorMode | ucp::kFieldErrorHandler,
-      reinterpret_cast<const ucp_address*>(address.data()), ucp::kReportPeerErrors,
+      reinterpret_cast<const ucp_address*>(peers_address_.data()), ucp::kReportPeerErrors,
       [](void* self, ucp_ep*, ucp::Status) {
         static_cast<UcxChannel*>(self)->has_failed_ = true;
         static_cast<UcxChannel*>(self)->mark_ready();
       },
       this};
-  if (ucp_.ucp_ep_create(worker_.worker_, &parameters, &endpoint_) != ucp::kOk)
-    endpoint_ = nullptr, has_failed_ = true;
-  // What the peer has sent is read even if it cannot be answered.
-  for (Buffer& buffer : receive_buffers_) post_receive(data, buffer);
-  post_receive(credit, incoming_credit_);
-  post_receive(receipt, incoming_receipt_);
-  mark_ready();
+  if (has_hung_up(socket_) ||
+      ucp_.ucp_ep_create(worker_.worker_, &parameters, &endpoint_) != ucp::kOk)
+    endpoint_ = nullptr, has_failed_ = true, mark_ready();
 }
 
 void UcxChannel::mark_ready() {
@@ -81,6 +89,7 @@ void UcxChannel::end_operation(ucp::Status status) {
 }
 
 void UcxChannel::send(Kind kind, Buffer* buffer, size_t bytes) {
+  if (!endpoint_ && !has_failed_) connect();
   if (has_failed_) return;
   ucp::RequestParams parameters;
   parameters.op_attr_mask = ucp::kFieldCallback | ucp::kFieldUserData;
@@ -142,8 +151,8 @@ size_t UcxChannel::write(std::span<iovec> parts) {
   size_t written = 0;
   for (size_t left = total_bytes(parts); written < left;) {
     const size_t bytes = std::min(left - written, kUcxMessageBytes);
-    is_blocked_ =
-        !endpoint_ || has_failed_ || free_buffers_.empty() || credit_ < credit_cost(bytes);
+    is_blocked_ = peers_address_.empty() || has_failed_ || free_buffers_.empty() ||
+                  credit_ < credit_cost(bytes);
     if (is_blocked_) break;
     Buffer* buffer = free_buffers_.back();  // This one was used last, and is still in the cache.
     free_buffers_.pop_back();

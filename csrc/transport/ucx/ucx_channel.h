@@ -24,7 +24,7 @@ class UcxChannel {
   // The peer needs this tag and the worker's address. The tag is random.
   ucp::Tag own_tag() const { return own_tag_; }
   // UcxWorker::progress() returns `socket` whenever this channel can go on.
-  void connect(const std::string& address, ucp::Tag peers_tag, int socket);
+  void introduce(std::string address, ucp::Tag peers_tag, int socket);
   bool has_failed() const { return has_failed_; }
 
   // These return how many bytes they have moved, and advance `parts` by that.
@@ -54,6 +54,7 @@ class UcxChannel {
     size_t cost = 0;
   };
 
+  void connect();
   void send(Kind kind, Buffer* buffer = nullptr, size_t bytes = 0);
   void post_receive(Kind kind, Buffer& buffer);
   bool take_message(Kind kind, Buffer& buffer);
@@ -62,6 +63,7 @@ class UcxChannel {
   UcxWorker& worker_;
   const ucp::Library& ucp_;
   const ucp::Tag own_tag_;
+  std::string peers_address_;
   ucp::Tag peers_tag_ = 0;
   ucp_ep* endpoint_ = nullptr;
   int socket_ = -1;

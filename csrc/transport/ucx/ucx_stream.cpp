@@ -1,7 +1,5 @@
 #include "transport/ucx/ucx_stream.h"
 
-#include <poll.h>
-
 namespace mesh {
 namespace {
 
@@ -13,11 +11,6 @@ constexpr Duration kEndsAgreeWithin = 1s;
 template <class Plain>
 std::string to_bytes(const Plain& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
-}
-
-bool has_hung_up(int socket) {
-  pollfd request{socket, POLLRDHUP, 0};
-  return ::poll(&request, 1, 0) > 0;
 }
 
 }  // namespace
@@ -40,7 +33,7 @@ bool UcxStream::start() {
 }
 
 ByteStream::Transfer UcxStream::write(std::span<iovec> parts, bool more) {
-  if (is_exiting_) {
+  if (is_exiting_ || peers_count_) {
     if (!std::exchange(writes_to_socket_, true) && !write_whole(to_bytes(bytes_written_)))
       return {0, PeerState::died};
     return socket_.write(parts, more);
@@ -105,7 +98,7 @@ void UcxStream::read_preamble() {
     if (peers.magic != Introduction::kMagic || peers.address_bytes > kMostAddressBytes)
       return void(socket_state_ = PeerState::garbled);
     if (!fill_preamble(sizeof peers + peers.address_bytes)) return;
-    channel_->connect(preamble_.substr(sizeof peers), peers.tag, connection_.read_socket());
+    channel_->introduce(preamble_.substr(sizeof peers), peers.tag, connection_.read_socket());
     preamble_.clear();
     is_introduced_ = true;
   }

@@ -13,7 +13,8 @@ namespace mesh {
 // The connection keeps its TCP socket, so callers are authenticated and deaths are noticed as they
 // are without UCX. The socket first carries each side's UCX address, and is then idle until a side
 // is about to exit. Since UCX delivers nothing for a process that has gone, that side then writes
-// how many bytes it has sent over UCX, and goes on with the stream on the socket.
+// how many bytes it has sent over UCX, and goes on with the stream on the socket. So does the other
+// side, once it has read that.
 class UcxStream final : public ByteStream {
  public:
   UcxStream(std::shared_ptr<UcxWorker> worker, const SocketConnection& connection);

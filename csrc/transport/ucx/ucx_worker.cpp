@@ -33,7 +33,17 @@ UcxWorker::~UcxWorker() {
   // Closing by force needs no answer from a peer, so the limit is only a guard.
   for (const Instant limit = Clock::now() + 200ms; !retired_.empty() && Clock::now() < limit;)
     progress();
+  discard_unread_messages();
   release();
+}
+
+// UCX would print a warning for each.
+void UcxWorker::discard_unread_messages() {
+  const ucp::RequestParams defaults;
+  for (ucp::ReceiveInfo info; ucp_.ucp_tag_probe_nb(worker_, 0, 0, false, &info);) {
+    void* request = ucp_.ucp_tag_recv_nbx(worker_, nullptr, 0, 0, 0, &defaults);
+    if (request && !ucp::is_error(request)) ucp_.ucp_request_free(request);
+  }
 }
 
 void UcxWorker::release() {

@@ -36,6 +36,7 @@ class UcxWorker {
   friend class UcxStream;
 
   void check(ucp::Status status, const char* action) const;
+  void discard_unread_messages();
   void release();
   // Closes the channel, and keeps it until UCX no longer uses its buffers.
   void retire(std::unique_ptr<UcxChannel> channel);
