@@ -16,7 +16,7 @@ import time
 import traceback
 from pathlib import Path
 
-from support.network import can_make_hosts
+from support.namespaces import can_make_namespaces
 from support.ranks import start_server
 from support.soak import namespaces, signals
 from support.soak.record import Record
@@ -70,7 +70,7 @@ def main():
     parser.add_argument("--at-once", type=int, help="how many worlds run side by side")
     options = parser.parse_args()
     parts = [options.only] if options.only else list(PARTS)
-    if "namespaces" in parts and not can_make_hosts():
+    if "namespaces" in parts and not can_make_namespaces():
         parser.error("network namespaces need root and iproute2; --only signals does without")
     # torch's store warns of each host that has no name.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -1,6 +1,5 @@
-import pytest
 from soak import soak
-from support.network import can_make_hosts
+from support.namespaces import needs_namespaces
 from support.soak.namespaces import FAULTS, Scene
 
 
@@ -11,7 +10,7 @@ def test_a_short_soak():
     assert min(record.checked[name] for name in ("messages", "collectives")) > 0
 
 
-@pytest.mark.skipif(not can_make_hosts(), reason="network namespaces need root and iproute2")
+@needs_namespaces
 def test_a_short_soak_across_namespaces():
     faults = [
         (Scene.lost_host, False),

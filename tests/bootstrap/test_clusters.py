@@ -15,8 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support.launchers import enter_network
-from support.namespaces import connect, namespaces, needs_namespaces
+from support.namespaces import connect, enter_network, namespaces, needs_namespaces
 from support.system import forbid_system_calls, may_unshare, needs_seccomp, shared_bytes
 
 import mesh as mon

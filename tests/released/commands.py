@@ -44,6 +44,7 @@ def describe_parser(command, parser):
         positionals += not action.option_strings
         for name in action.option_strings or [f"argument {positionals}"]:
             arguments[name] = {
+                "spellings": action.option_strings,
                 "arity": 1 if action.nargs is None else action.nargs,
                 "required": action.required,
                 "choices": action.choices and list(action.choices),

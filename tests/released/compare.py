@@ -68,7 +68,9 @@ def command_breaks(old, new):
         before, after = old[command], new[command]
         breaks += [f"{command} {name} is gone" for name in before if name not in after]
         for name, now in after.items():
-            problems = _argument_breaks(before.get(name), now)
+            # A new spelling of an old flag is held to what that flag promised.
+            known = [before[other] for other in (name, *now["spellings"]) if other in before]
+            problems = _argument_breaks(known[0] if known else None, now)
             breaks += [f"{command} {name} {problem}" for problem in problems]
     return breaks
 

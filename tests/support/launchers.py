@@ -1,25 +1,17 @@
 """`mesh run` in processes that fork from the ranks' server, and so need not import torch."""
 
-import ctypes
 import multiprocessing
 import os
 import socket
 import sys
 
+from support.namespaces import enter_network
 from support.system import eventually
-
-_CLONE_NEWNET = 0x40000000
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
-
-
-def enter_network(name):
-    """Moves the calling thread into a namespace of `ip netns`."""
-    with open(f"/run/netns/{name}") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
 
 
 def _main(arguments, env, network, paths, patches):

@@ -3,12 +3,9 @@
 No route leads out of these networks, and nothing is changed in the machine's own namespace.
 """
 
-import ctypes
 import fcntl
 import os
-import secrets
 import select
-import shutil
 import struct
 import subprocess
 import threading
@@ -18,17 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
-from support.system import may_unshare
+from support.namespaces import await_carrier, enter_network, namespaces
 
 DEVICE = "eth0"
-_CLONE_NEWNS, _CLONE_NEWNET = 0x20000, 0x40000000
-_MS_REC, _MS_SLAVE = 0x4000, 0x80000
 _TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x1, 0x1000
-_LIBC = ctypes.CDLL(None, use_errno=True)
-
-
-def can_make_hosts():
-    return bool(shutil.which("ip")) and may_unshare("--net")
 
 
 @dataclass(frozen=True)
@@ -44,15 +34,6 @@ class Host:
     def ip(self, *commands):
         lines = "\n".join(commands)
         subprocess.run(["ip", "-n", self.name, "-batch", "-"], input=lines, text=True, check=True)
-
-    def enter(self):
-        """Moves the calling thread, and those that it starts later, to this host."""
-        with open(f"/run/netns/{self.name}") as namespace:
-            _check(_LIBC.setns(namespace.fileno(), _CLONE_NEWNET))
-        # UCX lists the devices in /sys, which shows the namespace of whoever mounted it.
-        _check(_LIBC.unshare(_CLONE_NEWNS))
-        _check(_LIBC.mount(None, b"/", None, _MS_REC | _MS_SLAVE, None))
-        _check(_LIBC.mount(b"sysfs", b"/sys", b"sysfs", 0, None))
 
 
 def rank_variables(hosts):
@@ -111,6 +92,9 @@ def routed_network(count):
             )
             _bring_up(host)
             host.ip(f"route add 10.77.0.0/16 via {gateway}")
+        for index, host in enumerate(hosts):
+            await_carrier(host.name, DEVICE)
+            await_carrier(router.name, f"port{index}")
         yield Network(router, hosts)
 
 
@@ -137,13 +121,8 @@ def delayed_pair(seconds):
 @contextmanager
 def lone_host(address=None):
     """A host with nothing but loopback."""
-    host = Host(f"mesh-{secrets.token_hex(6)}", address)
-    subprocess.run(["ip", "netns", "add", host.name], check=True)
-    try:
-        host.ip("link set lo up")
-        yield host
-    finally:
-        subprocess.run(["ip", "netns", "delete", host.name], check=True)
+    with namespaces(1) as (name,):
+        yield Host(name, address)
 
 
 def _bring_up(host):
@@ -151,7 +130,7 @@ def _bring_up(host):
 
 
 def _open_tun(host):
-    host.enter()
+    enter_network(host.name)
     end = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(end, _TUNSETIFF, struct.pack("16sH22x", DEVICE.encode(), _IFF_TUN | _IFF_NO_PI))
     return end
@@ -169,8 +148,3 @@ def _relay(ends, seconds, stopping):
             packets.append((time.monotonic() + seconds, other[end], os.read(end, 1 << 16)))
         while packets and packets[0][0] <= time.monotonic():
             os.write(*packets.popleft()[1:])
-
-
-def _check(result):
-    if result != 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))

@@ -6,6 +6,7 @@ import signal
 import time
 
 from mesh._bootstrap.placement import JOB_VARIABLE
+from support.namespaces import enter_network
 from support.network import rank_variables, routed_network
 from support.ranks import TINY, Ranks
 from support.soak.program import LARGEST, connect_to_all, join, run_program
@@ -134,7 +135,7 @@ FAULTS = [
 
 
 def join_from_host(rank, host_of):
-    host_of[rank].enter()
+    enter_network(host_of[rank].name)
     del os.environ[JOB_VARIABLE]  # With it, the ranks would look for each other on their own host.
     os.environ.update(rank_variables(host_of)[rank])
     join(rank)
