@@ -41,7 +41,7 @@ class CallQueue::Job final : public Work {
 // Holds the group's turn, and not its lock, for one collective.
 class CallQueue::Turn {
  public:
-  Turn(CallQueue& owner, std::unique_lock<std::mutex>& lock, uint64_t scope, bool for_job)
+  Turn(CallQueue& owner, std::unique_lock<SpinLock>& lock, uint64_t scope, bool for_job)
       : owner_(owner), lock_(lock) {
     owner.turn_holder_ = std::this_thread::get_id();
     owner.running_job_ = for_job;
@@ -60,7 +60,7 @@ class CallQueue::Turn {
 
  private:
   CallQueue& owner_;
-  std::unique_lock<std::mutex>& lock_;
+  std::unique_lock<SpinLock>& lock_;
 };
 
 void CallQueue::announce_change() {
@@ -80,7 +80,7 @@ void CallQueue::run(Caller& caller, Procedure& procedure) {
 
 // The thread that has the turn takes in this rank's messages meanwhile, so this one can just sleep.
 template <class Ready>
-bool CallQueue::sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, Ready ready,
+bool CallQueue::sleep_until(Caller& caller, std::unique_lock<SpinLock>& lock, Ready ready,
                             const Signature* call) {
   if (turn_holder_ == std::this_thread::get_id()) {
     fail(Failure::other,
@@ -124,7 +124,7 @@ bool CallQueue::sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, 
   return true;
 }
 
-void CallQueue::await_turn(Caller& caller, std::unique_lock<std::mutex>& lock,
+void CallQueue::await_turn(Caller& caller, std::unique_lock<SpinLock>& lock,
                            const Signature& call) {
   const auto place = queue_.emplace(queue_.end());
   const auto drop_out = [&](const Error* error) {
@@ -187,7 +187,7 @@ std::shared_ptr<Work> CallQueue::start(Caller& caller, std::unique_ptr<Procedure
   return job;
 }
 
-std::shared_ptr<CallQueue::Job> CallQueue::run_front_job(std::unique_lock<std::mutex>& lock,
+std::shared_ptr<CallQueue::Job> CallQueue::run_front_job(std::unique_lock<SpinLock>& lock,
                                                          Caller* waiting) {
   std::shared_ptr<Job> job = std::move(queue_.front());
   queue_.pop_front();

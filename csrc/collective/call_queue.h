@@ -4,6 +4,7 @@
 #include <list>
 #include <thread>
 
+#include "base/spin_lock.h"
 #include "collective/group_runner.h"
 
 namespace mesh {
@@ -38,15 +39,15 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   class Job;
   class Turn;
 
-  void await_turn(Caller& caller, std::unique_lock<std::mutex>& lock, const Signature& call);
+  void await_turn(Caller& caller, std::unique_lock<SpinLock>& lock, const Signature& call);
   void await_job(Caller& caller, Job& job);
   template <class Ready>
-  bool sleep_until(Caller& caller, std::unique_lock<std::mutex>& lock, Ready ready,
+  bool sleep_until(Caller& caller, std::unique_lock<SpinLock>& lock, Ready ready,
                    const Signature* call = nullptr);
   bool front_job_can_run() const {
     return turn_holder_ == std::thread::id() && !queue_.empty() && queue_.front();
   }
-  std::shared_ptr<Job> run_front_job(std::unique_lock<std::mutex>& lock, Caller* waiting);
+  std::shared_ptr<Job> run_front_job(std::unique_lock<SpinLock>& lock, Caller* waiting);
   bool is_running() const { return turn_holder_ != std::thread::id(); }
   void skip(const ScopePtr& scope);
   void announce_change();
@@ -56,9 +57,9 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   const std::shared_ptr<const Group> group_;
   GroupRunner runner_;
   std::atomic<const char*> stopped_{nullptr};
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::condition_variable worker_needed_;
+  SpinLock mutex_;
+  std::condition_variable_any changed_;
+  std::condition_variable_any worker_needed_;
   std::list<std::shared_ptr<Job>> queue_;  // These wait for their turn. A blocking call is null.
   std::list<std::shared_ptr<Job>> unsettled_;  // The worker has yet to run their callbacks.
   std::thread::id turn_holder_;

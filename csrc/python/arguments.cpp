@@ -11,7 +11,7 @@ namespace {
 
 // Guarded by the GIL, and never destroyed: that would run after Python has ended.
 struct DefaultGroup {
-  std::shared_ptr<Communicator> communicator;
+  CommunicatorRef communicator;
   py::object resolve;
 };
 DefaultGroup& world = *new DefaultGroup;
@@ -79,16 +79,18 @@ void Parameters::bind_slowly(const RawArguments& arguments, std::span<PyObject*>
   }
 }
 
-void set_world(std::shared_ptr<Communicator> communicator, py::object resolve) {
-  world = {std::move(communicator), std::move(resolve)};
+CommunicatorRef::CommunicatorRef(py::object object)
+    : object_(std::move(object)), communicator_(object_.cast<Communicator*>()) {}
+
+void set_world(py::object communicator, py::object resolve) {
+  world = {CommunicatorRef(std::move(communicator)), std::move(resolve)};
 }
 
-std::shared_ptr<Communicator> to_communicator(PyObject* group, const char* function) {
+CommunicatorRef to_communicator(PyObject* group, const char* function) {
   if (!world.communicator)
     fail(Failure::other, "mesh is not initialised: call mesh.init() before ", function, "()");
   if (group == Py_None) return world.communicator;
-  const py::object found = world.resolve(py::handle(group));
-  return found.is_none() ? nullptr : found.cast<std::shared_ptr<Communicator>>();
+  return CommunicatorRef(world.resolve(py::handle(group)));
 }
 
 int64_t to_integer(PyObject* value, const char* name) {

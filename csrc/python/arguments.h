@@ -89,11 +89,28 @@ void define(py::module_& module, const char* docstring) {
       PyCFunction_NewEx(&method, module.ptr(), module.attr("__name__").ptr()));
 }
 
+// Keeps a communicator alive through its Python object, whose count needs no atomic instruction.
+// It is null for None. Copying and destroying it need the GIL.
+class CommunicatorRef {
+ public:
+  CommunicatorRef() = default;
+  explicit CommunicatorRef(py::object object);
+
+  explicit operator bool() const { return communicator_; }
+  Communicator& operator*() const { return *communicator_; }
+  Communicator* operator->() const { return communicator_; }
+  const py::object& object() const { return object_; }
+
+ private:
+  py::object object_;
+  Communicator* communicator_ = nullptr;
+};
+
 // Makes `world` the communicator of group=None. `resolve` maps any other group to its communicator,
 // or to None if this rank is no member.
-void set_world(std::shared_ptr<Communicator> world, py::object resolve);
+void set_world(py::object world, py::object resolve);
 // Null if this rank is no member.
-std::shared_ptr<Communicator> to_communicator(PyObject* group, const char* function);
+CommunicatorRef to_communicator(PyObject* group, const char* function);
 
 int64_t to_integer(PyObject* value, const char* name);
 bool to_flag(PyObject* value);

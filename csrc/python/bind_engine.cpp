@@ -292,7 +292,7 @@ void bind_engine(py::module_& module) {
 
   module.def("set_world", &set_world, py::arg("world").none(), py::arg("resolve"));
   module.def("communicator", [](py::handle group, const char* function) {
-    return to_communicator(group.ptr(), function);
+    return to_communicator(group.ptr(), function).object();
   });
   module.def("note_exit", [] { exiting = true; });
   module.def("simd", [] { return name_of(best_simd()); });

@@ -36,7 +36,7 @@ struct Route {
     request.side = current_side(operand.gpu());
   }
 
-  std::shared_ptr<Communicator> communicator;
+  CommunicatorRef communicator;
   Direction direction;
   int peer = kAnySource;
   int tag = 0;

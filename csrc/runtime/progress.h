@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/function_ref.h"
+#include "base/spin_lock.h"
 #include "base/threads.h"
 #include "runtime/runtime.h"
 
@@ -90,7 +91,7 @@ class Progress {
   const Settings& settings_;
   const Poller& poller_;
   Doorbell& doorbell_;
-  std::mutex mutex_;
+  SpinLock mutex_;
   bool was_idle_ = false;
 
   // These mirror the state under the lock, so that idle threads need not take it.
