@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdio>
+#include <optional>
 #include <string>
 
 #include "base/cancel_scope.h"
@@ -56,6 +57,8 @@ class Caller {
   bool yields = false;
   bool uses_network = false;  // It waits for another host, so it polls the sockets all the time.
   bool polls = false;         // It waits for a GPU, which rings no doorbell.
+  // The next wait needs only a message from this rank of another host. That wait resets it.
+  std::optional<int> only_source;
 
  private:
   Duration timeout_;

@@ -227,8 +227,7 @@ bool Outbox::send_queued() {
 
 bool Outbox::stream() {
   bool moved = false;
-  for (size_t sent = 0; !streams_.empty() && sent < connection_.out.capacity();
-       sent += frame_bytes_) {
+  for (size_t sent = 0; !streams_.empty() && sent < connection_.out.capacity();) {
     const auto found = rendezvous_.find(streams_.front());
     if (found == rendezvous_.end()) {
       streams_.pop_front();
@@ -236,12 +235,16 @@ bool Outbox::stream() {
       continue;
     }
     auto& [id, rendezvous] = *found;
-    const Block piece = clip(rendezvous.request->data, rendezvous.moved, frame_bytes_);
-    const bool is_last = rendezvous.moved + piece.size() == rendezvous.request->data.size();
-    if (!connection_.try_stream({.kind = FrameKind::data, .count = id}, piece, !is_last)) break;
+    const Block rest = rendezvous.request->data.subspan(rendezvous.moved);
+    const uint64_t frames = connection_.out.frames_written();
+    const size_t taken =
+        connection_.stream({.kind = FrameKind::data, .count = id}, rest, frame_bytes_);
+    // An empty message that the receiver's limit has held back still needs its one frame.
+    if (connection_.out.frames_written() == frames) break;
     moved = true;
-    rendezvous.moved += piece.size();
-    if (is_last) {
+    sent += taken;
+    rendezvous.moved += taken;
+    if (taken == rest.size()) {
       all_written(*rendezvous.request);
       rendezvous_.erase(found);
     }

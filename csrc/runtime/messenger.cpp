@@ -173,6 +173,8 @@ bool Messenger::await(Caller& caller, const Request& request, const Request* sec
     });
     return awaiting;
   };
+  if (caller.uses_network && !second && !request.is_send() && request.peer != kAnySource)
+    caller.only_source = request.peer;
   return progress_.wait(
       caller, [&] { return request.done() && (!second || second->done()); }, [] {}, describe);
 }

@@ -107,6 +107,7 @@ inline void Progress::publish_state() {
 
 bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> check,
                     FunctionRef<Awaiting> describe) {
+  std::optional<int> only_source = std::exchange(caller.only_source, std::nullopt);
   if (ready()) return true;
   const Waiting waiting(*this);
   Monitor::Watch watch(monitor_, caller, describe);
@@ -116,6 +117,7 @@ bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> c
   // Polling the sockets is a system call, which would slow down a wait for shared memory.
   const int spins_per_round = may_spin && !caller.uses_network ? kSpinsPerClockRead : 0;
   int spins = spins_per_round;
+  if (!may_spin || unattended_.load(std::memory_order_relaxed)) only_source.reset();
   PeerTable::Sleeper sleeper(peers());
   bool take_in = false;
   Instant started{}, idle_since{}, next_check{};
@@ -131,7 +133,7 @@ bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> c
       continue;
     }
 
-    if (peers().has_network() && peers().poll(!caller.in_background())) {
+    if (peers().has_network() && peers().poll(!caller.in_background(), only_source)) {
       try_advance(take_in);
       if (ready()) return true;
       moved = true, idle_since = {};
@@ -142,7 +144,7 @@ bool Progress::wait(Caller& caller, FunctionRef<bool> ready, FunctionRef<void> c
     if (idle_since == Instant{}) idle_since = now;
     const Duration idle = now - idle_since;
     take_in = take_in || idle >= kTakeInAfter || now - started >= kTick;
-    if (!may_spin || now - started >= kSpinFor) caller.release();
+    if (!may_spin || now - started >= kSpinFor) caller.release(), only_source.reset();
 
     const bool expired = caller.expired(now);
     const bool sleepy = idle >= yield_for;

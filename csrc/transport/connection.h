@@ -35,12 +35,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   virtual void push(const FrameHeader& header, Block payload, bool /*more*/) {
     out.push(header, payload.data(), payload.size());
   }
-  // Writes one frame of a long stream, or returns false if it has to wait. This side is then woken
-  // when it can go on.
-  virtual bool try_stream(const FrameHeader& header, Block payload, bool more) {
-    if (!out.has_room(1, payload.size())) return false;
-    push(header, payload, more);
-    return true;
+  // Writes the front of `data` in frames of `frame_bytes`, and returns how many bytes that was. If
+  // no frame fits, this side is woken when it can go on.
+  virtual size_t stream(const FrameHeader& header, Block data, size_t frame_bytes) {
+    const Block payload = clip(data, 0, frame_bytes);
+    if (!out.has_room(1, payload.size())) return 0;
+    out.push(header, payload.data(), payload.size());
+    return payload.size();
   }
 
   // Has the payloads of the `data` frames with this id written to `target`, by any thread. `in`

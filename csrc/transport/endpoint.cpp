@@ -14,6 +14,7 @@ namespace {
 
 constexpr Duration kPulse = 1s;
 constexpr Duration kGreetAgainAfter = 2ms;
+constexpr Duration kPollAllEvery = 50us;
 
 std::shared_ptr<Signals> make_signals(Arena& arena) {
   const std::shared_ptr<Arena::Allocation> page = arena.allocate(kPage);
@@ -139,17 +140,36 @@ Endpoint::Events Endpoint::poll(Duration longest) {
     }
     if (ready.size() < std::size(buffer) || (served += ready.size()) > sockets_.size()) break;
   }
-  if (options_.ucx) {
-    for (const int socket : options_.ucx->progress())
-      serve(socket, false), events_.has_served = true;
-  }
+  if (options_.ucx) serve_ucx();
   if (short_since_ != kNever) retry_handshakes();
   if (!ungreeted_.empty()) retry_greetings(Clock::now());
-  if (next_timer() != kNever) run_timers(Clock::now());
+  if (next_timer() != kNever) run_timers(last_poll_ = Clock::now());
   events_.has_unannounced_work = next_timer() < timer_before || !ungreeted_.empty() ||
                                  short_since_ != kNever ||
                                  (options_.ucx && options_.ucx->has_ready_connections());
   return std::exchange(events_, {});
+}
+
+Endpoint::Events Endpoint::poll_for(uint64_t peer) {
+  std::unique_lock lock(mutex_);
+  const auto found = by_peer_.find(peer);
+  if (found == by_peer_.end() || !found->second->is_remote() || !found->second->is_established() ||
+      Clock::now() - last_poll_ > kPollAllEvery)
+    return lock.unlock(), poll(0s);
+  if (options_.ucx) {
+    serve_ucx();
+    events_.has_unannounced_work = options_.ucx->has_ready_connections();
+  } else {
+    const ConnectionPtr& connection = found->second;
+    connection->on_sockets_ready(events_, false);
+    report_if_ended(connection);
+    events_.has_served = connection->in.has_frame();
+  }
+  return std::exchange(events_, {});
+}
+
+void Endpoint::serve_ucx() {
+  for (const int socket : options_.ucx->progress()) serve(socket, false), events_.has_served = true;
 }
 
 void Endpoint::serve(int socket, bool until_empty) {
@@ -158,7 +178,12 @@ void Endpoint::serve(int socket, bool until_empty) {
   if (Watched& watched = found->second; watched.incoming) {
     if (const auto status = shake_hands(socket, watched); status != HandshakeStatus::incomplete) {
       const bool is_complete = status == HandshakeStatus::complete;
-      watched.connection ? on_answer(watched, status) : on_call(watched, is_complete);
+      if (watched.connection) {
+        on_answer(watched, status);
+        serve_deferred_callers();
+      } else {
+        on_call(watched, is_complete);
+      }
       if ((found = sockets_.find(socket)) == sockets_.end()) return;
     }
   }

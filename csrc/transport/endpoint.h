@@ -66,6 +66,11 @@ class Endpoint {
   // Waits for at most `longest`, or until a signal comes, and serves the sockets that are ready.
   // New connections show up in the poller.
   Events poll(Duration longest);
+  // Stands for poll(0s) in a loop that waits for one peer of another host. Most calls read only
+  // that peer's socket, which saves the detour through epoll, about a tenth of a small message's
+  // time.
+  Events poll_for(uint64_t peer);
+  bool uses_ucx() const { return options_.ucx != nullptr; }
   // This is readable when poll() has something to do, apart from its timers.
   int fd() const { return epoll_->fd(); }
   // Sleeps until poll() has something to do, or `other` is readable. Returns whether it is.
@@ -106,6 +111,7 @@ class Endpoint {
     std::optional<IncomingHello> incoming = IncomingHello{};
     Instant since = Clock::now();
     bool holds_spare_descriptor = false;  // This caller was accepted only to be refused.
+    bool is_deferred = false;  // This caller's hello has come, and waits for our own call's answer.
   };
 
   ConnectionPtr make_connection(Descriptor socket, bool is_local);
@@ -124,8 +130,11 @@ class Endpoint {
   void retry_greetings(Instant now);
   void read_pending_hellos();
   void serve(int socket, bool until_empty = true);
+  void serve_ucx();
   HandshakeStatus shake_hands(int socket, Watched& watched);
   bool is_valid(const Hello& hello) const;
+  bool own_call_prevails(uint64_t peer) const;
+  void serve_deferred_callers();
   void on_call(Watched& watched, bool has_hello);
   void on_answer(Watched& watched, HandshakeStatus status);
   void establish(const ConnectionPtr& connection, IncomingHello& incoming);
@@ -152,6 +161,7 @@ class Endpoint {
   std::atomic<bool> is_greeting_{false};
   Instant short_since_ = kNever;  // Since then, handshakes have been waiting for descriptors.
   Instant next_pulse_ = kNever;
+  Instant last_poll_{};  // This is kept only while there are timers, as with any remote peer.
   Events events_;
 };
 

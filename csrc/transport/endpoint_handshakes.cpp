@@ -210,6 +210,7 @@ HandshakeStatus Endpoint::shake_hands(int socket, Watched& watched) {
     watched.authentication.reset();
     if (watched.connection) greet(watched.connection);
   }
+  if (watched.is_deferred) return HandshakeStatus::complete;
   const bool needs_files =
       watched.is_local && !(watched.connection && watched.connection->is_established());
   if (!is_readable(socket) || (needs_files && waits_for_descriptors()))
@@ -222,6 +223,23 @@ bool Endpoint::is_valid(const Hello& hello) const {
          hello.refusal == PeerState::alive;
 }
 
+// Whether the peer will answer our TCP call and drop its own. Until our hello has left, the peer
+// does not know of our call, and we can drop that instead.
+bool Endpoint::own_call_prevails(uint64_t peer) const {
+  const auto known = by_peer_.find(peer);
+  if (peer <= options_.id || known == by_peer_.end() || known->second->state() != PeerState::alive)
+    return false;
+  const auto own = sockets_.find(known->second->write_socket());
+  return own != sockets_.end() && !own->second.authentication && own->second.incoming;
+}
+
+void Endpoint::serve_deferred_callers() {
+  for (const int socket : std::vector(callers_)) {
+    const auto found = sockets_.find(socket);
+    if (found != sockets_.end() && found->second.is_deferred) serve(socket);
+  }
+}
+
 void Endpoint::on_call(Watched& watched, bool has_hello) {
   const int socket = watched.accepted.get();
   if (!has_hello || !is_valid(watched.incoming->hello)) return unwatch(socket);
@@ -230,8 +248,10 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
     send_refusal(socket, PeerState::refused);
     return unwatch(socket);
   }
+  const uint64_t peer = watched.incoming->hello.sender;
+  // Closing this call would look like our end to the peer, if ours has not reached it yet.
+  if ((watched.is_deferred = !watched.is_local && own_call_prevails(peer))) return;
   IncomingHello incoming = *std::exchange(watched.incoming, std::nullopt);
-  const uint64_t peer = incoming.hello.sender;
   std::erase(callers_, socket);
   const auto turn_away = [&](PeerState known) {
     send_refusal(socket, known == PeerState::refused ? known : PeerState::excluded);
@@ -241,13 +261,19 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
     return turn_away(found->second);
 
   if (const auto known = by_peer_.find(peer); known != by_peer_.end()) {
-    // Both sides have dialled, so our hello goes on our own socket.
+    // Both sides have dialled.
     const ConnectionPtr connection = known->second;
     if (connection->is_established() || connection->state() != PeerState::alive ||
         connection->is_remote() == watched.is_local)
       return turn_away(connection->state());
-    connection->second_socket_ = std::move(watched.accepted);
     watched.connection = connection;
+    if (watched.is_local) {
+      connection->second_socket_ = std::move(watched.accepted);
+    } else {
+      if (connection->first_socket_) unwatch(connection->write_socket());
+      connection->first_socket_ = std::move(watched.accepted);
+      greet(connection);
+    }
     return establish(connection, incoming);
   }
 

@@ -96,7 +96,7 @@ void PeerTable::run() {
 
 void PeerTable::wake_thread() const { eventfd_write(wake_up_.get(), 1); }
 
-bool PeerTable::poll(bool takes_over) {
+bool PeerTable::poll(bool takes_over, std::optional<int> source) {
   if (takes_over && !is_taken_over_.load(std::memory_order_relaxed) &&
       sleepers_.load(std::memory_order_relaxed) == 0) {
     is_taken_over_.store(true);
@@ -105,7 +105,7 @@ bool PeerTable::poll(bool takes_over) {
   }
   const std::unique_lock lock(serving_, std::try_to_lock);
   if (!lock || stopping_.load(std::memory_order_relaxed)) return false;
-  const Endpoint::Events events = endpoint_.poll(0s);
+  const Endpoint::Events events = source ? endpoint_.poll_for(*source) : endpoint_.poll(0s);
   serve(events);
   if (events.has_unannounced_work || !events.ended.empty() || !events.notices.empty())
     wake_thread();

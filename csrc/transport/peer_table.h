@@ -70,8 +70,9 @@ class PeerTable {
   // Whether the world has ranks on other hosts.
   bool has_network() const { return has_network_; }
   // Serves the sockets that are ready, and returns whether there were any. With `takes_over`, the
-  // table's thread stands by for a few milliseconds. The engine's lock must not be held.
-  bool poll(bool takes_over);
+  // table's thread stands by for a few milliseconds. The engine's lock must not be held. A caller
+  // that needs nothing but a frame from one rank of another host names it as `source`.
+  bool poll(bool takes_over, std::optional<int> source = std::nullopt);
 
   // Sends at most ControlMessage::kMostBytes to a rank of another host, and never waits. It dials
   // if need be. The message may overtake frames, and is dropped if the rank cannot be reached.

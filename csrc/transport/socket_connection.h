@@ -22,9 +22,10 @@ struct OutOfBand {
 
 // A connection as its Endpoint drives it.
 //
-// Each side writes on the first socket that it had, and reads where the peer's hello came. That is
-// one socket, unless both dialled at the same moment. Then they keep both, which spares them
-// agreeing on a winner and taking back what the loser had sent.
+// It has one socket, unless two processes of one host dialled each other at the same moment. Each
+// then writes on its own and reads on the other's, so that neither has to take back a ring that it
+// has sent. Between hosts only one call is kept, because TCP acknowledges for free only when the
+// replies travel on the same socket.
 class SocketConnection : public Connection {
  public:
   // Sends this side's hello. Throws if this process lacks the means.

@@ -56,6 +56,22 @@ TEST(two_sides_that_dial_at_once_get_one_connection) {
   });
 }
 
+// The bits of `turns` say whose turn it is, so the two handshakes meet at every stage.
+TEST(two_hosts_that_dial_at_once_keep_one_socket) {
+  for (unsigned turns = 0; turns < 256; ++turns) {
+    Party first(1), second(2);
+    const auto descriptors = count_open_descriptors();
+    const auto there = first.dial(second, false), back = second.dial(first, false);
+    post(*there, 1), post(*back, 2);
+    for (int turn = 0; turn < 8; ++turn) (turns >> turn & 1 ? first : second).poll();
+    CHECK(take({&second, &first}) == 1 && take({&first, &second}) == 2);
+    poll_until({&first, &second}, [&] { return count_open_descriptors() == descriptors + 2; });
+    post(*there, 3), post(*back, 4);
+    CHECK(take({&second, &first}) == 3 && take({&first, &second}) == 4);
+    CHECK(first.ended.empty() && second.ended.empty());
+  }
+}
+
 // The socket is then neither readable nor writable, so it has no event of its own to raise.
 TEST(frames_that_were_read_ahead_arrive_while_the_other_direction_is_blocked) {
   Party sender(1), receiver(2);

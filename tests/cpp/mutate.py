@@ -73,8 +73,8 @@ CHANGES = {
     ],
     ("stream_test", "transport/network/network_connection.cpp"): [
         ("if (unread_.empty()) publish_incoming();", "if (unread_.size() < 2) publish_incoming();"),
-        ("sent_ += written.bytes;", "sent_ = sizeof wire + frame.bytes;"),
-        ("payload.data() + gone, payload", "payload.data(), payload"),
+        ("return sent_ == total;", "return true;"),
+        ("data.data() + taken + gone,", "data.data() + taken,"),
         ("copy_bytes(payload.data(), placement.target.data() + filled, present);", ""),
         ("placement->filled += bytes;", "placement->filled = bytes;"),
     ],
@@ -114,8 +114,11 @@ CHANGES = {
         ("is_polled.store(false,", "is_polled.store(true,"),
         ("for (const Connection* connection : overflow_) flag(*connection);", ""),
     ],
-    ("endpoint_test", "transport/endpoint.cpp"): [
+    ("endpoint_test", "transport/endpoint_handshakes.cpp"): [
         (" && hello.generation == options_.generation", ""),
+        ("!watched.is_local && own_call_prevails(peer)", "false"),
+    ],
+    ("endpoint_test", "transport/endpoint.cpp"): [
         ("if (connection->is_established()) return false;", ""),
     ],
     ("authentication_test", "transport/network/authentication.cpp"): [

@@ -97,6 +97,7 @@ void RecursiveDoubling::take_hops(Summary& summary, Payload* payload) {
     }
     transfers_.start();
     if (hop.receives) {
+      network_.call.caller->only_source = rank_of(hop);
       transfers_.await(next_receive++);
       read_message(hop, summary, payload, incoming(step));
     }

@@ -20,7 +20,8 @@ class ByteStream {
 
   virtual ~ByteStream() = default;
 
-  // Is called once, after this side's hello. Returns false if nothing can be written.
+  // Is called once, after this side's hello and before any write. Returns false if nothing can be
+  // written.
   virtual bool start() { return true; }
   // These may change `parts`, and leave the buffers free. With `more`, further bytes follow at
   // once.

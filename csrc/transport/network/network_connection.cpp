@@ -16,6 +16,8 @@ constexpr size_t kReadBytes = 8 << 10;  // One call reads many small frames.
 static_assert(sizeof(WireHeader) + ControlMessage::kMostBytes <= kReadBytes);
 // After this much, the other connections get their turn, and a waiting thread sees its timeout.
 constexpr size_t kBytesPerTurn = 1 << 20;
+// The kernel moves 1 MiB in one call in little more than half the time of eight calls.
+constexpr size_t kFramesPerWrite = 8;
 constexpr size_t kMostUnsentControls = 4096;
 
 // These frames are the connection's own business, and never pass through a ring.
@@ -42,20 +44,27 @@ NetworkConnection::NetworkConnection(Descriptor socket, size_t ring_capacity,
 
 void NetworkConnection::greet(Hello hello) {
   const std::lock_guard lock(mutex_);
-  const bool has_started = send_hello(write_socket(), hello) == 0 && stream_->start();
-  writing_ = has_started ? Writing::open : Writing::broken;
+  writing_ = send_hello(write_socket(), hello) == 0 ? Writing::not_yet : Writing::broken;
+  // If both sides have dialled, the call of the lower id is kept. The other waits for an answer.
+  if (hello.sender < peer_id()) open_stream();
+}
+
+void NetworkConnection::open_stream() {
+  if (writing_ != Writing::not_yet) return;
+  writing_ = stream_->start() ? Writing::open : Writing::broken;
   transmit();
   own_signals_->doorbell.ring();
 }
 
 void NetworkConnection::abandon_greeting() {
   const std::lock_guard lock(mutex_);
-  if (writing_ == Writing::before_hello) writing_ = Writing::broken;
+  if (writing_ == Writing::not_yet) writing_ = Writing::broken;
 }
 
 void NetworkConnection::establish(IncomingHello&) {
   const std::lock_guard lock(mutex_);
   mark_established();
+  open_stream();
 }
 
 void NetworkConnection::wake() {
@@ -96,7 +105,7 @@ void NetworkConnection::send_control(std::string bytes) {
 bool NetworkConnection::is_flushed() {
   const std::lock_guard lock(mutex_);
   if (state() != PeerState::alive || writing_ == Writing::broken) return true;
-  if (writing_ == Writing::before_hello) return !outbound_.has_frame() && !goodbye_;
+  if (writing_ == Writing::not_yet) return !outbound_.has_frame() && !goodbye_;
   return !sending_ && !outbound_.has_frame() && stream_->is_delivered();
 }
 
@@ -113,35 +122,61 @@ bool NetworkConnection::on_pulse() {
 void NetworkConnection::push(const FrameHeader& header, Block payload, bool more) {
   const std::lock_guard lock(mutex_);
   transmit();
-  push_locked(header, payload, more);
+  write_through(header, payload, payload.size(), more);
 }
 
-bool NetworkConnection::try_stream(const FrameHeader& header, Block payload, bool more) {
+size_t NetworkConnection::stream(const FrameHeader& header, Block data, size_t frame_bytes) {
   const std::lock_guard lock(mutex_);
   transmit();
-  if (outbound_.has_frame() || !out.has_room(1, payload.size())) return false;
-  push_locked(header, payload, more);
-  return true;
+  if (outbound_.has_frame() || !out.has_room(kFramesPerWrite, 0) || !out.has_room(1, frame_bytes))
+    return 0;
+  const Block front = clip(data, 0, kFramesPerWrite * frame_bytes);
+  return write_through(header, front, frame_bytes, front.size() < data.size());
 }
 
-void NetworkConnection::push_locked(const FrameHeader& header, Block payload, bool more) {
-  if (!can_write() || said_goodbye_) return out.push(header, payload.data(), payload.size());
-  sent_ = 0;
-  if (write_frame({header, payload.data(), payload.size()}, more)) {
-    out.publish(header, 0);
-    return outbound_.pop(outbound_.front());
+// Sends the frames of `data` with one write, and returns the bytes of those that it has begun.
+// That is at least one frame, for which the ring must have room.
+size_t NetworkConnection::write_through(const FrameHeader& header, Block data, size_t frame_bytes,
+                                        bool more) {
+  if (!can_write() || said_goodbye_) {
+    const Block payload = clip(data, 0, frame_bytes);
+    out.push(header, payload.data(), payload.size());
+    return payload.size();
   }
-  // The rest goes from a copy, since the sender may take its buffer back at any time.
-  const size_t gone = std::max(sent_, sizeof(WireHeader)) - sizeof(WireHeader);
-  copy_bytes(out.next_payload(payload.size()) + gone, payload.data() + gone, payload.size() - gone);
-  out.publish(header, payload.size());
-  sending_ = outbound_.front();
+  WireHeader wires[kFramesPerWrite];
+  iovec parts[2 * kFramesPerWrite];
+  const size_t frames = data.empty() ? 1 : divide_up(data.size(), frame_bytes);
+  for (size_t i = 0; i < frames; ++i) {
+    const Block payload = clip(data, i * frame_bytes, frame_bytes);
+    wires[i] = {header, payload.size()};
+    parts[2 * i] = {&wires[i], sizeof(WireHeader)};
+    parts[2 * i + 1] = {payload.data(), payload.size()};
+  }
+  sent_ = write({parts, 2 * frames}, frames * sizeof(WireHeader) + data.size(), more);
+
+  size_t taken = 0;
+  for (const WireHeader& wire : std::span(wires, frames)) {
+    if (sent_ < sizeof wire + wire.bytes) {
+      // The rest goes from a copy, since the sender may take its buffer back at any time.
+      const size_t gone = std::max(sent_, sizeof wire) - sizeof wire;
+      copy_bytes(out.next_payload(wire.bytes) + gone, data.data() + taken + gone,
+                 wire.bytes - gone);
+      out.publish(header, wire.bytes);
+      sending_ = outbound_.front();
+      return taken + wire.bytes;
+    }
+    out.publish(header, 0);
+    outbound_.pop(outbound_.front());
+    sent_ -= sizeof wire + wire.bytes;
+    taken += wire.bytes;
+  }
+  return taken;
 }
 
 // Afterwards, either nothing is left to send or can_write() is false.
 void NetworkConnection::transmit() {
   bool made_room = false;
-  while (can_write() && (sending_ || next_outgoing()) && write_frame(*sending_, false)) {
+  while (can_write() && (sending_ || next_outgoing()) && write_rest(*sending_)) {
     if (!is_own_frame(sending_->header.kind)) outbound_.pop(*sending_), made_room = true;
     if (sending_->header.kind == FrameKind::control) unsent_controls_.pop_front();
     sending_.reset();
@@ -176,18 +211,23 @@ bool NetworkConnection::next_outgoing() {
 }
 
 // Writes the frame from `sent_` on, and returns whether all of it has left.
-bool NetworkConnection::write_frame(const Frame& frame, bool more) {
+bool NetworkConnection::write_rest(const Frame& frame) {
   WireHeader wire{frame.header, frame.bytes};
   const size_t of_header = std::min(sent_, sizeof wire);
   const size_t of_payload = sent_ - of_header;
   iovec parts[] = {{reinterpret_cast<std::byte*>(&wire) + of_header, sizeof wire - of_header},
                    {const_cast<std::byte*>(frame.payload) + of_payload, frame.bytes - of_payload}};
-  const ByteStream::Transfer written = stream_->write(parts, more);
-  sent_ += written.bytes;
-  if (sent_ == sizeof wire + frame.bytes) return true;
+  const size_t total = sizeof wire + frame.bytes;
+  sent_ += write(parts, total - sent_, false);
+  return sent_ == total;
+}
+
+// Returns how many of the `bytes` in `parts` have left.
+size_t NetworkConnection::write(std::span<iovec> parts, size_t bytes, bool more) {
+  const auto [written, end] = stream_->write(parts, more);
   // After a failure, reading goes on to the end of what the peer had sent, and tells how it ended.
-  writing_ = written.end == PeerState::alive ? Writing::blocked : Writing::broken;
-  return false;
+  if (written < bytes) writing_ = end == PeerState::alive ? Writing::blocked : Writing::broken;
+  return written;
 }
 
 // Receiving.
@@ -229,7 +269,7 @@ void NetworkConnection::receive(OutOfBand& received, bool until_empty) {
         {unread_.data(), unread_.size()},
         {received_.data() + filled_, incoming_ ? sizeof(WireHeader) : received_.size() - filled_}};
     const size_t wanted = parts[0].iov_len + parts[1].iov_len;
-    const auto [got, end] = stream_->read(parts);
+    const auto [got, end] = stream_->read(std::span(parts).subspan(unread_.empty()));
     if (end != PeerState::alive) return end_reading(end);
     // Further bytes would raise a new event, but an end that came with these does not.
     is_drained = got == 0 || (got < wanted && !until_empty);
@@ -314,7 +354,7 @@ void NetworkConnection::end_reading(PeerState state) {
   end(state);
   if (state != PeerState::unreachable) return;
   // Should the network come back, the peer must not be left with a connection that never speaks.
-  for (const int socket : {write_socket(), read_socket()}) shutdown(socket, SHUT_RDWR);
+  shutdown(write_socket(), SHUT_RDWR);
 }
 
 }  // namespace mesh

@@ -31,7 +31,7 @@ class NetworkConnection final : public SocketConnection {
                     const MakeStream& make_stream);
 
   void push(const FrameHeader& header, Block payload, bool more) override;
-  bool try_stream(const FrameHeader& header, Block payload, bool more) override;
+  size_t stream(const FrameHeader& header, Block data, size_t frame_bytes) override;
   bool place(uint64_t id, Block target) override;
   size_t stop_placing(uint64_t id) override;
   void wake() override;
@@ -48,7 +48,7 @@ class NetworkConnection final : public SocketConnection {
   void send_control(std::string bytes);
 
  private:
-  enum class Writing { before_hello, open, blocked, broken };
+  enum class Writing { not_yet, open, blocked, broken };
 
   struct Placement {
     Block target;
@@ -56,10 +56,12 @@ class NetworkConnection final : public SocketConnection {
   };
 
   bool can_write() const { return writing_ == Writing::open && state() == PeerState::alive; }
-  void push_locked(const FrameHeader& header, Block payload, bool more);
+  void open_stream();
+  size_t write_through(const FrameHeader& header, Block data, size_t frame_bytes, bool more);
   void transmit();
   bool next_outgoing();
-  bool write_frame(const Frame& frame, bool more);
+  bool write_rest(const Frame& frame);
+  size_t write(std::span<iovec> parts, size_t bytes, bool more);
 
   bool is_readable() const { return heard_goodbye_ || state() == PeerState::alive; }
   void receive(OutOfBand& received, bool until_empty);
@@ -77,7 +79,7 @@ class NetworkConnection final : public SocketConnection {
   RingReader outbound_;
   RingWriter inbound_;
 
-  Writing writing_ = Writing::before_hello;
+  Writing writing_ = Writing::not_yet;
   std::deque<Notice> unsent_notices_;
   std::deque<std::string> unsent_controls_;
   std::optional<Frame> sending_;

@@ -7,17 +7,31 @@
 #include <sys/socket.h>
 
 #include <cerrno>
+#include <optional>
 
 namespace mesh {
 namespace {
 
 constexpr uint8_t kSynSent = 2;  // This is TCP_SYN_SENT, whose header clashes with linux/tcp.h.
+// send() is quicker than sendmsg() by more than it costs to copy this much.
+constexpr size_t kMostJoinedBytes = 8 << 10;
 
 msghdr message_of(std::span<iovec> parts) {
   msghdr message{};
   message.msg_iov = parts.data();
   message.msg_iovlen = parts.size();
   return message;
+}
+
+// Copies the parts into `room`, and returns their size, unless they do not fit.
+std::optional<size_t> join(std::span<iovec> parts, Block room) {
+  size_t bytes = 0;
+  for (const iovec& part : parts) {
+    if (part.iov_len > room.size() - bytes) return std::nullopt;
+    copy_bytes(room.data() + bytes, part.iov_base, part.iov_len);
+    bytes += part.iov_len;
+  }
+  return bytes;
 }
 
 ByteStream::Transfer failed_transfer() {
@@ -28,15 +42,22 @@ ByteStream::Transfer failed_transfer() {
 }  // namespace
 
 ByteStream::Transfer TcpStream::write(std::span<iovec> parts, bool more) {
+  const int socket = connection_.write_socket();
+  const int flags = MSG_DONTWAIT | MSG_NOSIGNAL | (more ? MSG_MORE : 0);
   const msghdr message = message_of(parts);
-  const ssize_t sent = sendmsg(connection_.write_socket(), &message,
-                               MSG_DONTWAIT | MSG_NOSIGNAL | (more ? MSG_MORE : 0));
+  std::byte joined[kMostJoinedBytes];
+  const auto bytes = join(parts, joined);
+  const ssize_t sent =
+      bytes ? send(socket, joined, *bytes, flags) : sendmsg(socket, &message, flags);
   return sent < 0 ? failed_transfer() : Transfer{static_cast<size_t>(sent)};
 }
 
 ByteStream::Transfer TcpStream::read(std::span<iovec> parts) {
   msghdr message = message_of(parts);
-  const ssize_t got = recvmsg(connection_.read_socket(), &message, MSG_DONTWAIT);
+  const int socket = connection_.read_socket();
+  const ssize_t got = parts.size() == 1
+                          ? recv(socket, parts[0].iov_base, parts[0].iov_len, MSG_DONTWAIT)
+                          : recvmsg(socket, &message, MSG_DONTWAIT);
   if (got == 0) return {0, PeerState::died};
   return got < 0 ? failed_transfer() : Transfer{static_cast<size_t>(got)};
 }
