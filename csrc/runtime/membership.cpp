@@ -11,7 +11,7 @@ std::string cannot_finish(int own_rank, const std::string& call, int rank) {
   return concat("rank ", own_rank, " cannot finish ", call, ": rank ", rank);
 }
 
-const char* explain(PeerState state) {
+std::string explain(PeerState state, bool uses_ucx) {
   switch (state) {
     case PeerState::shut_down:
       return " has shut down or exited. Check that it makes the matching call first";
@@ -19,8 +19,12 @@ const char* explain(PeerState state) {
       return " has exited or died. Check that it makes the matching call first, and see its output";
     case PeerState::crashed: return " exited with an exception; see its traceback";
     case PeerState::unreachable:
-      return " can no longer be reached. Its host is down, the network is cut or a firewall is in "
-             "the way, or it needs MESH_ADDRESS set to another of its addresses";
+      return concat(
+          " can no longer be reached. Its host is down, the network is cut or a firewall "
+          "is in the way, or it needs MESH_ADDRESS set to another of its addresses",
+          uses_ucx ? ". Also check that the devices which UCX_NET_DEVICES and UCX_TLS "
+                     "leave to UCX reach that host"
+                   : "");
     case PeerState::garbled: return " sent data that breaks mesh's protocol, and was cut off";
     case PeerState::excluded:
       return " no longer answers this rank, which another rank could not reach. Check the network";
@@ -62,7 +66,7 @@ Error Membership::absence(const Group& group, int rank, const std::string& call)
                    last.culprit);
     }
   }
-  Error error(Failure::peer_died, stuck + explain(state), rank);
+  Error error(Failure::peer_died, stuck + explain(state, peers_.endpoint().uses_ucx()), rank);
   error.peer_left_in_order = state == PeerState::shut_down;
   return error;
 }

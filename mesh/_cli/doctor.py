@@ -89,7 +89,8 @@ def _describe_ucx(native: Any) -> str:
 
 def _describe_address(mesh_address: str) -> str:
     try:
-        choice = network.configured_address(mesh_address)
+        if choice := network.configured_address(mesh_address):
+            network.listen(choice).close()
     except mesh.MeshError as error:
         return f"NONE: {error}"
     if choice := choice or network.address_towards([master_host()]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import secrets
 import socket
 import sys
@@ -96,6 +97,8 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
 
 
 def _check_node_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    if arguments.nnodes == 1 and arguments.node_rank > 0:
+        parser.error(f"--node-rank {arguments.node_rank} needs --nnodes, the number of hosts")
     if not 0 <= arguments.node_rank < arguments.nnodes:
         parser.error(
             f"--node-rank must be from 0 to {arguments.nnodes - 1} with --nnodes "
@@ -105,6 +108,8 @@ def _check_node_flags(parser: argparse.ArgumentParser, arguments: argparse.Names
         parser.error(f"--master-port must be from 1 to 65535, not {arguments.master_port}")
     if arguments.nnodes > 1 and not arguments.master_addr:
         parser.error("--nnodes needs --master-addr, the name or address of node 0's host")
+    if re.fullmatch(r"([^:]+|\[.*\]):\d+", arguments.master_addr or ""):
+        parser.error("--master-addr takes only a host; give the port with --master-port")
     try:
         (arguments.master_addr or "").encode("idna")
     except UnicodeError:

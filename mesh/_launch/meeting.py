@@ -153,7 +153,7 @@ def _gather(links: Links, flags: NodeFlags, own: Hello, store_port: int, wait: _
                     nodes[hello.node] = hello
                     wait.shorten(hello.seconds)
             else:
-                wait.check(_describe_missing(links, nodes, flags.nnodes))
+                wait.check(_describe_missing(links, nodes, flags))
     except MeshError as error:
         links.stop_dialling()
         _call_off(links, list(callers), str(error), flags.nnodes - 1)
@@ -214,12 +214,25 @@ def _require_agreement(hello: Hello, nodes: dict[int, Hello]) -> None:
         )
 
 
-def _describe_missing(links: Links, nodes: dict[int, Hello], nnodes: int) -> str:
-    count = nnodes - len(nodes)
-    missing = itertools.islice((node for node in range(nnodes) if node not in nodes), 20)
+def _describe_missing(links: Links, nodes: dict[int, Hello], flags: NodeFlags) -> str:
+    count = flags.nnodes - len(nodes)
+    missing = itertools.islice((node for node in range(flags.nnodes) if node not in nodes), 20)
     listed = ", ".join(map(str, missing)) + (f" and {count - 20} more" if count > 20 else "")
-    refused = links.refused_peer and f" (a caller at {links.refused_peer} had another MESH_SECRET)"
-    return f"node{'s' * (count != 1)} {listed} never came{refused or ''}"
+    hint = _suspect(links, flags.master_addr)
+    return f"node{'s' * (count != 1)} {listed} never came{f' ({hint})' if hint else ''}"
+
+
+def _suspect(links: Links, master_addr: str) -> str | None:
+    """The likely reason why launchers have not reached node 0, if node 0 can see one."""
+    if links.refused_peer:
+        return secret.describe_mismatch("node 0", f"a caller at {links.refused_peer}")
+    if network.is_loopback(master_addr):
+        return (
+            f"with --master-addr {master_addr}, node 0 listens only for launchers of its own host"
+        )
+    if not network.is_own(master_addr):
+        return f"--master-addr {master_addr} is no address of node 0's host"
+    return None
 
 
 def _call_off(links: Links, callers: list[Link], reason: str, expected: int) -> None:

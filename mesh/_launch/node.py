@@ -182,7 +182,8 @@ class Node:
             return Report(who + text, code)
         where = f", on {self._name}" * has_others
         text = f"rank {ended.rank} failed first{where}: it {describe_exit(ended.status)}"
-        if ended.status != 0 and (lines := _last_traceback(ended) or ended.stderr[-5:]):
+        lines = _last_traceback(ended) or ended.stderr[-5:]
+        if ended.status != 0 and any(map(str.strip, lines)):
             output = "\n".join(f"  {line.rstrip()}" for line in lines)[-_LONGEST_REPORT:]
             text += f". Its last output:\n{output.encode(errors='replace').decode()}"
         return Report(text, code)

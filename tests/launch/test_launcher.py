@@ -154,6 +154,8 @@ def test_bad_command_lines(capsys, monkeypatch):
         ("-n 1 --nnodes 2 --node-rank 2 -m x", "from 0 to 1"),
         ("-n 1 --master-port 70000 -m x", "from 1 to 65535"),
         ("-n 1 --master-addr a..b -m x", "no host name"),
+        ("-n 1 --master-addr a:80 -m x", "give the port with --master-port"),
+        ("-n 1 --node-rank 1 -m x", "needs --nnodes"),
     ]:
         monkeypatch.setattr(sys, "argv", ["mesh", "run", *arguments.split()])
         with pytest.raises(SystemExit, match="2"):

@@ -182,6 +182,7 @@ def test_nodes_that_never_come_are_named(job):
     eventually(lambda: is_listening(first))
     for node in (job.start(2, 4, env={"MESH_STARTUP_TIMEOUT": "1"}), first):
         assert node.wait() == 1 and "nodes 1, 3 never came" in node.stderr
+        assert "node 0 listens only for launchers of its own host" in node.stderr
 
 
 @pytest.mark.parametrize(
