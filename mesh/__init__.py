@@ -66,7 +66,7 @@ else:
 
     def __getattr__(name):
         """Loads the extension on first use, so that importing mesh never compiles."""
-        if name in ("actor", "lightning"):
+        if name in ("actor", "job", "lightning", "spmd"):
             return _importlib.import_module(f"mesh.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'mesh' has no attribute {name!r}")

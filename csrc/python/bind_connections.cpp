@@ -9,6 +9,7 @@
 #include "python/rpc_server.h"
 #include "torch/operand.h"
 #include "torch/python_caller.h"
+#include "transport/gateway.h"
 
 namespace mesh {
 namespace {
@@ -18,6 +19,25 @@ namespace py = pybind11;
 struct SharedBuffer {
   std::shared_ptr<Arena::Allocation> allocation;
 };
+
+// `lease` is None, or a Lease of mesh/actor/_rpc/buffers.py.
+RpcBuffers to_buffers(py::handle lease, size_t bytes) {
+  RpcBuffers buffers{lease, bytes};
+  if (lease.is_none()) return buffers;
+  for (const py::handle part : lease.attr("attachments")) {
+    const auto [buffer, offset, size] =
+        part.cast<std::tuple<const SharedBuffer&, size_t, size_t>>();
+    buffers.attachments.push_back(clip(buffer.allocation->block, offset, size));
+  }
+  return buffers;
+}
+
+Key to_key(std::string_view bytes) {
+  Key key{};
+  if (bytes.size() != key.size()) fail(Failure::bad_value, "a key has ", key.size(), " bytes");
+  std::memcpy(key.data(), bytes.data(), key.size());
+  return key;
+}
 
 void copy_array(py::handle to, py::handle from) {
   const Operand target(to.ptr(), Use::write, "to"), source(from.ptr(), Use::read, "from");
@@ -44,11 +64,14 @@ void bind_rpc_client(py::module_& module) {
              using enum RpcMessage::Role;
              return self.send(
                  call, names,
-                 {is_constructor ? constructor : ordinary, kind, form, 0, envelope, body}, buffers,
-                 buffer_bytes);
+                 {is_constructor ? constructor : ordinary, kind, form, 0, envelope, body},
+                 to_buffers(buffers, buffer_bytes));
            })
       .def("is_full", &RpcClient::is_full)
       .def("count_pending", &RpcClient::count_pending)
+      .def("identify_connection", &RpcClient::identify_connection)
+      .def("set_host_lost", &RpcClient::set_host_lost)
+      .def("set_key", [](RpcClient& self, std::string_view key) { self.key = to_key(key); })
       .def("list_pending", &RpcClient::list_pending)
       .def("spin", &RpcClient::spin)
       .def("wait", &RpcClient::wait)
@@ -69,7 +92,13 @@ void bind_rpc_server(py::module_& module) {
       .def("spin", &RpcServer::spin)
       .def("peek", &RpcServer::peek)
       .def("take", &RpcServer::take)
-      .def("reply", &RpcServer::reply)
+      .def("reply",
+           [](RpcServer& self, const RpcConnectionPtr& connection, uint64_t number, uint8_t kind,
+              uint8_t form, std::string_view body, py::handle buffers, size_t buffer_bytes) {
+             return self.reply(connection, number, kind, form, body,
+                               to_buffers(buffers, buffer_bytes));
+           })
+      .def("has_delivered", &RpcServer::has_delivered)
       .def("may_bring", &RpcServer::may_bring);
 }
 
@@ -78,7 +107,16 @@ void bind_rpc_server(py::module_& module) {
 void bind_connections(py::module_& module) {
   module.attr("MOST_RPC_BYTES") = RpcMessage::kMostBytes;
   py::class_<RpcConnection, RpcConnectionPtr>(module, "RpcConnection")
+      .def_property_readonly("is_remote", &RpcConnection::is_remote)
+      .def_property_readonly("is_alive", &RpcConnection::is_alive)
+      .def("attachments", &RpcConnection::attachments)
       .def("in_peer_heap", &RpcConnection::in_peer_heap);
+  py::class_<Gateway>(module, "Gateway")
+      .def(py::init([](int listener, std::string_view key) {
+        Descriptor owned(listener);
+        return std::make_unique<Gateway>(std::move(owned), to_key(key));
+      }))
+      .def("close", &Gateway::close);
   bind_rpc_client(module);
   bind_rpc_server(module);
 

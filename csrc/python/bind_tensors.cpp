@@ -19,6 +19,12 @@ Array::Array(PyObject* argument) : tensor(nullptr), object(argument) {
   }
 }
 
+py::object wrap_tensor(const at::TensorBase& tensor) {
+  PyObject* const wrapped = THPVariable_Wrap(tensor);
+  if (!wrapped) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(wrapped);
+}
+
 namespace {
 
 // None stands for a parameter that no longer exists.

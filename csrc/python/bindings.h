@@ -6,6 +6,10 @@
 
 #include "p2p/work.h"
 
+namespace at {
+class TensorBase;
+}
+
 namespace mesh {
 
 // Each adds one part of the module mesh._C. They run once, so the compiler need not inline there.
@@ -26,6 +30,8 @@ namespace mesh {
 // The handle that Python gets. `outputs`, one or a list of them, is its future's value.
 // For a send they are inputs. Only a future on a GPU has those, since it finds its streams by them.
 pybind11::object wrap_work(std::shared_ptr<Work> work, PyObject* outputs, bool are_outputs = true);
+
+pybind11::object wrap_tensor(const at::TensorBase& tensor);
 
 // The Python exception for a C++ one.
 pybind11::object to_python(std::exception_ptr error);

@@ -10,6 +10,13 @@ namespace {
 // the longest that a stream of replies may keep the sockets from being served.
 constexpr Duration kUnattended = 5ms;
 
+const char* name_end(const RpcConnection* connection) {
+  const PeerState state = connection ? connection->transport().state() : PeerState::unreachable;
+  return state == PeerState::refused       ? "refused"
+         : state == PeerState::unreachable ? "unreachable"
+                                           : "died";
+}
+
 bool ask(pybind11::handle predicate) { return pybind11::bool_(predicate()); }
 
 }  // namespace
@@ -31,27 +38,41 @@ class RpcClient::Turn {
   const std::thread::id outer_;
 };
 
+Address RpcClient::locate(const std::string& name) const {
+  const size_t first = name.find(' '), last = name.rfind(' ');
+  if (first == name.npos) return {.socket_name = name};
+  return {.ip = name.substr(first + 1, last - first - 1),
+          .port = static_cast<uint16_t>(std::stoi(name.substr(last))),
+          .key = key,
+          .forward_to = name.substr(0, first)};
+}
+
 RpcClient::ServerPtr RpcClient::connect(const std::string& name, bool for_constructor) {
+  if (!lost_hosts_.empty() && lost_hosts_.contains(name.substr(name.find(' ') + 1)))
+    return std::make_shared<Server>();
   const Instant now = Clock::now();
   if (const auto found = by_name_.find(name); found != by_name_.end() && !for_constructor) {
     Server& known = *found->second;
     // Nobody watches an idle connection, and its process may have been restarted meanwhile.
     const bool is_watched = !known.pending.empty() || now - known.last_used < kUnattended;
-    if (known.connection->is_alive() &&
-        (is_watched || known.connection->transport().local()->process_exists())) {
+    if (known.connection->is_alive() && (is_watched || known.connection->has_peer())) {
       known.last_used = now;
       return found->second;
     }
     by_name_.erase(found);  // The reader will find that it has ended.
   }
-  const auto transport = endpoint_.connect({.socket_name = name});
-  const auto server = std::make_shared<Server>(
-      Server{for_constructor ? "" : name, std::make_shared<RpcConnection>(transport), {}, now});
+  // An actor never dials its caller. With the highest id for it, frames need not await its answer.
+  const auto transport = endpoint_.connect(locate(name), UINT64_MAX);
+  const auto server = std::make_shared<Server>(Server{for_constructor ? "" : name,
+                                                      std::make_shared<RpcConnection>(transport),
+                                                      {},
+                                                      now,
+                                                      ++last_serial_});
   if (!server->connection->is_alive()) {
     endpoint_.disconnect(*transport);
     return server;
   }
-  post(server->connection, {.role = RpcMessage::Role::opening, .number = last_number_}, Py_None, 0);
+  post(server->connection, {.role = RpcMessage::Role::opening, .number = last_number_});
   server->is_listed = has_dialled_ = true;
   by_transport_.emplace(transport.get(), server);
   if (!for_constructor) by_name_.emplace(name, server);
@@ -59,7 +80,8 @@ RpcClient::ServerPtr RpcClient::connect(const std::string& name, bool for_constr
 }
 
 bool RpcClient::send(pybind11::handle call, const std::vector<std::string>& names,
-                     RpcMessage message, pybind11::handle buffers, size_t buffer_bytes) {
+                     RpcMessage message, const RpcBuffers& buffers) {
+  static const pybind11::handle number = PyUnicode_InternFromString("number");
   require_own_process();
   const bool is_constructor = message.role == RpcMessage::Role::constructor;
   std::vector<ServerPtr> servers;
@@ -75,6 +97,7 @@ bool RpcClient::send(pybind11::handle call, const std::vector<std::string>& name
   // No Python runs in this loop. So either all ranks get a call or none, and all get the calls of
   // several threads in one order. Otherwise their collectives would pair up wrongly.
   message.number = ++last_number_;
+  call.attr(number) = message.number;
   bool is_any_full = false;
   std::vector<size_t> lost;
   for (size_t index = 0; index < servers.size(); ++index) {
@@ -83,17 +106,15 @@ bool RpcClient::send(pybind11::handle call, const std::vector<std::string>& name
       lost.push_back(index);
       continue;
     }
-    post(server.connection, message, buffers, buffer_bytes);
+    post(server.connection, message, buffers);
     server.pending.emplace(message.number,
                            Pending{pybind11::reinterpret_borrow<pybind11::object>(call), index});
     ++pending_count_;
     is_any_full |= is_over_limit(server);
   }
   call_sent_.ring();
-  for (const size_t index : lost) {
-    const PeerState state = servers[index]->connection->transport().state();
-    handlers_.on_loss(call, index, message.number, state == PeerState::refused);
-  }
+  for (const size_t index : lost)
+    handlers_.on_loss(call, index, message.number, name_end(servers[index]->connection.get()));
   if (!lost.empty()) handlers_.after_failures();
   return is_any_full;
 }
@@ -101,7 +122,7 @@ bool RpcClient::send(pybind11::handle call, const std::vector<std::string>& name
 bool RpcClient::is_over_limit(const Server& server) const {
   const RpcConnection& connection = *server.connection;
   // One large argument is always taken, whatever its size.
-  return connection.transport().has_backlog() ||
+  return connection.has_backlog() ||
          (connection.unread_bytes() > buffer_limit && connection.unread_messages() > 1);
 }
 
@@ -116,6 +137,12 @@ int64_t RpcClient::count_pending(const std::string& name) {
   require_own_process();
   const ServerPtr server = connect(name, false);
   return server->is_listed ? std::ssize(server->pending) : -1;
+}
+
+uint64_t RpcClient::identify_connection(const std::string& name) {
+  require_own_process();
+  const ServerPtr server = connect(name, false);
+  return server->is_listed ? server->serial : 0;
 }
 
 pybind11::list RpcClient::list_pending() const {
@@ -141,7 +168,9 @@ bool RpcClient::spin(pybind11::handle ready, double seconds) {
   for (bool may_go_on = true; may_go_on;) {
     may_go_on = seconds > 0 && !has_dialled_ && spin_for_frames(deadline, pending_count_ == 1);
     const Instant now = Clock::now();
-    if (has_dialled_ || now - last_served_ > kUnattended) serve_sockets(0s);
+    const bool has_spun = seconds > 0;
+    if (has_dialled_ || now - last_served_ > kUnattended || (has_remote_peers_ && !has_spun))
+      serve_sockets(0s);
     read_all();
     if (ask(ready)) return true;
     may_go_on &= now < deadline;
@@ -196,6 +225,10 @@ void RpcClient::serve_sockets(Duration longest) {
   caller.resume();
   is_reader_asleep_ = false;
   last_served_ = Clock::now();
+  on_events(events);
+}
+
+void RpcClient::on_events(Endpoint::Events& events) {
   for (auto& transport : events.ended) ended_.push_back(std::move(transport));
 }
 
@@ -257,11 +290,11 @@ void RpcClient::read(Server& server) {
 }
 
 void RpcClient::fail_pending(Server& server) {
-  const bool is_refused = server.connection->transport().state() == PeerState::refused;
+  const char* const how = name_end(server.connection.get());
   while (!server.pending.empty()) {
     const auto [number, pending] = *server.pending.begin();
     has_failures_ = true;
-    handlers_.on_loss(pending.call, pending.index, number, is_refused);
+    handlers_.on_loss(pending.call, pending.index, number, how);
     finish(server, number);
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <thread>
 
 #include "python/rpc_endpoint.h"
@@ -19,7 +20,8 @@ class RpcClient : RpcEndpoint {
     // This takes (call, index, number, connection, kind, form, body) and returns whether the reply
     // is a failure. One whose kind and form are zero goes to call.answer(index, body) instead.
     pybind11::object on_reply;
-    // This takes (call, index, number, is_refused), for a call whose connection has ended.
+    // This takes (call, index, number, how), for a call whose connection has ended. `how` is
+    // "refused", "unreachable" or "died".
     pybind11::object on_loss;
     // This is called after failures, once all that had arrived with them has been handed out.
     pybind11::object after_failures;
@@ -29,13 +31,23 @@ class RpcClient : RpcEndpoint {
   RpcClient(uint64_t token, Handlers handlers)
       : RpcEndpoint(token), handlers_(std::move(handlers)) {}
 
-  // Sends a call to the actors that listen at these socket names, or throws and sends it to none.
-  // It never waits, and returns whether one of the mailboxes is full now.
+  // An actor goes by the name of its socket. If it is on another host, the name is followed by a
+  // space, the address of that host's gateway, a space, and the gateway's port.
+
+  // Sends a call to these actors, or throws and sends it to none. It sets `call.number`, never
+  // waits, and returns whether one of the mailboxes is full now.
   bool send(pybind11::handle call, const std::vector<std::string>& names, RpcMessage message,
-            pybind11::handle buffers, size_t buffer_bytes);
+            const RpcBuffers& buffers);
   bool is_full(const std::string& name);
   // Returns how many calls that actor has not answered, or -1 if it is gone.
   int64_t count_pending(const std::string& name);
+  // Dials if need be. Returns a number that changes with each new connection to that actor, or 0
+  // if it is gone.
+  uint64_t identify_connection(const std::string& name);
+  // Makes later calls fail at once, where dialling would take seconds. The host is "address port".
+  void set_host_lost(const std::string& host, bool is_lost) {
+    is_lost ? void(lost_hosts_.insert(host)) : void(lost_hosts_.erase(host));
+  }
   // Returns (call, index) for each reply that is still to come.
   pybind11::list list_pending() const;
 
@@ -54,6 +66,7 @@ class RpcClient : RpcEndpoint {
 
   // A mailbox is full when its unread buffers hold more bytes than this.
   size_t buffer_limit = SIZE_MAX;
+  Key key{};  // This is that of the gateways.
 
  private:
   class Turn;
@@ -67,10 +80,13 @@ class RpcClient : RpcEndpoint {
     RpcConnectionPtr connection;
     std::map<uint64_t, Pending> pending{};  // The key is the call's number.
     Instant last_used{};
+    uint64_t serial = 0;
     bool is_listed = false;  // It is false if nobody listened, and after forget().
   };
   using ServerPtr = std::shared_ptr<Server>;
 
+  void on_events(Endpoint::Events& events) override;
+  Address locate(const std::string& name) const;
   ServerPtr connect(const std::string& name, bool for_constructor);
   bool is_over_limit(const Server& server) const;
   bool is_another_thread_reading() const;
@@ -86,7 +102,8 @@ class RpcClient : RpcEndpoint {
   std::unordered_map<std::string, ServerPtr> by_name_;
   std::unordered_map<Connection*, ServerPtr> by_transport_;
   std::deque<std::shared_ptr<Connection>> ended_;
-  uint64_t last_number_ = 0;
+  std::set<std::string> lost_hosts_;
+  uint64_t last_number_ = 0, last_serial_ = 0;
   Instant last_served_{};
   bool has_dialled_ = false;  // Only serving the sockets makes a new connection readable.
   bool has_failures_ = false;

@@ -8,14 +8,18 @@ RpcServer::RpcServer(Descriptor listener) : RpcEndpoint(0), listener_(listener.g
   endpoint_.listen(std::move(listener));
 }
 
-void RpcServer::serve_sockets() {
-  require_own_process();
-  const Endpoint::Events events = endpoint_.poll(0s);
+void RpcServer::on_events(Endpoint::Events& events) {
   for (const Notice& notice : events.notices) has_refused_ |= notice.state == PeerState::refused;
   for (const auto& transport : events.ended) {
     has_refused_ |= transport->state() == PeerState::refused && !transport->is_established();
     ended_.push_back(transport);
   }
+}
+
+void RpcServer::serve_sockets() {
+  require_own_process();
+  Endpoint::Events events = endpoint_.poll(0s);
+  on_events(events);
   // Without descriptors the endpoint may fail even to refuse a caller. It tries again later.
   pollfd listener{listener_, POLLIN, 0};
   has_unaccepted_caller_ = ::poll(&listener, 1, 0) > 0;
@@ -73,7 +77,7 @@ bool RpcServer::may_take(RpcConnection& connection, bool only_constructor) {
   if (only_constructor) return connection.front().role == RpcMessage::Role::constructor;
   Connection& transport = connection.transport();
   if (transport.has_backlog()) transport.flush();
-  return !transport.has_backlog() || !connection.is_alive();
+  return !connection.has_backlog() || !connection.is_alive();
 }
 
 pybind11::object RpcServer::peek(bool only_constructor) {
@@ -110,22 +114,24 @@ void RpcServer::take(RpcConnection& connection) {
 }
 
 bool RpcServer::reply(const RpcConnectionPtr& connection, uint64_t number, uint8_t kind,
-                      uint8_t form, std::string_view body, pybind11::handle buffers,
-                      size_t buffer_bytes) {
+                      uint8_t form, std::string_view body, const RpcBuffers& buffers) {
   require_own_process();
-  if (connection->is_alive()) {
-    post(connection, {.kind = kind, .form = form, .number = number, .body = body}, buffers,
-         buffer_bytes);
-  }
+  if (connection->is_alive())
+    post(connection, {.kind = kind, .form = form, .number = number, .body = body}, buffers);
   flush();
   return needs_polling();
+}
+
+bool RpcServer::has_delivered() const {
+  return is_flushed() &&
+         std::ranges::all_of(clients_, [](const auto& entry) { return entry.first->is_flushed(); });
 }
 
 bool RpcServer::may_bring(uint64_t token, uint64_t number) {
   serve_sockets();
   find_calls();
   return std::ranges::any_of(clients_, [&](const auto& entry) {
-    const RpcConnection& connection = *entry.second.connection;
+    RpcConnection& connection = *entry.second.connection;
     return connection.transport().peer_id() == token && connection.last_number < number &&
            (connection.is_alive() || connection.has_message());
   });

@@ -32,7 +32,9 @@ class RpcServer : RpcEndpoint {
   void take(RpcConnection& connection);
   // Returns needs_polling().
   bool reply(const RpcConnectionPtr& connection, uint64_t number, uint8_t kind, uint8_t form,
-             std::string_view body, pybind11::handle buffers, size_t buffer_bytes);
+             std::string_view body, const RpcBuffers& buffers);
+  // Whether every reply has reached its caller's host, so that closing cannot lose it.
+  bool has_delivered() const;
 
   // Whether this call of that client is in the mailbox or can still arrive. A client dials all
   // ranks before it sends to any, so the answer is final once another rank has the call.
@@ -46,6 +48,7 @@ class RpcServer : RpcEndpoint {
     bool is_queued = false;
   };
 
+  void on_events(Endpoint::Events& events) override;
   void serve_sockets();
   void find_calls();
   void enqueue(Connection& transport);

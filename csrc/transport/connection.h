@@ -45,7 +45,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   // Has the payloads of the `data` frames with this id written to `target`, by any thread. `in`
-  // then has a `placed` frame for each. Returns false if this connection cannot do that.
+  // then has a `placed` frame for each. Frames that are in the ring already stay there, and their
+  // part of the target is left to the caller. Returns false if this connection cannot do that.
   virtual bool place(uint64_t /*id*/, Block /*target*/) { return false; }
   // Ends that, and returns how many bytes are in the target. The rest comes as `data` frames.
   virtual size_t stop_placing(uint64_t /*id*/) { return 0; }

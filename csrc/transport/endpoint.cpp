@@ -58,6 +58,7 @@ std::shared_ptr<Connection> Endpoint::connect(const Address& address, uint64_t p
   if (const auto known = by_peer_.find(peer); known != by_peer_.end()) return known->second;
   const ConnectionPtr connection = make_connection(dial(address), address.is_local());
   connection->peer_id_ = peer;
+  connection->forward_to_ = address.forward_to;
   if (const int socket = connection->write_socket(); socket >= 0) {
     Watched& watched = watch(socket, {address.is_local(), connection});
     try {

@@ -31,6 +31,7 @@ class Endpoint {
     bool direct_copy = false;
     // Whether a peer's id stands for one connection, whichever side dialled.
     bool one_connection_per_peer = false;
+    bool forwards = false;  // Callers are passed on, and get no connection here. See Gateway.
     // How long a peer that does not answer stays `alive`, so that a notice can say how it ended.
     Duration patience = 0s;
     // How long handshakes wait for this process to free some descriptors, before they fail.
@@ -136,6 +137,8 @@ class Endpoint {
   bool own_call_prevails(uint64_t peer) const;
   void serve_deferred_callers();
   void on_call(Watched& watched, bool has_hello);
+  void forward(int socket, const Hello& hello);
+  void adopt_forwarded(IncomingHello incoming);
   void on_answer(Watched& watched, HandshakeStatus status);
   void establish(const ConnectionPtr& connection, IncomingHello& incoming);
   void report_if_ended(const ConnectionPtr& connection);

@@ -85,7 +85,9 @@ Hello Endpoint::own_hello() const {
 }
 
 void Endpoint::greet(const ConnectionPtr& connection) {
-  connection->greet(own_hello());
+  Hello hello = own_hello();
+  connection->forward_to_.copy(hello.forward_to.data(), hello.forward_to.size());
+  connection->greet(hello);
   if (connection->retry_greeting()) return;
   ungreeted_.emplace_back(Clock::now() + kGreetingTimeout, connection);
   is_greeting_.store(true, std::memory_order_relaxed);
@@ -248,6 +250,12 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
     send_refusal(socket, PeerState::refused);
     return unwatch(socket);
   }
+  if (options_.forwards) return forward(socket, watched.incoming->hello), unwatch(socket);
+  if (watched.is_local && watched.incoming->hello.forward_to[0] != 0) {
+    IncomingHello incoming = std::move(*watched.incoming);
+    unwatch(socket);
+    return adopt_forwarded(std::move(incoming));
+  }
   const uint64_t peer = watched.incoming->hello.sender;
   // Closing this call would look like our end to the peer, if ours has not reached it yet.
   if ((watched.is_deferred = !watched.is_local && own_call_prevails(peer))) return;
@@ -292,6 +300,34 @@ void Endpoint::on_call(Watched& watched, bool has_hello) {
   if (options_.one_connection_per_peer) by_peer_.emplace(peer, watched.connection);
   events_.has_accepted = true;
   establish(watched.connection, incoming);
+}
+
+// If nobody listens at that name, the caller sees its socket close, as it would on this host.
+void Endpoint::forward(int socket, const Hello& hello) try {
+  const auto& name = hello.forward_to;
+  if (name[0] == 0) return;
+  const Descriptor target = dial({std::string(name.begin(), std::ranges::find(name, 0))});
+  const int code = target ? send_hello(target.get(), hello, {socket}) : 0;
+  if (code != 0 && code != EPIPE && code != ECONNRESET) send_refusal(socket, PeerState::refused);
+} catch (const Error&) {
+  send_refusal(socket, PeerState::refused);
+}
+
+// The gateway runs as this user, and has checked the key.
+void Endpoint::adopt_forwarded(IncomingHello incoming) {
+  const Notice refusal{incoming.hello.sender, PeerState::refused};
+  if (incoming.files.empty()) return events_.notices.push_back(refusal);
+  Descriptor accepted = std::move(incoming.files[0]);
+  const int socket = accepted.get();
+  try {
+    watch(socket, {.is_local = false, .incoming = std::move(incoming)}).accepted =
+        std::move(accepted);
+  } catch (const Error&) {
+    send_refusal(socket, PeerState::refused);
+    return events_.notices.push_back(refusal);
+  }
+  on_call(sockets_.at(socket), true);
+  serve(socket);
 }
 
 void Endpoint::on_answer(Watched& watched, HandshakeStatus status) {

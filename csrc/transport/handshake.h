@@ -19,6 +19,7 @@ struct Address {
   std::string ip{};  // In numeric form.
   uint16_t port = 0;
   Key key{};
+  std::string forward_to{};  // If the port is a Gateway's, this names the Unix socket behind it.
 
   bool is_local() const { return !socket_name.empty(); }
 };
@@ -32,6 +33,7 @@ struct Hello {
   uint64_t sender = 0;
   PeerState refusal = PeerState::alive;  // Any other value ends the connection in that state.
   uint32_t unused = 0;
+  std::array<char, 64> forward_to{};  // See Address. The gateway passes this hello on.
   // The rest is only for shared memory.
   uint64_t ring_capacity = 0;
   uint64_t probe_address = 0, probe_value = 0;

@@ -159,12 +159,19 @@ class RingReader : public RingEnd {
 
   // Whether a frame of this kind and count is waiting, anywhere in the ring.
   bool holds(FrameKind kind, uint64_t count) const {
-    for (uint64_t frame = frames_; frame < frames_ + Ring::kSlots; ++frame) {
-      const Slot& slot = slot_at(frame);
-      if (slot.sequence.load(std::memory_order_acquire) != static_cast<uint32_t>(frame + 1)) break;
-      if (slot.header.kind == kind && slot.header.count == count) return true;
-    }
-    return false;
+    bool is_found = false;
+    for_each_waiting([&](const Slot& slot) {
+      is_found |= slot.header.kind == kind && slot.header.count == count;
+    });
+    return is_found;
+  }
+  // The payloads of all such frames together.
+  size_t count_bytes(FrameKind kind, uint64_t count) const {
+    size_t bytes = 0;
+    for_each_waiting([&](const Slot& slot) {
+      if (slot.header.kind == kind && slot.header.count == count) bytes += slot.bytes;
+    });
+    return bytes;
   }
 
   void pop(const Frame& frame) {
@@ -183,6 +190,15 @@ class RingReader : public RingEnd {
   }
 
  private:
+  template <class Visit>
+  void for_each_waiting(Visit visit) const {
+    for (uint64_t frame = frames_; frame < frames_ + Ring::kSlots; ++frame) {
+      const Slot& slot = slot_at(frame);
+      if (slot.sequence.load(std::memory_order_acquire) != static_cast<uint32_t>(frame + 1)) break;
+      visit(slot);
+    }
+  }
+
   uint64_t frames_ = 0;
 };
 

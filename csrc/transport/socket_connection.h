@@ -59,6 +59,7 @@ class SocketConnection : public Connection {
 
   Descriptor first_socket_;  // There is none if nobody listened.
   Descriptor second_socket_;
+  std::string forward_to_;
   std::weak_ptr<Epoll> epoll_;
   bool is_end_reported_ = false;
 };

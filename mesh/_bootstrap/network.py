@@ -63,9 +63,11 @@ def address_towards(hosts: Iterable[str]) -> Choice | None:
     return None
 
 
-def listen(choice: Choice) -> socket.socket:
+def listen(choice: Choice, port: int = 0) -> socket.socket:
     try:
-        family, _, _, _, where = socket.getaddrinfo(choice.address, 0, type=socket.SOCK_STREAM)[0]
+        family, _, _, _, where = socket.getaddrinfo(choice.address, port, type=socket.SOCK_STREAM)[
+            0
+        ]
         listener = socket.create_server(where, family=family, backlog=4096)
     except OSError as error:
         if error.errno == errno.EMFILE:

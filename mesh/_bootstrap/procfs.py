@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,3 +71,17 @@ def _program(pid: int, name: str) -> str:
         return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     except OSError:
         return name
+
+
+def boot_id() -> str:
+    """This is the same for all processes that share a kernel."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def read_command(pid: int) -> str:
+    """The process's command as a user would type it, shortened. It is empty if that has ended."""
+    try:
+        words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")[:-1]
+    except OSError:
+        return ""
+    return shlex.join([*map(os.path.basename, words[:1]), *words[1:]])[:500]

@@ -9,7 +9,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from mesh._bootstrap import network, secret, sockets
 from mesh._bootstrap.cores import cores_per_rank, cpu_quotas
 from mesh._bootstrap.deadline import StartupDeadline
+from mesh._bootstrap.procfs import boot_id
 from mesh._bootstrap.store_exchange import Generation, all_gather, exchange_peer_info
 from mesh._build import source_hash
 from mesh._errors import MeshError
@@ -102,7 +102,7 @@ def rendezvous(
 def _own_info(master: str, world_size: int, process: int | None, settings: Settings) -> PeerInfo:
     routed = None if settings.address else network.address_towards([master])
     return PeerInfo(
-        machine=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+        machine=boot_id(),
         network=os.stat("/proc/self/ns/net").st_ino,
         host_id=f"{os.geteuid()}/{settings.host_id}",
         process=secrets.randbits(64) if process is None else process,

@@ -5,25 +5,25 @@ from __future__ import annotations
 import hmac
 import os
 
-_VARIABLE = "MESH_SECRET"
+VARIABLE = "MESH_SECRET"
 
 
-def derive(purpose: str, *parts: bytes) -> bytes:
-    """HMAC-SHA-256 under the secret. Without one the key is empty, so anybody can compute this."""
+def derive(purpose: str, *parts: bytes, key: bytes | None = None) -> bytes:
+    """HMAC-SHA-256, by default under MESH_SECRET. If that is empty, anybody can compute this."""
     # With the lengths, no two lists of parts make the same message.
     fields = (len(part).to_bytes(8, "big") + part for part in (purpose.encode(), *parts))
-    return hmac.digest(_secret(), b"".join(fields), "sha256")
+    return hmac.digest(read() if key is None else key, b"".join(fields), "sha256")
 
 
 def describe_mismatch(own: str, other: str) -> str:
     """The text of the error for two parties, one of which is this process."""
     hint = "" if is_set() else f", which is not set for {own}"
-    return f"{own} and {other} do not have the same {_VARIABLE}{hint}"
+    return f"{own} and {other} do not have the same {VARIABLE}{hint}"
 
 
 def is_set() -> bool:
-    return bool(_secret())
+    return bool(read())
 
 
-def _secret() -> bytes:
-    return os.fsencode(os.environ.get(_VARIABLE, "").strip())
+def read() -> bytes:
+    return os.fsencode(os.environ.get(VARIABLE, "").strip())

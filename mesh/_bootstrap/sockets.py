@@ -57,6 +57,13 @@ def wait_readable(connection: socket.socket, seconds: float) -> bool:
     return bool(events.poll(seconds * 1000))
 
 
+def has_hung_up(connection: socket.socket) -> bool:
+    """Whether the other end has been closed. Unread messages may remain."""
+    events = select.poll()
+    events.register(connection, select.POLLRDHUP)
+    return bool(events.poll(0))
+
+
 def _is_own_user(connection: socket.socket) -> bool:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())

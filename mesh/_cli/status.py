@@ -6,13 +6,11 @@ import argparse
 import itertools
 import json
 import re
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mesh._bench.report import format_size
-from mesh._errors import MeshError
+from mesh._bootstrap.procfs import read_command
 
 _REASONS = {
     "shut_down": "has shut down",
@@ -35,32 +33,65 @@ def _execute(arguments: argparse.Namespace) -> int:
     from mesh._runtime.status import add_other_hosts, find_ranks
 
     ranks, missing = add_other_hosts(list(find_ranks()))
-    actors = _find_actors()
+    processes, silent = _find_processes()
+    _add_commands_and_ranks(ranks, processes)
+    actors = [
+        {key: process[key] for key in ("mesh", "rank", "host", "command", "local")} | actor
+        for process in processes
+        for actor in process["actors"]
+    ]
+    actors.sort(key=lambda actor: (actor["mesh"], actor["rank"]))
     if arguments.json:
         report = {"format_version": 1, "ranks": ranks, "missing": missing, "actors": actors}
-        print(json.dumps(report, indent=1))
+        print(json.dumps(report | {"silent_processes": silent}, indent=1))
         return 0
-    if not ranks and not actors:
+    if not ranks and not actors and not silent:
         print("no mesh job of yours is running on this host")
     everybody = sorted(ranks + missing, key=lambda rank: (rank["job"], rank["rank"]))
     for job, members in itertools.groupby(everybody, lambda rank: rank["job"]):
         _print_job(job, list(members))
     for mesh, members in itertools.groupby(actors, lambda actor: actor["mesh"]):
-        print(f"actors {mesh}\n{'rank':>6}{'pid':>9}  {'name':<24} call")
-        for actor in members:
-            parts = [
-                f"{call['endpoint']}, since {call['seconds']:.1f} s" for call in actor["calls"]
-            ]
-            parts += [f"at {actor['place']}"] if actor["place"] else []
-            parts += [f"waits in {wait['description']}" for wait in actor["waits"]]
-            text = "; ".join(parts) or f"idle, last: {actor['last_call']}"
-            print(f"{actor['rank']:>6}{actor['pid']:>9}  {actor['name']:<24} {text}")
+        _print_actors(mesh, list(members))
+    for process in silent:
+        print("rank {rank} of the actors {mesh}, on {host}, does not answer".format(**process))
     return 0
+
+
+def _add_commands_and_ranks(ranks: list[dict[str, Any]], processes: list[dict[str, Any]]) -> None:
+    """The ranks that are actors go by their script's command, and may all be on other hosts."""
+    known = {(rank["job"], rank["rank"]) for rank in ranks}
+    commands = {}
+    for process in processes:
+        if world := process["world"]:
+            commands[world["job"]] = process["command"]
+            if (world["job"], world["rank"]) not in known:
+                ranks.append(world | {"local": process["local"]})
+    for rank in ranks:
+        if rank["local"] and rank["job"] not in commands:
+            commands[rank["job"]] = read_command(rank["pid"])
+    for rank in ranks:
+        rank["command"] = commands.get(rank["job"], "")
+    ranks.sort(key=lambda rank: (rank["job"], rank["rank"]))
+
+
+def _print_actors(mesh: str, actors: list[dict[str, Any]]) -> None:
+    width = max(len("host"), *(len(actor["host"]) for actor in actors))
+    print(f"actors {mesh}: {actors[0]['command']}")
+    print(f"{'rank':>6}{'pid':>9}  {'host':<{width}}  {'name':<24} call")
+    for actor in actors:
+        parts = [f"{call['endpoint']}, since {call['seconds']:.1f} s" for call in actor["calls"]]
+        parts += [f"at {actor['place']}"] if actor["place"] else []
+        parts += [f"waits in {wait['description']}" for wait in actor["waits"]]
+        text = "; ".join(parts) or f"idle, last: {actor['last_call']}"
+        start = f"{actor['rank']:>6}{actor['pid']:>9}  {actor['host']:<{width}}"
+        print(f"{start}  {actor['name']:<24} {text}")
 
 
 def _print_job(job: str, ranks: list[dict[str, Any]]) -> None:
     width = max(len("host"), *(len(rank["host"]) for rank in ranks))
-    print(f"job {job}\n{'rank':>6}{'pid':>9}  {'host':<{width}}  {'state':<10}{'moved':>13}  call")
+    command = next(filter(None, (rank.get("command") for rank in ranks)), "")
+    print(f"job {job}: {command}")
+    print(f"{'rank':>6}{'pid':>9}  {'host':<{width}}  {'state':<10}{'moved':>13}  call")
     for rank in ranks:
         start = f"{rank['rank']:>6}{rank.get('pid', '-'):>9}  {rank['host']:<{width}}"
         if "reason" in rank:
@@ -71,16 +102,11 @@ def _print_job(job: str, ranks: list[dict[str, Any]]) -> None:
         print(f"{start}  {rank['state']:<10}{format_size(rank['bytes_moved']):>13}  {doing}")
 
 
-def _find_actors() -> list[dict[str, Any]]:
-    """Asks each process's agent. Another user's refuses, and a stopped one is left out."""
+def _find_processes() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Returns the processes with actors that answer, and those of jobs that do not."""
+    from mesh.actor._diagnostics.survey import survey
     from mesh.actor._rpc.address import AGENT, SOCKET_PREFIX, Address
-    from mesh.actor._supervision.agent import ask
 
     sockets = Path("/proc/net/unix").read_text(errors="replace")
     places = set(re.findall(rf"@{SOCKET_PREFIX}([0-9a-f]+)-(\d+)-0$", sockets, re.MULTILINE))
-    replies = [ask("status", Address(mesh, int(rank), 0, AGENT)) for mesh, rank in places]
-    deadline, actors = time.monotonic() + 2, []
-    for reply in replies:
-        with suppress(MeshError):
-            actors += reply.get(max(0, deadline - time.monotonic()))
-    return sorted(actors, key=lambda actor: (actor["mesh"], actor["rank"]))
+    return survey([Address(mesh, int(rank), 0, AGENT) for mesh, rank in places])

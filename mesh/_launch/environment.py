@@ -34,16 +34,20 @@ def reserve_port() -> socket.socket:
     return network.bind_everywhere(0)
 
 
+def check_variables(env: Mapping[str, str] | None) -> dict[str, str]:
+    for name, value in (env := dict(env or {})).items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"'env' must map strings to strings, but has {name!r}: {value!r}")
+    return env
+
+
 class JobEnvironment:
     def __init__(
         self, size: int, overrides: Mapping[str, str] | None = None, place: NodePlace | None = None
     ) -> None:
         """Without a `place`, the job has only these `size` ranks."""
         self.size = size
-        self._overrides = dict(overrides or {})
-        for name, value in self._overrides.items():
-            if not isinstance(name, str) or not isinstance(value, str):
-                raise TypeError(f"'env' must map strings to strings, but has {name!r}: {value!r}")
+        self._overrides = check_variables(overrides)
         self._markers: list[socket.socket] = []
         self._reservation: socket.socket | None = None
         if place is None:

@@ -13,7 +13,6 @@ import select
 import signal
 import socket
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -88,10 +87,8 @@ class ForkServer:
 
     def _handle_server_exit(self) -> None:
         self.is_open = False
-        deadline = time.monotonic() + 2  # The server's socket closes before it has exited.
-        while (status := self._server.poll()) is None and time.monotonic() < deadline:
-            time.sleep(0.005)
-        self._last_status = status or 1
+        self._server.wait(2)  # The server's socket closes before it has exited.
+        self._last_status = self._server.poll() or 1
         print(os.pread(self._log, 1 << 16, 0).decode(errors="replace"), end="", file=sys.stderr)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Authenticated TCP connections between the launchers of a job, which carry JSON objects.
+"""Authenticated TCP connections between a job's launchers, or its script and hosts, for JSON.
 
     listener: the greeting, and a random challenge
     caller:   a random challenge; its proof, an HMAC of both challenges under the job's secret; and
@@ -36,7 +36,7 @@ Message = dict[str, Any]
 _GREETING = b"mesh-launcher-1\n"
 _TOKEN_BYTES = 32  # This is the size of a challenge, and of an HMAC.
 _LENGTH_BYTES = 4
-_LONGEST_MESSAGE = 256 << 10
+LONGEST_MESSAGE = 256 << 10
 # Past this many callers that have not yet sent a valid message, the oldest is dropped.
 _MOST_STRANGERS = 128
 _ACCEPTS_PER_ROUND = 16
@@ -54,12 +54,15 @@ class LinkEnded(Exception):
 class Link:
     """One connection. receive() never blocks, and send() only if the peer has long not read."""
 
-    def __init__(self, connection: socket.socket, peer: str, hello: Message | None) -> None:
+    def __init__(
+        self, connection: socket.socket, peer: str, hello: Message | None, key: bytes | None
+    ) -> None:
         """A caller gives the `hello` that is its first message."""
         self.peer = peer
         self.is_proven = False
         self._socket = connection
         self._hello = hello
+        self._key = key
         self._challenge = secrets.token_bytes(_TOKEN_BYTES)
         self._challenges = b""  # These are the listener's and the caller's.
         self._roles = ("listener", "caller") if hello is None else ("caller", "listener")
@@ -81,6 +84,9 @@ class Link:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    def local_address(self) -> str:
+        return network.local_address(self._socket).removeprefix("::ffff:")
 
     def send(self, message: Message) -> None:
         """A failure shows in receive(), after the messages that had arrived before it."""
@@ -108,7 +114,7 @@ class Link:
     def close(self) -> None:
         # Closing with unread bytes would reset the connection, and drop what is still unsent.
         with suppress(OSError):
-            self._socket.recv(_LONGEST_MESSAGE)
+            self._socket.recv(LONGEST_MESSAGE)
         self._socket.close()
 
     def _encode(self, message: Message) -> bytes:
@@ -144,7 +150,7 @@ class Link:
         self._needed, self._next_step = _LENGTH_BYTES, self._read_length
 
     def _read_length(self, data: bytes) -> Message | None:
-        if (length := int.from_bytes(data, "big")) > _LONGEST_MESSAGE:
+        if (length := int.from_bytes(data, "big")) > LONGEST_MESSAGE:
             raise LinkEnded("A message was too long")
         self._needed, self._next_step = length + _TOKEN_BYTES, self._read_message
         return None
@@ -163,11 +169,11 @@ class Link:
         raise LinkEnded("A message was no JSON object")
 
     def _proof(self, role: str) -> bytes:
-        return secret.derive("launcher's proof", role.encode(), self._challenges)
+        return secret.derive("launcher's proof", role.encode(), self._challenges, key=self._key)
 
     def _sign(self, role: str, number: int, body: bytes) -> bytes:
         parts = (role.encode(), self._challenges, str(number).encode(), body)
-        return secret.derive("launcher's message", *parts)
+        return secret.derive("launcher's message", *parts, key=self._key)
 
     def _write(self, data: bytes) -> None:
         if self.fileno() < 0:  # The link has ended, and its owner has yet to handle that event.
@@ -185,7 +191,10 @@ class Link:
 class Links:
     """A launcher's listener and links, behind one descriptor."""
 
-    def __init__(self) -> None:
+    def __init__(self, key: bytes | None = None) -> None:
+        """By default the key is MESH_SECRET."""
+        self._key = key
+        self.port = 0  # This is that of the listener.
         self.dial_error = "No answer"  # This says why the last attempt failed.
         self.refused_peer: str | None = None  # This was the last caller with a wrong proof.
         self._events = select.epoll()
@@ -209,6 +218,7 @@ class Links:
         else:
             self._listener = network.bind_everywhere(port)
             self._listener.listen(4096)
+        self.port = self._listener.getsockname()[1]
         self._listener.setblocking(False)
         self._events.register(self._listener, select.EPOLLIN)
 
@@ -267,7 +277,9 @@ class Links:
             # A scheduler may give the host its name only once it has started.
             targets = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             family, _, _, _, target = targets[self._attempts % len(targets)]
-            self.dialled = self._add(Link(_start_connecting(family, target), host, hello))
+            self.dialled = self._add(
+                Link(_start_connecting(family, target), host, hello, self._key)
+            )
             self._redial_at = math.inf
         except OSError as error:
             self.dial_error = error.strerror or str(error)
@@ -286,7 +298,7 @@ class Links:
             if len(self._strangers) >= _MOST_STRANGERS:
                 self._drop_oldest_stranger()
             peer = address[0].removeprefix("::ffff:")
-            self._strangers[self._add(Link(connection, peer, None))] = None
+            self._strangers[self._add(Link(connection, peer, None, self._key))] = None
 
     def _drop_oldest_stranger(self) -> bool:
         if oldest := next(iter(self._strangers), None):

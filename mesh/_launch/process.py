@@ -6,6 +6,7 @@ import fcntl
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -130,6 +131,11 @@ class Process:
 
     def poll(self) -> int | None:
         return peek_status(self.pid) if self._popen.returncode is None else self._popen.returncode
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.005)
 
     def signal(self, number: int) -> list[int]:
         return signal_rank(self.pid, number) if self._popen.returncode is None else []

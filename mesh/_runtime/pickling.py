@@ -35,6 +35,31 @@ class Pieces(NamedTuple):
         return pickle.loads(self.pickled, buffers=self.parts)
 
 
+class Portable(NamedTuple):
+    """Pieces that can be pickled in turn, for a process that passes them on without a GPU."""
+
+    pickled: bytes
+    parts: list[Any]
+    on_gpu: list[bool]
+
+    @staticmethod
+    def of(pieces: tuple[bytes, list[Part]]) -> Portable:
+        pickled, parts = pieces
+        return Portable(
+            pickled,
+            [p.cpu() if isinstance(p, torch.Tensor) else pickle.PickleBuffer(p) for p in parts],
+            [isinstance(part, torch.Tensor) and not part.is_cpu for part in parts],
+        )
+
+    def count_bytes(self) -> int:
+        sizes = (len(p if isinstance(p, torch.Tensor) else memoryview(p)) for p in self.parts)
+        return len(self.pickled) + sum(sizes)
+
+    def load(self) -> Any:
+        pairs = zip(self.parts, self.on_gpu, strict=True)
+        return Pieces(self.pickled, [p.to(own_gpu()) if gpu else p for p, gpu in pairs]).load()
+
+
 def split(value: object, by_value: bool = False) -> Pieces:
     """The parts still share the value's memory. `by_value` includes the classes of __main__."""
     if not by_value:
@@ -65,6 +90,11 @@ class Layout:
                 self.gpu_bytes = offset + len(part)
             else:
                 self.host_bytes = offset + len(part)
+
+    def list_ranges(self) -> list[tuple[int, int]]:
+        """The offset and size of all that precedes the parts, and then of each part."""
+        head = _HEADER.size + 8 * len(self._table) + len(self._pieces.pickled)
+        return [(0, head), *zip(self._table[1::3], self._table[2::3], strict=True)]
 
     def write(self, host: memoryview, number: int = 0) -> torch.Tensor | None:
         """Fills the buffer on the host, and returns the one on the GPU."""
@@ -131,6 +161,20 @@ def copy_out(host: Any, gpu: torch.Tensor | None, current_gpu: int | None = None
             C.copy_array(tensor, view[offset : offset + size])
             parts.append(tensor if kind == _TENSOR else tensor.to(own_gpu(current_gpu)))
     return Pieces(bytes(view[start : start + pickle_bytes]), parts)
+
+
+def from_ranges(ranges: list[torch.Tensor], current_gpu: int | None = None) -> Pieces:
+    """Takes over the tensors into which a buffer's Layout.list_ranges() were received."""
+    view = memoryview(ranges[0].numpy())  # type: ignore[arg-type]
+    count = _HEADER.unpack_from(view)[2]
+    kinds = struct.unpack_from(f"<{3 * count}Q", view, _HEADER.size)[::3]
+    parts: list[Part] = []
+    for kind, part in zip(kinds, ranges[1:], strict=True):
+        if kind == _BUFFER:
+            parts.append(bytearray(part.numpy()))
+        else:
+            parts.append(part if kind == _TENSOR else part.to(own_gpu(current_gpu)))
+    return Pieces(bytes(view[_HEADER.size + 24 * count :]), parts)
 
 
 def unpack(host: Any, gpu: torch.Tensor | None = None) -> Any:

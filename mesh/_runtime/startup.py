@@ -76,8 +76,9 @@ def _find_store(placement: Placement, deadline: StartupDeadline) -> dist.Store:
     # A forked child must neither use its parent's stores nor close them.
     where = placement.local_job or master_address()
     key = (os.getpid(), where, placement.rank, placement.world_size)
-    # After a cancelled call, some actors of a mesh may have a store that the others never got.
-    may_differ = placement.local_job is not None and process.scopes is not None
+    # After a cancelled call, some actors of a mesh may have a store that the others never got, and
+    # a restarted rank 0 has a new one. On several hosts the store lives in rank 0's process.
+    may_differ = process.scopes is not None and bool(placement.local_job or placement.rank)
     if key not in process.stores or may_differ:
         process.stores[key] = open_store(placement, deadline)
     return process.stores[key]

@@ -72,6 +72,10 @@ class ProcessState:
         self.lock = threading.RLock()  # This is held while a session starts or ends.
         self.session: Session | None = None
         self.scopes: CancelScopes | None = None  # Only the process of an actor has these.
+        self.has_joined = False  # Whether it has had a session.
+        # While this is set, shutdown() only hides the session, and init() brings it back.
+        self.keeps_session = False
+        self.hidden_session: Session | None = None
         self.device: torch.device | None = None  # This is the one that init() was given.
 
         # Off Linux there is no session, and init() makes a Gloo world of one if torch has none.

@@ -44,6 +44,7 @@ def init(
     with process.lock:
         if process.is_alone_on_gloo:
             return
+        _reveal_session()
         if process.session is not None and process.session.is_stale():
             shutdown()
         if process.session is not None:
@@ -92,11 +93,40 @@ def init(
 
 def shutdown() -> None:
     """Hand over what was sent, and leave the job. This is no barrier, and it also runs at exit."""
-    end_session(crashed=False)
+    with process.lock:
+        if process.keeps_session:
+            process.session, process.hidden_session = (
+                None,
+                process.session or process.hidden_session,
+            )
+        else:
+            end_session(crashed=False)
+
+
+def keep_session() -> None:
+    """Makes shutdown() with a later init() change nothing, until release_session().
+
+    mesh has just formed this world anew for a restarted actor. A program that does so itself may
+    call them on only some of the ranks, which would then wait for the others.
+    """
+    process.keeps_session = True
+
+
+def release_session() -> None:
+    with process.lock:
+        process.keeps_session = False
+        if process.hidden_session is not None:
+            end_session(crashed=False)
+
+
+def _reveal_session() -> None:
+    process.session, process.hidden_session = process.session or process.hidden_session, None
 
 
 def end_session(crashed: bool) -> None:
     with process.lock:
+        process.keeps_session = False
+        _reveal_session()
         if process.is_alone_on_gloo:
             process.device, process.is_alone_on_gloo = None, False
             if dist.is_initialized() and dist.group.WORLD is process.own_gloo_world:
@@ -154,6 +184,7 @@ def _start(
     placement: Placement, store: dist.Store | None, timeout: float, startup: float | None
 ) -> Session:
     process.session = start_session(placement, store, timeout, startup)
+    process.has_joined = True
     # This is registered last, so that it runs before the exit handlers of torch.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
@@ -162,6 +193,7 @@ def _start(
 
 def _stop_engine(session: Session, crashed: bool, aborted: bool = False) -> None:
     with process.lock:
+        _reveal_session()
         if session is not process.session or not session.is_own_process():
             return
         process.session = process.device = None

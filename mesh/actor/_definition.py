@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from mesh.actor._shape import Point
 from mesh.actor._state import state
@@ -16,17 +16,31 @@ point_of_call: ContextVar[Point] = ContextVar("point_of_call")
 
 
 class Actor:
-    """The base of classes that run in the processes of a mesh."""
+    """The base of classes that run in the processes of a mesh.
+
+    A subclass may define __cleanup__(self, exc) and __supervise__(self, failure).
+    """
 
 
-def endpoint(method: Method) -> Method:
-    """Lets handles call this `def` or `async def`. An actor runs such calls one at a time."""
-    return _mark(method, concurrent=False)
+@overload
+def endpoint(method: Method, *, explicit_response_port: bool = False) -> Method: ...
+@overload
+def endpoint(*, explicit_response_port: bool = False) -> Callable[[Method], Method]: ...
+def endpoint(method: Any = None, *, explicit_response_port: bool = False) -> Any:
+    """Lets handles call this `def` or `async def`. An actor runs such calls one at a time.
+
+    With `explicit_response_port`, its first argument is a Port, through which it answers.
+    """
+    return _mark(method, False, explicit_response_port)
 
 
-def concurrent_endpoint(method: Method) -> Method:
+@overload
+def concurrent_endpoint(method: Method, *, explicit_response_port: bool = False) -> Method: ...
+@overload
+def concurrent_endpoint(*, explicit_response_port: bool = False) -> Callable[[Method], Method]: ...
+def concurrent_endpoint(method: Any = None, *, explicit_response_port: bool = False) -> Any:
     """As `endpoint`, but the actor goes on to its next call meanwhile. A `def` gets a thread."""
-    return _mark(method, concurrent=True)
+    return _mark(method, True, explicit_response_port)
 
 
 def current_rank() -> Point:
@@ -39,8 +53,10 @@ def current_size() -> dict[str, int]:
     return current_rank().sizes
 
 
-def is_concurrent(method: Any) -> bool:
-    return bool(method._mesh_concurrent)
+def options_of(method: Any) -> tuple[bool, bool]:
+    """Whether the endpoint is concurrent, and whether it answers through a port."""
+    options: tuple[bool, bool] = method._mesh_endpoint
+    return options
 
 
 def endpoints_of(cls: type) -> dict[str, Any]:
@@ -48,7 +64,7 @@ def endpoints_of(cls: type) -> dict[str, Any]:
     return {
         name: member
         for name, member in members.items()
-        if inspect.isfunction(member) and hasattr(member, "_mesh_concurrent")
+        if inspect.isfunction(member) and hasattr(member, "_mesh_endpoint")
     }
 
 
@@ -59,16 +75,20 @@ class _Default:
 
 def bare_signature(method: Callable[..., Any]) -> inspect.Signature:
     """Leaves out annotations and the values of defaults, so that it can always be pickled."""
-    return inspect.Signature(
-        [
-            p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else _Default())
-            for p in inspect.signature(method, follow_wrapped=False).parameters.values()
-        ]
-    )
+    parameters = [
+        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else _Default())
+        for p in inspect.signature(method, follow_wrapped=False).parameters.values()
+    ]
+    has_port = getattr(method, "_mesh_endpoint", (False, False))[1]
+    if has_port and len(parameters) > 1 and parameters[1].kind < inspect.Parameter.VAR_POSITIONAL:
+        del parameters[1]
+    return inspect.Signature(parameters)
 
 
-def _mark(method: Method, concurrent: bool) -> Method:
+def _mark(method: Any, concurrent: bool, has_port: bool) -> Any:
+    if method is None:
+        return lambda given: _mark(given, concurrent, has_port)
     if not inspect.isfunction(method):
         raise TypeError(f"an endpoint must be a def or an async def, not {type(method).__name__}")
-    method._mesh_concurrent = concurrent  # type: ignore[attr-defined]
+    method._mesh_endpoint = (concurrent, has_port)  # type: ignore[attr-defined]
     return method

@@ -3,28 +3,42 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Generator, Mapping
-from typing import Any
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
 
+from mesh._errors import MeshError
 from mesh.actor._definition import Actor, bare_signature, endpoints_of
 from mesh.actor._future import Future
 from mesh.actor._rpc.call import Call
 from mesh.actor._rpc.client import client
 from mesh.actor._rpc.handle import ActorMesh
+from mesh.actor._rpc.instance import running_instance
 from mesh.actor._rpc.replies import Reply, check_arguments
-from mesh.actor._shape import Index, Shape, Shaped, make_shape
-from mesh.actor._supervision.manager import ProcessMeshManager
+from mesh.actor._shape import Index, Reshapable, Shape
+from mesh.actor._supervision.borrowed import BorrowedManager
+from mesh.actor._supervision.spawning import Manager
 
-_MOST_PROCESSES = 256
+if TYPE_CHECKING:
+    from mesh.actor._hosts import HostMesh
 
 
-class ProcMesh(Shaped):
-    """Processes on this host. They end with stop(), or with this process."""
+class ProcMesh(Reshapable):
+    """Processes. They end with stop(), or with the process that started them."""
 
-    def __init__(self, manager: ProcessMeshManager, shape: Shape, ranks: list[int]) -> None:
+    def __init__(
+        self, manager: Manager, shape: Shape, ranks: list[int], _hosts: HostMesh | None = None
+    ) -> None:
         self._manager = manager
         self._shape = shape
         self._ranks = ranks
+        self._host_mesh = _hosts
+
+    @property
+    def host_mesh(self) -> HostMesh:
+        """The hosts on which the whole mesh was started."""
+        if self._host_mesh is None:
+            raise MeshError("this_proc() was not started on a mesh of hosts; use this_host()")
+        return self._host_mesh
 
     def spawn(
         self, name: str, cls: type[Actor], /, *args: Any, max_restarts: int = 0, **kwargs: Any
@@ -47,13 +61,16 @@ class ProcMesh(Shaped):
         addresses, call = self._manager.spawn(
             self._shape, self._ranks, name, (cls, *args), kwargs, max_restarts
         )
-        return ActorMesh(self._shape, addresses, signatures, call)
+        actors = ActorMesh(self._shape, addresses, signatures, call, max_restarts > 0)
+        if (owner := running_instance.get()) and owner.address.number != 0:
+            owner.owned.append(lambda: ActorMesh.stop(actors, "its owner was stopped"))
+        return actors
 
     def slice(self, /, **indices: Index) -> ProcMesh:
         """Some of the processes. A number drops its dimension, and a slice keeps it."""
-        return ProcMesh(self._manager, *self._shape.select(self._ranks, indices))
+        return ProcMesh(self._manager, *self._shape.select(self._ranks, indices), self._host_mesh)
 
-    def stop(self) -> Future[None]:
+    def stop(self, reason: str = "") -> Future[None]:
         """End the processes, once this process's calls have finished or MESH_LINGER has passed."""
         return self._manager.stop(self._ranks)
 
@@ -81,34 +98,12 @@ class ProcMesh(Shaped):
     async def __aexit__(self, error_type: object, *_: object) -> None:
         await self._manager.stop(self._ranks, 0 if error_type else None)
 
-    def __reduce__(self) -> Any:
-        raise TypeError("a ProcMesh stays in the process that made it; pass its actors instead")
+    def __reduce__(self) -> tuple[Any, ...]:
+        manager = BorrowedManager.of(self._manager)
+        return ProcMesh, (manager, self._shape, self._ranks, self._host_mesh)
+
+    def _reshaped(self, shape: Shape) -> ProcMesh:
+        return ProcMesh(self._manager, shape, self._ranks, self._host_mesh)
 
     def __repr__(self) -> str:
         return f"ProcMesh({self.sizes})"
-
-
-class HostMesh:
-    """Where processes can be started."""
-
-    def spawn_procs(
-        self, per_host: Mapping[str, int] | None = None, *, env: Mapping[str, str] | None = None
-    ) -> ProcMesh:
-        """A process for each place in these dimensions. This does not wait for them."""
-        if not isinstance(per_host, Mapping | None):
-            raise TypeError(f"'per_host' must be a dict such as {{'gpus': 4}}, not {per_host!r}")
-        shape = make_shape(per_host or {})
-        if shape.size() > _MOST_PROCESSES:
-            raise ValueError(
-                f"{shape.sizes} is {shape.size()} processes; the limit is {_MOST_PROCESSES}"
-            )
-        return ProcMesh(ProcessMeshManager(shape, env), shape, list(range(shape.size())))
-
-
-def this_host() -> HostMesh:
-    return HostMesh()
-
-
-def proc_mesh(*, env: Mapping[str, str] | None = None, **dimensions: int) -> ProcMesh:
-    """Start processes on this host, as in proc_mesh(gpus=4). Dimensions may have any names."""
-    return this_host().spawn_procs(dimensions, env=env)

@@ -6,9 +6,10 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
+Mesh = TypeVar("Mesh", bound="Reshapable")
 Index = int | slice
 
 
@@ -20,9 +21,11 @@ class Shape(NamedTuple):
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.names, self.lengths, strict=True))
 
-    def size(self, dimension: str | None = None) -> int:
+    def size(self, dimension: str | Sequence[str] | None = None) -> int:
         if dimension is None:
             return math.prod(self.lengths)
+        if not isinstance(dimension, str):
+            return math.prod(map(self.size, dimension))
         self._require(dimension)
         return self.sizes[dimension]
 
@@ -50,6 +53,30 @@ class Shape(NamedTuple):
         shape = Shape(tuple(kept), tuple(kept.values()))
         return shape, [items[sum(parts)] for parts in itertools.product(*offsets)]
 
+    def split(self, requests: Mapping[str, Any]) -> Shape:
+        sizes = {name: size for name, size in requests.items() if not isinstance(size, tuple)}
+        groups = {name: group for name, group in requests.items() if name not in sizes}
+        if unused := sizes.keys() - {name for group in groups.values() for name in group}:
+            raise ValueError(f"a size is given for {min(unused)!r}, which is no new dimension")
+        make_shape(sizes)
+        dimensions = []
+        for old in groups:
+            self._require(old)
+        for old, length in self.sizes.items():
+            group = groups.get(old, (old,))
+            given = {name: sizes[name] for name in group if name in sizes and old in groups}
+            rest, remainder = divmod(length, math.prod(given.values()))
+            if len(group) - len(given) > 1:
+                raise ValueError(f"to split {old!r}, give the sizes of all but one of {group}")
+            if remainder or (len(group) == len(given) and rest != 1):
+                raise ValueError(
+                    f"{old!r} has the size {length}, which {given} does not divide evenly"
+                )
+            dimensions += [(name, given.get(name, rest)) for name in group]
+        if len(dict(dimensions)) < len(dimensions):
+            raise ValueError(f"two dimensions would have one name: {[n for n, _ in dimensions]}")
+        return make_shape(dict(dimensions))
+
     def _require(self, name: str) -> None:
         if name not in self.names:
             raise KeyError(f"there is no dimension {name!r}; this mesh has {self.sizes}")
@@ -64,6 +91,22 @@ def make_shape(dimensions: Mapping[str, int]) -> Shape:
     return Shape(tuple(dimensions), tuple(dimensions.values()))
 
 
+class Extent(dict[str, int]):
+    """The size of each dimension, with Monarch's names for its parts."""
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self)
+
+    @property
+    def sizes(self) -> list[int]:
+        return list(self.values())
+
+    @property
+    def nelements(self) -> int:
+        return math.prod(self.values())
+
+
 class Shaped:
     _shape: Shape
 
@@ -72,9 +115,35 @@ class Shaped:
         """The size of each dimension."""
         return self._shape.sizes
 
-    def size(self, dim: str | None = None) -> int:
-        """The size of a dimension, or of the whole."""
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.sizes)
+
+    def size(self, dim: str | Sequence[str] | None = None) -> int:
+        """The size of a dimension, of several together, or of the whole."""
         return self._shape.size(dim)
+
+
+class Reshapable(Shaped):
+    """Its dimensions can be regrouped. The order of the ranks stays."""
+
+    def flatten(self: Mesh, name: str) -> Mesh:
+        """The same mesh with one dimension."""
+        return self._reshaped(make_shape({name: self._shape.size()}))
+
+    def split(self: Mesh, /, **dimensions: tuple[str, ...] | int) -> Mesh:
+        """Divides dimensions, as in split(gpus=("dp", "tp"), tp=2). One size may be left out."""
+        return self._reshaped(self._shape.split(dimensions))
+
+    def rename(self: Mesh, /, **names: str) -> Mesh:
+        """Gives dimensions new names, as in rename(gpus="tp")."""
+        return self._reshaped(self._shape.split({old: (new,) for old, new in names.items()}))
+
+    def __len__(self) -> int:
+        return self._shape.size()
+
+    def _reshaped(self: Mesh, shape: Shape) -> Mesh:
+        raise NotImplementedError
 
 
 class Point(Shaped, Mapping[str, int]):
@@ -102,7 +171,7 @@ class Point(Shaped, Mapping[str, int]):
         return "{" + ", ".join(f"{n!r}: {self[n]}/{self.size(n)}" for n in self) + "}"
 
 
-class ValueMesh(Shaped, Generic[Item]):
+class ValueMesh(Reshapable, Generic[Item]):
     """One value for each rank of a call."""
 
     def __init__(self, shape: Shape, values: list[Item]) -> None:
@@ -129,8 +198,11 @@ class ValueMesh(Shaped, Generic[Item]):
     def __iter__(self) -> Iterator[tuple[Point, Item]]:
         return iter(self.items())
 
-    def __len__(self) -> int:
-        return len(self._values)
+    def get(self, rank: int) -> Item:
+        return self._values[rank]
+
+    def _reshaped(self, shape: Shape) -> ValueMesh[Item]:
+        return ValueMesh(shape, self._values)
 
     def __repr__(self) -> str:
         return f"ValueMesh({self.sizes}, {self._values!r})"

@@ -14,7 +14,7 @@ from support.system import eventually
 
 import mesh as mon
 from mesh.actor import proc_mesh
-from mesh.actor._supervision.agent import ask
+from mesh.actor._rpc.requests import ask
 
 KINDS = ["run", "run_in_thread", "run_async", "run_concurrently"]
 

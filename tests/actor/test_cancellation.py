@@ -122,7 +122,7 @@ def test_a_rank_that_catches_the_error_before_its_agent_hears_gets_back_in_step(
     def block_agent(self):
         self.agent_may_go_on = threading.Event()
         if current_rank().rank == 1:
-            mon.actor._state.state.servers[0].loop.call_soon_threadsafe(self.agent_may_go_on.wait)
+            mon.actor._state.state.cancellation.loop.call_soon_threadsafe(self.agent_may_go_on.wait)
 
     world.run.call(block_agent).get(30)
     try:

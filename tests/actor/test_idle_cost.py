@@ -85,7 +85,7 @@ def test_an_actor_does_not_look_at_idle_callers(pair):
     callers = [C.RpcClient(token, None, None, None) for token in range(IDLE)]
     for caller in callers:
         call, body = Call("echo", actor._addresses), write_body(((), {}), plain=True)
-        caller.send(call, actor.echo._names, False, CALL, actor.echo._to_one, *body)
+        caller.send(call, actor.echo._receivers.routes, False, CALL, actor.echo._to_one, *body)
         while not caller.wait(lambda call=call: call.done, 1):
             pass
     assert actor.run.call_one(forget_touches).get(30) > 2 * IDLE

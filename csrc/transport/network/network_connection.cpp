@@ -1,5 +1,6 @@
 #include "transport/network/network_connection.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <utility>
@@ -100,6 +101,23 @@ void NetworkConnection::send_control(std::string bytes) {
   const std::lock_guard lock(mutex_);
   if (unsent_controls_.size() < kMostUnsentControls) unsent_controls_.push_back(std::move(bytes));
   transmit();
+}
+
+bool NetworkConnection::await_room(Duration longest) {
+  std::unique_lock lock(mutex_);
+  if (writing_ != Writing::blocked || state() != PeerState::alive) return can_write();
+  lock.unlock();
+  pollfd socket{write_socket(), POLLOUT, 0};
+  ::poll(&socket, 1, static_cast<int>(longest / 1ms));
+  lock.lock();
+  if (writing_ == Writing::blocked) writing_ = Writing::open;
+  transmit();
+  return true;
+}
+
+bool NetworkConnection::has_hung_up() const {
+  pollfd socket{read_socket(), POLLRDHUP, 0};
+  return ::poll(&socket, 1, 0) > 0;
 }
 
 bool NetworkConnection::is_flushed() {
@@ -234,7 +252,10 @@ size_t NetworkConnection::write(std::span<iovec> parts, size_t bytes, bool more)
 
 bool NetworkConnection::place(uint64_t id, Block target) {
   const std::lock_guard lock(mutex_);
-  return placements_.emplace(id, Placement{target}).second;
+  size_t in_ring = in.count_bytes(FrameKind::data, id);
+  if (incoming_ && incoming_->header.kind == FrameKind::data && incoming_->header.count == id)
+    in_ring += incoming_->bytes;
+  return placements_.emplace(id, Placement{target, std::min(in_ring, target.size())}).second;
 }
 
 size_t NetworkConnection::stop_placing(uint64_t id) {

@@ -44,6 +44,11 @@ class NetworkConnection final : public SocketConnection {
   void on_sockets_ready(OutOfBand& received, bool until_empty) override;
   bool send_notice(Notice notice) override;
   bool on_pulse() override;
+  // Waits for the socket to take more, and sends from the ring. Returns false if there is nothing
+  // to wait for, because the handshake is unfinished or the connection has failed. It is for TCP.
+  bool await_room(Duration longest);
+  // Whether the peer's socket has closed, even if nobody has polled the endpoint since.
+  bool has_hung_up() const;
   // The message is dropped if the peer has left very many unread.
   void send_control(std::string bytes);
 

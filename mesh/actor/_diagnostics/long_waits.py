@@ -10,15 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from mesh._errors import MeshError
-from mesh._runtime.status import read_rank
 from mesh.actor._rpc.address import Address
+from mesh.actor._rpc.requests import ask
 from mesh.actor._rpc.waits import MOST_NAMED, Wait
 from mesh.actor._state import state
-from mesh.actor._supervision.agent import ask
 
 _FIRST_AFTER, _THEN_EVERY = 1.0, 3.0
 
-Actors = list[dict[str, Any]]  # These are one process's, as its agent describes them.
+Report = dict[str, Any]  # This is one process, as its agent describes it.
 
 
 def look_into_long_waits() -> None:
@@ -38,11 +37,11 @@ def look_into_long_waits() -> None:
 
 
 def _inquire(due: list[Wait]) -> None:
-    actors_at = functools.cache(_ask_for_actors)
+    report_of = functools.cache(_ask_for_report)
     for wait in due:
         lines, idle = [], []
         for address in wait.call.awaited()[:MOST_NAMED]:
-            line, ranks = _describe(address, actors_at)
+            line, ranks = _describe(address, report_of)
             lines.append(f"\n  {address} {line}")
             idle += ranks
         idle = sorted(set(idle))
@@ -63,34 +62,31 @@ def _inquire(due: list[Wait]) -> None:
             )
 
 
-def _ask_for_actors(agent: Address) -> Actors:
+def _ask_for_report(agent: Address) -> Report:
     try:
-        actors: Actors = ask("status", agent).get(0.5)
+        report: Report = ask("status", agent).get(0.5)
     except MeshError:
-        return []
-    return actors
+        return {"actors": [], "world": None}
+    return report
 
 
-def _describe(address: Address, actors_at: Callable[[Address], Actors]) -> tuple[str, list[int]]:
+def _describe(address: Address, report_of: Callable[[Address], Report]) -> tuple[str, list[int]]:
     """Returns what the actor does, and the idle ranks that its process waits for."""
-    actor = next((a for a in actors_at(address.agent) if a["number"] == address.number), None)
+    report = report_of(address.agent)
+    actor = next((a for a in report["actors"] if a["number"] == address.number), None)
     if actor is None:
         return "does not answer: its process is starting, stopped, or holds the GIL", []
     if not actor["calls"]:
         return "has not begun the call", []
-    text = f"is in {actor['calls'][0]['endpoint']}"
-    rank = read_rank(actor["pid"])
-    if rank is None or not rank["waits"]:
+    text, world = f"is in {actor['calls'][0]['endpoint']}", report["world"]
+    if world is None or not world["waits"]:
         return f"{text}, at {actor['place']}" if actor["place"] else text, []
 
-    def is_idle(other: int) -> bool:
-        actors = actors_at(address.agent._replace(rank=other))
-        status = read_rank(actors[0]["pid"]) if actors else None
+    def is_idle(agent: Address) -> bool:
+        other = report_of(agent)
         # The world may have other ranks than the mesh.
-        is_same = status is not None and (status["job"], status["rank"]) == (rank["job"], other)
-        return is_same and not any(a["calls"] for a in actors)
+        place = other["world"] and (other["world"]["job"], other["world"]["rank"])
+        return place == (world["job"], agent.rank) and not any(a["calls"] for a in other["actors"])
 
-    wait = rank["waits"][0]
-    return f"{text}, and waits in {wait['description']}", list(
-        filter(is_idle, wait["for"][:MOST_NAMED])
-    )
+    idle = [agent.rank for agent in report["awaited"] if is_idle(agent)]
+    return f"{text}, and waits in {world['waits'][0]['description']}", idle

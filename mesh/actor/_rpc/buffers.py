@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from mesh._native import C
@@ -52,6 +53,8 @@ class Lease:
     """The buffers of one message. They return to the pool when its last receiver has read it."""
 
     _entries: list[_Entry] = []  # noqa: RUF012  # Ctrl-C can keep __init__ from setting its own.
+    # These parts, each a buffer with an offset and a size, are sent to receivers on other hosts.
+    attachments: Sequence[tuple[C.SharedBuffer, int, int]] = ()
 
     def __init__(self, pool: BufferPool) -> None:
         self.bytes = 0

@@ -15,6 +15,7 @@ from mesh import _gpu
 from mesh._bootstrap import sockets
 from mesh._errors import ActorError, MeshError, PeerDiedError
 from mesh.actor._state import state
+from mesh.actor._supervision.failures import tell_supervisor
 
 if TYPE_CHECKING:
     from mesh._runtime.pickling import Pieces
@@ -29,18 +30,24 @@ REFUSAL = (
 class Failure:
     """What came in place of a result. The error is built when somebody asks for it."""
 
-    def __init__(self, when: float, build: Callable[[], BaseException]) -> None:
+    def __init__(
+        self, when: float, build: Callable[[], BaseException], is_loss: bool = False
+    ) -> None:
         self.when = when
+        self.is_loss = is_loss
         self.build = build
 
 
 class Call:
     # Most calls never change these.
+    number = 0  # C.RpcClient sets this when it sends the call.
     is_broadcast = False
+    is_cancelled = False
     failures: tuple[Failure, ...] = ()
     has_raised = False
     # These ranks have died, according to the errors of others. The value is such an error's time.
     _reported_deaths: Mapping[int, float] = MappingProxyType({})
+    _supervised: frozenset[int] = frozenset()  # A supervisor has been told of these answers.
     seen = False  # This is set once the caller has been given a failure.
 
     def __init__(self, method: str, addresses: Sequence[Address]) -> None:
@@ -53,16 +60,27 @@ class Call:
         self.gpu = _gpu.current()  # Another thread, with another GPU, may read the results.
         self.callbacks: list[Callable[[], None]] = []  # These are called after each answer.
 
+    @staticmethod
+    def finished() -> Call:
+        call = Call("__init__", [])
+        call.done = True
+        return call
+
     @property
     def is_for_agents(self) -> bool:
         return self.addresses[0].number == 0
+
+    @property
+    def can_be_cancelled(self) -> bool:
+        """That is so for the call of an endpoint. mesh's own calls have no identifier as a name."""
+        return self.method.isidentifier() and self.method != "__init__" and not self.is_for_agents
 
     def answer(self, index: int, answer: bytes | Pieces | Failure) -> None:
         """Only the first answer of a rank counts, so this can be repeated after Ctrl-C."""
         answer = self.answers.setdefault(index, answer)
         if isinstance(answer, Failure):
             self.failures += (answer,)
-        self.done = bool(self.failures) or len(self.answers) == self.size
+        self.done = self.is_cancelled or bool(self.failures) or len(self.answers) == self.size
         if self.callbacks:
             self.wake()
 
@@ -94,9 +112,20 @@ class Call:
             raise min(self.failures, key=lambda failure: failure.when).build()
         return [self.result(index) for index in range(self.size)]
 
+    def results_of_the_living(self) -> list[Any]:
+        """Has None for each actor that was gone."""
+        self.seen = True
+        answers = [self.answers[index] for index in range(self.size)]
+        return [
+            None if isinstance(answer, Failure) and answer.is_loss else self.result(index)
+            for index, answer in enumerate(answers)
+        ]
+
     def note_raised(self, index: int, pieces: Pieces) -> None:
         address, method = self.addresses[index], self.method
-        when, summary, trace, pickled, dead_rank = pieces.load()
+        when, may_be_consequence, summary, trace, pickled, dead_rank = pieces.load()
+        if when is None:
+            when = time.monotonic() + may_be_consequence
         self.has_raised = True
         if dead_rank is not None:
             self._reported_deaths = {dead_rank: when, **self._reported_deaths}
@@ -115,23 +144,34 @@ class Call:
         built = self._unreadable(index, error.with_traceback(None))
         self.answer(index, Failure(time.monotonic(), lambda: copy.copy(built)))
 
-    def note_loss(self, index: int, is_refused: bool) -> str | None:
+    def note_loss(self, index: int, how: str) -> str | None:
         """The connection has ended. Returns why, unless the process seems to have ended too."""
         address, method, when = self.addresses[index], self.method, time.monotonic()
         statuses = state.exit_statuses.get(address.mesh)
-        cause = REFUSAL if is_refused else None
-        if statuses and (failure := statuses.start_failure(address)):
-            cause = f"its process {failure}"
+        cause = (statuses and statuses.actor_end(address)) or (
+            REFUSAL if how == "refused" else None
+        )
 
         def build() -> MeshError:
             start = f"{method} of {address} cannot finish:"
             if cause:
                 return MeshError(f"{start} {cause}")
-            how = statuses.describe_exit(address.rank, when) if statuses else _guess_exit(address)
-            return PeerDiedError(f"{start} its process {how}", address.rank)
+            if (
+                how == "unreachable"
+                and address.gateway
+                and not (statuses and statuses.is_final(address.rank))
+            ):
+                text = f"{start} its host {address.gateway.name} can no longer be reached"
+                return PeerDiedError(text, address.rank)
+            end = statuses.describe_exit(address, when) if statuses else _guess_exit(address)
+            if statuses and (later := statuses.actor_end(address)):
+                return MeshError(f"{start} {later}")
+            return PeerDiedError(f"{start} its process {end}", address.rank)
 
         # The other ranks may have raised over it before we noticed.
-        self.answer(index, Failure(self._reported_deaths.get(address.rank, when) - 0.5, build))
+        self.answer(
+            index, Failure(self._reported_deaths.get(address.rank, when) - 0.5, build, True)
+        )
         return cause
 
     def _unreadable(self, index: int, error: Exception) -> ActorError:
@@ -140,8 +180,12 @@ class Call:
         return ActorError(text, address.rank, error)
 
     def report(self) -> None:
-        """Prints a failure that nobody has been given."""
-        if not self.failures or self.seen or self.is_for_agents:
+        """Prints a failure that nobody has been given, unless a supervisor takes it."""
+        if not self.failures or (self.is_for_agents and not self.is_broadcast):
+            return
+        if self.is_broadcast and not self.is_for_agents and self._tell_supervisor():
+            self.seen = True
+        if self.seen:
             return
         try:
             self.results()
@@ -152,13 +196,23 @@ class Call:
 
     __del__ = report
 
+    def _tell_supervisor(self) -> bool:
+        """It hears of a death from the mesh's manager."""
+        for index, answer in list(self.answers.items()):
+            if isinstance(answer, Failure) and not answer.is_loss and index not in self._supervised:
+                self._supervised |= {index}
+                address = self.addresses[index]
+                if not tell_supervisor(address.actor, address.rank, str(answer.build())):
+                    return False
+        return self.addresses[0].actor in state.supervisors
+
 
 def _guess_exit(address: Address) -> str:
     """Only the process that started a mesh is told what has become of its actors."""
     with suppress(OSError):
         if sockets.exists(address.agent.socket_name):
             return (
-                "has died and is restarted, or had no file descriptors left for this actor "
-                "(see ulimit -n)"
+                "has stopped this actor, has died and is restarted, or had no file descriptors "
+                "left for this actor (see ulimit -n)"
             )
     return "has died, or was stopped"

@@ -22,10 +22,12 @@ from mesh.actor._rpc.address import Address
 from mesh.actor._rpc.call import Call
 from mesh.actor._rpc.messages import (
     BROADCAST,
+    CALL,
     CANCEL,
     CONSTRUCT,
     FAILURE,
     PICKLE,
+    PRINTED,
     Body,
     CancelNotice,
     make_envelope,
@@ -47,6 +49,9 @@ class Client:
         self.token = secrets.randbits(64)
         self.rpc = C.RpcClient(self.token, self._on_reply, self._on_loss, self._after_failures)
         self.rpc.buffer_limit = state.settings.buffer_limit
+        self.rpc.set_key(state.key)
+        self.known_connections: dict[Address, int] = {}  # See _supervision/rejoin.py.
+        self.hosts_with_output: set[str] = set()  # A reply from each may have overtaken a print.
         self.on_tick = [self._forget_ended_waits, *self.standard_ticks]
         self.before_results: list[Callable[[], object]] = []
         self.awaiters: set[Wait] = set()  # These coroutines need the background thread at once.
@@ -54,14 +59,25 @@ class Client:
         self._next_tick = 0.0
         threading.Thread(target=self._read_in_background, name="mesh-calls", daemon=True).start()
 
-    def send(self, call: Call, kind: int, envelope: bytes, body: Body) -> None:
-        """Sends to all of the call's actors or to none, even if their mailboxes are full."""
-        names = [address.socket_name for address in call.addresses]
-        self.rpc.send(call, names, kind == CONSTRUCT, kind, envelope, *body)
+    def send(self, call: Call, kind: int, envelope: bytes, body: Body) -> bool:
+        """Sends to all of the call's actors or to none. Returns whether a mailbox is full now."""
+        routes = [address.route for address in call.addresses]
+        return self.rpc.send(call, routes, kind == CONSTRUCT, kind, envelope, *body)
+
+    def withdraw(self, call: Call) -> Call:
+        """Asks the agents to keep the call from starting, or to cancel it if it runs."""
+        awaited = call.awaited()
+        asking = Call("withdraw", [address.agent for address in awaited])
+        if not awaited:
+            return Call.finished()
+        envelope = make_envelope("withdraw", Shape((), ()), [], together=False)
+        body = write_body(((awaited[0].number, self.token, call.number), {}), plain=True)
+        self.send(asking, CALL, envelope, body)
+        return asking
 
     def load_of(self, address: Address) -> float:
         """Returns how many of this process's calls the actor has not answered."""
-        count = self.rpc.count_pending(address.socket_name)
+        count = self.rpc.count_pending(address.route)
         return math.inf if count < 0 else count
 
     def pending_calls(self, chosen: Callable[[Address], bool]) -> list[Call]:
@@ -113,7 +129,10 @@ class Client:
         form: int,
         body: bytes,
     ) -> bool:
-        if kind == FAILURE and call.size > 1 and not call.has_raised:
+        if kind >= PRINTED:
+            self.hosts_with_output.add(call.addresses[index].host)
+            kind -= PRINTED
+        if kind == FAILURE and call.size > 1 and not (call.has_raised or call.is_for_agents):
             self._cancel_in_order(call, number, call.addresses[index])
         try:
             pieces = read_body(form, body, connection, call.gpu)
@@ -140,25 +159,24 @@ class Client:
         with suppress(MeshError):  # The agents still tell each other.
             self.send(others, CANCEL, b"", (PICKLE, pickle.dumps(notice), None, 0))
 
-    def _on_loss(self, call: Call, index: int, number: int, is_refused: bool) -> None:
-        cause = call.note_loss(index, is_refused)
+    def _on_loss(self, call: Call, index: int, number: int, how: str) -> None:
+        cause = call.note_loss(index, how)
         if call.is_broadcast:
             self._failed_broadcasts.append(call)
-        if cause and call.size > 1 and not (call.is_for_agents or call.has_raised):
-            self._cancel(call, number, call.addresses[index], cause)
-
-    def _cancel(self, call: Call, number: int, missed: Address, why: str) -> None:
-        """The process of `missed` lives, so the other ranks would wait for it for ever."""
-        ranks = [address.rank for address in call.addresses]
-        reason = f"could not be given the call of {call.method}: {why}"
+        if call.size == 1 or call.is_for_agents or call.has_raised or how == "unreachable":
+            return
+        # If the process lives on without the actor, the other ranks would wait for it for ever.
+        missed, ranks = call.addresses[index], [address.rank for address in call.addresses]
+        reason = f"could not be given the call of {call.method}: {cause or ''}"
         notice = CancelNotice(
             self.token, number, missed.number, call.method, ranks, missed.rank, reason
         )
         body = write_body(((notice,), {}), plain=True)
-        for address in call.addresses:
-            envelope = make_envelope("cancel", Shape((), ()), [address], together=False)
+        method = "cancel" if cause else "cancel_if_ended"
+        envelope = make_envelope(method, Shape((), ()), [], together=False)
+        for address in call.addresses if cause else [missed]:
             with suppress(MeshError):  # One agent is enough, since it tells the others.
-                self.send(Call("cancel", [address.agent]), BROADCAST, envelope, body)
+                self.send(Call(method, [address.agent]), BROADCAST, envelope, body)
 
     def _after_failures(self) -> None:
         with suppress(IndexError):

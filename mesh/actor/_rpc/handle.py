@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,15 +14,26 @@ from mesh.actor._future import Future
 from mesh.actor._rpc.address import Address
 from mesh.actor._rpc.call import Call
 from mesh.actor._rpc.client import client
-from mesh.actor._rpc.messages import BROADCAST, CALL, make_envelope
-from mesh.actor._rpc.replies import Reply, await_room, check_arguments, write_arguments
-from mesh.actor._shape import Index, Shape, Shaped, ValueMesh
+from mesh.actor._rpc.iteration import Iteration
+from mesh.actor._rpc.messages import BROADCAST, CALL, RUN, make_envelope
+from mesh.actor._rpc.replies import Reply, check_arguments, only_result
+from mesh.actor._rpc.sending import Receivers
+from mesh.actor._shape import Index, Reshapable, Shape, ValueMesh
+from mesh.actor._supervision.rejoin import rejoin_if_restarted
 
+if TYPE_CHECKING:
+    from mesh.actor._rpc.instance import Instance
+
+_STOP = "stop()"
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
-def _only_result(call: Call) -> Any:
-    return call.result(0)
+def _stop(instance: Instance, reason: str) -> Any:
+    return instance.stop(f"it was stopped ({reason})" if reason else "it was stopped", None)
+
+
+def _stopped(call: Call) -> None:
+    call.results_of_the_living()
 
 
 def _nth_result(place: int, call: Call) -> Any:
@@ -33,13 +44,20 @@ class Endpoint:
     """One method, on all ranks of a handle. A call leaves at once, with a copy of its arguments."""
 
     def __init__(
-        self, name: str, signature: inspect.Signature, shape: Shape, addresses: list[Address]
+        self,
+        name: str,
+        signature: inspect.Signature,
+        shape: Shape,
+        addresses: list[Address],
+        _may_restart: bool = False,
     ) -> None:
         self._name = name
         self._signature = signature
         self._shape = shape
         self._addresses = addresses
-        self._names = [address.socket_name for address in addresses]
+        self._may_restart = _may_restart
+        self._receivers = Receivers(addresses)
+        self._singles: dict[Address, Receivers] = {}
         self._to_all = make_envelope(name, shape, addresses, together=True)
         self._to_one = make_envelope(name, shape, addresses, together=False)
         self._fitting: set[tuple[Any, ...]] = set()  # These patterns of arguments were checked.
@@ -47,18 +65,15 @@ class Endpoint:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
         """Call every rank. The future fails as soon as any does."""
-        call = self._send(CALL, self._to_all, self._addresses, args, kwargs)
+        call = self._send(CALL, self._to_all, self._receivers, args, kwargs)
         return Reply(client(), call, self._all_results)
 
     def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call the only rank."""
         if len(self._addresses) != 1:
-            raise ValueError(
-                f"call_one needs a mesh of one actor, but this one has {self._shape.sizes}. "
-                "Use call or choose, or slice it first"
-            )
-        call = self._send(CALL, self._to_one, self._addresses, args, kwargs)
-        return Reply(client(), call, _only_result)
+            self._refuse_several("call_one", "Use call or choose, or slice it first")
+        call = self._send(CALL, self._to_one, self._receivers, args, kwargs)
+        return Reply(client(), call, only_result)
 
     def choose(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call the living rank that has the fewest unanswered calls of this process."""
@@ -66,28 +81,53 @@ class Endpoint:
         calls.rpc.spin(lambda: True, 0)  # The replies that have come no longer count.
         first = next(self._turns) % len(self._addresses)
         chosen = min(self._addresses[first:] + self._addresses[:first], key=calls.load_of)
-        return Reply(calls, self._send(CALL, self._to_one, [chosen], args, kwargs), _only_result)
+        single = self._singles.get(chosen) or self._singles.setdefault(chosen, Receivers([chosen]))
+        return Reply(calls, self._send(CALL, self._to_one, single, args, kwargs), only_result)
 
     def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
         """Call every rank, for no result. A failure is printed."""
-        self._send(BROADCAST, self._to_all, self._addresses, args, kwargs)
+        self._send(BROADCAST, self._to_all, self._receivers, args, kwargs)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Iterator[Future[Any]]:
         """Call every rank. The first future is that of the first reply to arrive, and so on."""
-        call = self._send(CALL, self._to_all, self._addresses, args, kwargs)
+        call = self._send(CALL, self._to_all, self._receivers, args, kwargs)
         return (
             Reply(client(), call, functools.partial(_nth_result, place), place + 1)
             for place in range(len(self._addresses))
         )
 
+    def iterate(self, /, *args: Any, **kwargs: Any) -> Iteration:
+        """Call the only rank's endpoint that yields. It goes on when the next item is wanted."""
+        if len(self._addresses) != 1:
+            self._refuse_several("iterate", "Slice it first")
+        check_arguments(self._name, self._signature, args, kwargs)
+        return Iteration(self._run, self._name, args, kwargs)
+
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(
             f"an endpoint runs in other processes: use {self._name}.call(...), or call_one, "
-            "choose, broadcast or stream"
+            "choose, broadcast, stream or iterate"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Endpoint, (self._name, self._signature, self._shape, self._addresses)
+        return Endpoint, (
+            self._name,
+            self._signature,
+            self._shape,
+            self._addresses,
+            self._may_restart,
+        )
+
+    def _refuse_several(self, how: str, advice: str) -> None:
+        raise ValueError(
+            f"{how} needs a mesh of one actor, but this one has {self._shape.sizes}. {advice}"
+        )
+
+    def _run(self, function: Callable[..., Any], *args: Any, is_quiet: bool = False) -> Future[Any]:
+        call = Call(self._name, self._addresses)
+        call.seen = is_quiet
+        self._receivers.send(call, RUN, self._to_one, (function, *args), {})
+        return Reply(client(), call, only_result)
 
     def _all_results(self, call: Call) -> ValueMesh[Any]:
         return ValueMesh(self._shape, call.results())
@@ -96,28 +136,27 @@ class Endpoint:
         self,
         kind: int,
         envelope: bytes,
-        addresses: list[Address],
+        receivers: Receivers,
         args: Any,
         kwargs: Any,
         traced: bool = False,
     ) -> Call:
         if _is_profiling() and not traced:
             with torch.profiler.record_function(f"mesh.actor.{self._name}"):
-                return self._send(kind, envelope, addresses, args, kwargs, traced=True)
+                return self._send(kind, envelope, receivers, args, kwargs, traced=True)
         if (pattern := (len(args), *kwargs)) not in self._fitting:
             check_arguments(self._name, self._signature, args, kwargs)
             self._fitting.add(pattern)
-        body = write_arguments(self._name, envelope, args, kwargs)
-        call = Call(self._name, addresses)
+        if self._may_restart and len(receivers.addresses) > 1:
+            rejoin_if_restarted(self._shape, receivers)
+        call = Call(self._name, receivers.addresses)
         if kind == BROADCAST:
             call.is_broadcast = True
-        names = self._names if addresses is self._addresses else [addresses[0].socket_name]
-        if client().rpc.send(call, names, False, kind, envelope, *body):
-            await_room(call)
+        receivers.send(call, kind, envelope, args, kwargs)
         return call
 
 
-class ActorMesh(Shaped):
+class ActorMesh(Reshapable):
     """One actor in each process of a mesh. Its endpoints are its attributes.
 
     It can be passed to other actors, which then call these directly.
@@ -129,25 +168,36 @@ class ActorMesh(Shaped):
         addresses: list[Address],
         signatures: dict[str, inspect.Signature],
         construction: Call | None = None,
+        _may_restart: bool = False,
     ) -> None:
         self._shape = shape
         self._addresses = addresses
         self._signatures = signatures
         self._construction = construction
+        self._may_restart = _may_restart
 
     def slice(self, /, **indices: Index) -> ActorMesh:
         """Some of the ranks. A number drops its dimension, and a slice keeps it."""
         shape, addresses = self._shape.select(self._addresses, indices)
-        return ActorMesh(shape, addresses, self._signatures, self._construction)
+        return ActorMesh(shape, addresses, self._signatures, self._construction, self._may_restart)
+
+    def stop(self, reason: str = "") -> Future[None]:
+        """End these actors after this process's earlier calls. Their processes live on."""
+        call = Call(_STOP, self._addresses)
+        envelope = make_envelope(_STOP, self._shape, self._addresses, together=False)
+        Receivers(self._addresses).send(call, RUN, envelope, (_stop, reason), {})
+        return Reply(client(), call, _stopped, call.size)
+
+    def _reshaped(self, shape: Shape) -> ActorMesh:
+        return ActorMesh(
+            shape, self._addresses, self._signatures, self._construction, self._may_restart
+        )
 
     @property
     def initialized(self) -> Future[ActorMesh]:
         """Done when every constructor has returned. Awaiting the handle is the same."""
-        call = self._construction
-        if call is None:  # The handle has come from another process. Its calls report failures.
-            call = Call("__init__", [])
-            call.done = True
-        return Reply(client(), call, self._constructed)
+        # A handle from another process has no such call. Its own calls report a failure.
+        return Reply(client(), self._construction or Call.finished(), self._constructed)
 
     def _constructed(self, call: Call) -> ActorMesh:
         call.results()
@@ -164,7 +214,13 @@ class ActorMesh(Shaped):
         if name in state["_signatures"]:
             if state["_construction"] is not None:
                 state["_construction"].seen = True  # The calls will report a failure.
-            found = Endpoint(name, state["_signatures"][name], state["_shape"], state["_addresses"])
+            found = Endpoint(
+                name,
+                state["_signatures"][name],
+                state["_shape"],
+                state["_addresses"],
+                state["_may_restart"],
+            )
             return state.setdefault(name, found)
         return object.__getattribute__(self, name)
 
@@ -175,7 +231,7 @@ class ActorMesh(Shaped):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorMesh, (self._shape, self._addresses, self._signatures)
+        return ActorMesh, (self._shape, self._addresses, self._signatures, None, self._may_restart)
 
     def __repr__(self) -> str:
         return f"ActorMesh({self._addresses[0].name!r}, {self._shape.sizes})"

@@ -9,12 +9,12 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from mesh._errors import PeerDiedError
+from mesh._errors import MeshError, PeerDiedError
 from mesh._runtime import by_value
-from mesh.actor._rpc.messages import Body, is_plain, write_body
+from mesh.actor._rpc.messages import Body, Written, is_plain, write_body
 from mesh.actor._rpc.scopes import CallScope, enter
 
 
@@ -55,16 +55,20 @@ def describe(error: BaseException) -> str:
         return type(error).__name__
 
 
-def write_result(result: object) -> Body:
+def write_result(result: object, is_remote: bool) -> Body:
+    if type(result) is Written:
+        return result.body
+    if isinstance(result, GeneratorType | AsyncGeneratorType):
+        raise TypeError("the endpoint yields, so use iterate(...) and not a call")
     try:
-        return write_body(result, is_plain((result,)))
+        return write_body(result, is_plain((result,)), 0, is_remote)
     except (RuntimeError, MemoryError):
         raise
     except Exception as error:
         raise TypeError(f"the result cannot be pickled: {error}") from error
 
 
-def write_failure(error: BaseException) -> tuple[str, str, Body]:
+def write_failure(error: BaseException, is_remote: bool) -> tuple[str, str, Body]:
     """Returns a summary of one line, the traceback from the user's first frame on, and the body."""
     summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
     frames = error.__traceback__
@@ -75,5 +79,7 @@ def write_failure(error: BaseException) -> tuple[str, str, Body]:
     with suppress(Exception):
         pickled = by_value.dumps(error)
     dead_rank = error.rank if type(error) is PeerDiedError else None
-    report = (time.monotonic(), summary, trace, pickled, dead_rank)
-    return summary, trace, write_body(report, plain=True)
+    # The clocks of two hosts cannot be compared, so there the caller goes by the error's class.
+    when = None if is_remote else time.monotonic()
+    report = (when, isinstance(error, MeshError), summary, trace, pickled, dead_rank)
+    return summary, trace, write_body(report, True, 0, is_remote)

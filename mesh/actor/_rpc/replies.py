@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from mesh._errors import DeadlockError, MeshTimeoutError
 from mesh._settings import Timeout, to_seconds
-from mesh.actor._future import Future, setter_for_any_thread
+from mesh.actor._future import CancelledError, Future, setter_for_any_thread
 from mesh.actor._rpc.call import Call
 from mesh.actor._rpc.client import Client, client
 from mesh.actor._rpc.messages import SPIN_SECONDS, Body, is_plain, write_body
@@ -23,6 +23,9 @@ Result = TypeVar("Result")
 # A wait with a shorter timeout is left to it, since the program may be counting on that.
 _SHORT_TIMEOUT = 60.0
 _LOSS_SECONDS = 0.5
+_STAGE_POLL_SECONDS = 0.005
+# cancel() waits this long for the agents, so that what the caller does next cannot overtake it.
+_WITHDRAW_SECONDS = 1.0
 _UNSET: Any = object()
 
 
@@ -33,20 +36,32 @@ def check_arguments(name: str, signature: inspect.Signature, args: Any, kwargs: 
         raise TypeError(f"{name}{signature} cannot take these arguments: {error}") from None
 
 
-def write_arguments(name: str, envelope: bytes, args: Any, kwargs: dict[str, Any]) -> Body:
+def write_arguments(
+    name: str, envelope: bytes, args: Any, kwargs: dict[str, Any], is_remote: bool
+) -> Body:
     try:
-        plain = is_plain(args) and (not kwargs or is_plain(kwargs.values()))
-        return write_body((args, kwargs), plain, len(envelope))
+        plain = is_plain(args) and is_plain(kwargs.values())
+        return write_body((args, kwargs), plain, len(envelope), is_remote)
     except (RuntimeError, MemoryError):
         raise
     except Exception as error:
-        raise TypeError(f"the arguments of {name} cannot be pickled: {error}") from error
+        raise unpicklable(name, error) from error
 
 
-def await_room(call: Call) -> None:
+def unpicklable(name: str, error: Exception) -> TypeError:
+    return TypeError(f"the arguments of {name} cannot be pickled: {error}")
+
+
+def only_result(call: Call) -> Any:
+    return call.result(0)
+
+
+def await_room(call: Call, is_stage_full: Callable[[], bool] = lambda: False) -> None:
     """Holds the caller back while one of the mailboxes that its call went to is full."""
     calls, thread = client(), threading.get_ident()
-    full = [address for address in call.addresses if calls.rpc.is_full(address.socket_name)]
+    full = [address for address in call.addresses if calls.rpc.is_full(address.route)]
+    if is_stage_full():
+        full = list(call.addresses)
     if any(s.thread == thread and s.address in full for s in list(state.servers.values())):
         raise DeadlockError(
             f"{call.method} has filled this actor's own mailbox, which it cannot empty while it is "
@@ -54,10 +69,12 @@ def await_room(call: Call) -> None:
         )
 
     def may_go_on() -> bool:
-        return wait.error is not None or not any(calls.rpc.is_full(a.socket_name) for a in full)
+        return wait.error is not None or not any(calls.rpc.is_full(a.route) for a in full)
 
     with Wait(call, lambda: True) as wait:
         calls.wait(may_go_on, math.inf, nap=0.001)
+        while wait.error is None and is_stage_full():
+            calls.wait(lambda: False, _STAGE_POLL_SECONDS)
     if wait.error:
         raise wait.take_error()
 
@@ -92,6 +109,16 @@ class Reply(Future[Result]):
     def done(self) -> bool:
         return self._is_ready() or self._client.wait(self._is_ready, 0)
 
+    def cancel(self) -> bool:
+        call = self._call
+        if self.done() or not call.can_be_cancelled:
+            return False
+        call.is_cancelled = call.done = call.seen = True
+        call.wake()
+        asking = self._client.withdraw(call)
+        self._client.wait(lambda: not asking.awaited(), _WITHDRAW_SECONDS)
+        return True
+
     def __await__(self) -> Generator[Any, None, Result]:
         # With other coroutines waiting, spinning here would only hold them up.
         if not self._spin(0 if self._client.awaiters else math.inf):
@@ -99,7 +126,8 @@ class Reply(Future[Result]):
         return self._result()
 
     def _is_ready(self) -> bool:
-        return len(self._call.answers) >= self._needed if self._needed else self._call.done
+        call = self._call
+        return len(call.answers) >= self._needed or call.is_cancelled if self._needed else call.done
 
     def _spin(self, seconds: float) -> bool:
         return self._is_ready() or self._client.rpc.spin(self._is_ready, min(seconds, SPIN_SECONDS))
@@ -131,6 +159,8 @@ class Reply(Future[Result]):
 
     def _result(self) -> Result:
         if self._value is _UNSET:
+            if self._call.is_cancelled:
+                raise CancelledError(f"the call of {self._call.method} was cancelled")
             if self._call.failures:
                 self._client.rpc.catch_up()  # The cause of the failure may have come meanwhile.
                 # A dying process closes its sockets one by one, so other ranks can notice first.

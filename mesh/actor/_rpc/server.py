@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import inspect
 import os
 import pickle
 import socket
@@ -18,19 +17,24 @@ from contextlib import suppress
 from types import CoroutineType
 from typing import Any, NamedTuple
 
-from mesh._errors import MeshError, RemoteTraceback
 from mesh._native import C
-from mesh.actor._definition import endpoints_of, is_concurrent, point_of_call
+from mesh._runtime import world
+from mesh._runtime.state import process
+from mesh.actor._definition import point_of_call
 from mesh.actor._rpc.address import Address
-from mesh.actor._rpc.call import REFUSAL
+from mesh.actor._rpc.instance import Instance, Method, running_instance
 from mesh.actor._rpc.messages import (
     BROADCAST,
+    CALL,
     CANCEL,
     CONSTRUCT,
     FAILURE,
     PICKLE,
+    PRINTED,
     RESULT,
+    RUN,
     SPIN_SECONDS,
+    Body,
     read_body,
     write_body,
 )
@@ -41,9 +45,11 @@ from mesh.actor._rpc.outcomes import (
     write_failure,
     write_result,
 )
+from mesh.actor._rpc.ports import ResponsePort
 from mesh.actor._rpc.scopes import CallScope, ScopedCoroutine, create_task_in_scope, enter
 from mesh.actor._shape import Point, Shape
-from mesh.actor._supervision.cancellation import Cancellation, Participants
+from mesh.actor._state import state
+from mesh.actor._supervision.cancellation import Participants
 
 _MOST_CONCURRENT = 4096
 # A stream of calls keeps the loop's other work, and new callers, waiting for at most this long.
@@ -51,8 +57,9 @@ _FAIR_SHARE = 0.005
 # Nothing announces that a caller has read a large reply, so that is checked at this interval.
 _POLL_SECONDS = 0.05
 _NO_RESULT = write_body(None, plain=True)
-
-_set_running_loop: Callable[[Any], None] = asyncio._set_running_loop
+# A withdrawal may come after its call has ended, so the oldest of too many is forgotten.
+_MOST_WITHDRAWN = 1 << 16
+_OWN_METHOD = Method(None, False, False, False)
 
 
 class Envelope(NamedTuple):
@@ -62,34 +69,38 @@ class Envelope(NamedTuple):
 
 
 Key = tuple[int, int]  # A call is known by its caller's token and its number.
-Request = tuple[C.RpcConnection, int, Key, Envelope, CallScope | None]  # The int is its kind.
+# The int is the call's kind. The list, for an endpoint with a port, is emptied by the one answer.
+Request = tuple[C.RpcConnection, int, Key, Envelope, CallScope | None, list[None] | None]
+OnEnd = Callable[["Server", str, bool], None]  # It is told why, and whether that is a failure.
 
 
 class Server:
-    def __init__(self, address: Address, listener: int, cancellation: Cancellation) -> None:
-        """Takes over the listener, also if it raises."""
+    def __init__(self, address: Address, listener: int, on_end: OnEnd) -> None:
+        """Takes over the listener, also if it raises. `on_end` is for an actor that ends alone."""
         self._rpc = C.RpcServer(listener)
         self.address = address
         self.loop = _new_event_loop()
+        self.instance = Instance(address, self.loop, self._end)
         self.thread = 0
         self.running: dict[Key, tuple[str, float]] = {}  # This has each call's method and start.
         self.last_method = ""
-        self._cancellation = cancellation
+        self._on_end = on_end
+        self._cancellation = None if address.number == 0 else state.cancellation
         self._envelopes: dict[bytes, Envelope] = {}
-        # Each method is listed with whether it is async, and whether it is concurrent.
-        self._methods: dict[str, tuple[Any, bool, bool]] | None = None
-        # This says what the constructor raised, and where. The exception would keep its locals.
-        self._broken: tuple[str, str] | None = None
         # These threads enter their calls' scopes for good, so asyncio.to_thread() has others.
         self._threads = ThreadPoolExecutor(_MOST_CONCURRENT)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._cancellable: dict[Key, asyncio.Task[Any]] = {}  # These run an `async def`.
+        self._withdrawn: dict[Key, None] = {}
         self._woken = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._stopping = False
+        self._ending: asyncio.Future[None] | None = None
 
     def run(self) -> None:
         self.thread = threading.get_ident()
         enter(None)
+        running_instance.set(self.instance)
         asyncio.set_event_loop(self.loop)
         self.loop.set_default_executor(ThreadPoolExecutor(_MOST_CONCURRENT))
         self.loop.set_task_factory(create_task_in_scope)
@@ -101,25 +112,79 @@ class Server:
                 traceback.print_exc()
             sys.stdout.flush()
             os._exit(status if isinstance(status, int) else status is not None)
+        if self._ending is not None:
+            self._close()
 
     def stop(self) -> None:
         """Makes run() return once the calls that have come are answered. It is for any thread."""
         self._stopping = True
-        self.loop.call_soon_threadsafe(self._woken.set)
+        self._call_soon(self._woken.set)
+
+    def withdraw(self, key: Key) -> None:
+        """Keeps a call from starting, or cancels a running `async def`. It is for any thread."""
+        self._withdrawn[key] = None
+        if len(self._withdrawn) > _MOST_WITHDRAWN:
+            self._withdrawn.pop(next(iter(self._withdrawn)), None)
+        self._call_soon(self._cancel_running, key)
 
     def may_bring(self, token: int, number: int) -> bool:
         """Returns whether this call has yet to be taken, and can be. It is for any thread."""
         try:
-            return self._rpc.may_bring(token, number)
+            return self._ending is None and self._rpc.may_bring(token, number)
         finally:
-            self.loop.call_soon_threadsafe(self._poll)
+            self._call_soon(self._poll)
+
+    def _call_soon(self, function: Callable[..., object], *args: Any) -> None:
+        with suppress(RuntimeError):  # The actor has ended.
+            self.loop.call_soon_threadsafe(function, *args)
 
     async def _serve_until_stopped(self) -> None:
+        self._serving: Any = asyncio.current_task()
         self.loop.add_reader(self._rpc.fileno(), self._poll)
         while True:
             # An endpoint runs in this task, so it can cancel it, as by cancelling all tasks.
             with suppress(asyncio.CancelledError):
-                return await self._serve()
+                await self._serve()
+                break
+        if self._ending is None:
+            try:
+                await self.instance.clean_up("its process was stopped", None)
+            except Exception:
+                traceback.print_exc()
+
+    async def _end(self, why: str, error: BaseException | None) -> None:
+        """Stops this actor alone. Without an `error`, a failure of its __cleanup__ is raised."""
+        if self._ending is not None:
+            return await asyncio.shield(self._ending)
+        self._ending = self.loop.create_future()
+        own = asyncio.current_task()
+        self.instance.refuse_calls(why)
+        for task in self._tasks.intersection(self._cancellable.values()):
+            task.cancel()
+        while self._tasks or any(task is not own for task in self._cancellable.values()):
+            await asyncio.sleep(0.001)
+        try:
+            await self.instance.clean_up(why, error)
+        except Exception:
+            if own in self._cancellable.values():
+                raise
+            traceback.print_exc()
+        finally:
+            self._on_end(self, why, error is not None)
+            self._ending.set_result(None)
+            self.stop()
+
+    def _close(self) -> None:
+        """Frees the descriptors and threads of an actor whose process lives on."""
+        self.loop.remove_reader(self._rpc.fileno())
+        if tasks := asyncio.all_tasks(self.loop):
+            for task in tasks:
+                task.cancel()
+            self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        state.servers.pop(self.address.actor, None)
+        self._threads.shutdown(wait=False)
+        self.loop.close()
+        del self._rpc
 
     async def _serve(self) -> None:
         yield_at = 0.0
@@ -138,7 +203,7 @@ class Server:
                 self._rpc.spin(SPIN_SECONDS)
 
     def _next_call(self) -> tuple[C.RpcConnection, int, int, int, int, bytes, bytes] | None:
-        if self._methods is not None:
+        if self.instance.methods is not None:
             return self._rpc.peek(False) if len(self._tasks) < _MOST_CONCURRENT else None
         # Other calls wait for the constructor's, unless that may have been refused.
         return self._rpc.peek(True) or (self._rpc.peek(False) if self._rpc.has_refused() else None)
@@ -150,8 +215,10 @@ class Server:
         self._rpc.set_sleeping(True)
         if self._next_call() is not None:
             await asyncio.sleep(0)
-        elif self._stopping and not (self._tasks or self._rpc.needs_polling()):
-            return False
+        elif self._stopping and not self._tasks:
+            if self._rpc.has_delivered() and not self._rpc.needs_polling():
+                return False
+            await asyncio.sleep(0.001)
         else:
             await self._woken.wait()
         self._rpc.set_sleeping(False)
@@ -160,6 +227,8 @@ class Server:
     def _poll(self) -> None:
         self._rpc.poll()
         self._woken.set()
+        if not all(reader.is_alive for _, reader in self.instance.generators.values()):
+            self.instance.start_task(self.instance.close_generators, True)
         if self._rpc.needs_polling():
             self._poll_later()
 
@@ -173,8 +242,10 @@ class Server:
 
     def _open(self, packed: bytes) -> Envelope:
         method, shape, ranks, together = pickle.loads(packed)
-        point = Point(ranks.index(self.address.rank), Shape(*shape))
-        others = self._cancellation.participants(self.address, method, ranks) if together else None
+        point = Point(ranks.index(self.address.rank) if ranks else 0, Shape(*shape))
+        others = None
+        if together and self._cancellation is not None:
+            others = self._cancellation.participants(self.address, method, ranks)
         return self._envelopes.setdefault(packed, Envelope(method, point, others))
 
     def _start(
@@ -188,9 +259,11 @@ class Server:
         body: bytes,
     ) -> Awaitable[None] | None:
         """Runs the call as far as it goes without waiting. The next call must await the rest."""
+        cancellation, instance = self._cancellation, self.instance
         if kind == CANCEL:
             self._rpc.take(connection)
-            self._cancellation.cancel_if_over(pickle.loads(body))
+            if cancellation is not None:
+                cancellation.cancel_if_over(pickle.loads(body))
             self._rpc.reply(connection, number, RESULT, *_NO_RESULT)
             return None
         envelope = self._envelopes.get(packed) or self._open(packed)
@@ -198,9 +271,8 @@ class Server:
         self.last_method = envelope.method
         self.running[key] = (envelope.method, time.monotonic())
         # The scope opens before the call is taken, so the agent finds the call in one of the two.
-        is_agent = self.address.number == 0
-        scope = None if is_agent else self._cancellation.open(token, number, envelope.participants)
-        request = (connection, kind, key, envelope, scope)
+        scope = cancellation.open(token, number, envelope.participants) if cancellation else None
+        request: Request = (connection, kind, key, envelope, scope, None)
         point_of_call.set(envelope.point)
         if scope is not None:
             enter(scope)
@@ -209,20 +281,31 @@ class Server:
                 pieces = None if form == PICKLE else read_body(form, body, connection)
             finally:
                 self._rpc.take(connection)
-            args, kwargs = pickle.loads(body) if pieces is None else pieces.load()
             if kind == CONSTRUCT:
-                self._construct(args[0], args[1:], kwargs)
-                result, concurrent = None, False
+                self._await_bootstrap()
+            args, kwargs = pickle.loads(body) if pieces is None else pieces.load()
+            if self._withdrawn and self._withdrawn.pop(key, True) is None:
+                raise asyncio.CancelledError("the caller has cancelled the call")
+            if kind == CONSTRUCT:
+                instance.construct(envelope.point, args[0], args[1:], kwargs)
+                result, is_concurrent, is_in_thread = None, False, False
             else:
-                if not self._methods:
-                    self._refuse_call()
-                method, is_async, concurrent = self._methods[envelope.method]  # type: ignore[index]
+                is_own = kind == RUN and not envelope.method.isidentifier()
+                method = _OWN_METHOD if is_own else instance.find(envelope.method)
+                function, is_async, is_concurrent, has_port = method
+                if kind == RUN:
+                    instance.caller.set(connection)
+                    function, args = args[0], (instance, *args[1:])
+                elif has_port:
+                    request = (connection, kind, key, envelope, scope, [None])
+                    args = (self._make_port(request), *args)
+                is_in_thread = is_concurrent and not is_async
                 if is_async:
-                    result = method(*args, **kwargs)
-                elif concurrent:
-                    result = call_in_thread(self._threads, scope, method, args, kwargs)
+                    result = function(*args, **kwargs)
+                elif is_concurrent:
+                    result = call_in_thread(self._threads, scope, function, args, kwargs)
                 else:
-                    result = self._call_outside_loop(method, args, kwargs)
+                    result = instance.call_outside_loop(function, args, kwargs)
         except BaseException as error:
             self._reply(request, None, error)
             return None
@@ -234,21 +317,47 @@ class Server:
             self._reply(request, result)
             return None
         running = result if scope is None else ScopedCoroutine(result, scope)
-        if not concurrent:
-            return self._finish(request, running)
-        task = self.loop.create_task(self._finish(request, running))
+        # The arguments stay until the reply, so that an error goes ahead of a dropped port's.
+        finishing = self._finish(request, running, args if request[5] else None)
+        if not is_concurrent:
+            self._cancellable[key] = self._serving
+            return finishing
+        task = self.loop.create_task(finishing)
         self._tasks.add(task)
+        if not is_in_thread:
+            self._cancellable[key] = task
         task.add_done_callback(functools.partial(self._forget_task, request, running))
         return None
 
-    def _refuse_call(self) -> None:
-        if self._methods is None:
-            raise MeshError(f"its constructor could not be called: {REFUSAL}")
-        if self._broken is not None:
-            what, trace = self._broken
-            raise MeshError(f"its constructor had raised {what}") from RemoteTraceback(trace)
+    def _await_bootstrap(self) -> None:
+        """The agent's constructor calls the mesh's bootstrap function."""
+        if self.address.number != 0:
+            agent = state.servers[self.address.agent.actor].instance
+            agent.constructed.wait()
+            agent.require_working()
 
-    async def _finish(self, request: Request, running: Awaitable[Any]) -> None:
+    def _make_port(self, request: Request) -> ResponsePort[Any]:
+        connection, kind, key, _, _, unanswered = request
+        assert unanswered is not None
+
+        def answer(result: object, error: BaseException | None) -> None:
+            """It is for any thread. A broadcast is answered when the endpoint returns."""
+            if kind != CALL or not unanswered or (self._ending and self._ending.done()):
+                return
+            is_remote = connection.is_remote
+            body = write_failure(error, is_remote)[2] if error else write_result(result, is_remote)
+            reply = FAILURE if error else RESULT
+            if _take_last(unanswered) and self._send(connection, key, reply, body):
+                self._call_soon(self._poll_later)
+
+        return ResponsePort(self.address.agent, answer)
+
+    def _cancel_running(self, key: Key) -> None:
+        if task := self._cancellable.get(key):
+            self._withdrawn[key] = None
+            task.cancel()
+
+    async def _finish(self, request: Request, running: Awaitable[Any], _: object) -> None:
         try:
             result = await running
         except RaisedInThread as raised:
@@ -257,6 +366,9 @@ class Server:
             self._reply(request, None, error)
         else:
             self._reply(request, result)
+        # Since Python 3.11, a task counts its cancellations, and this one may serve the next call.
+        if self._withdrawn.pop(request[2], True) is None and sys.version_info >= (3, 11):
+            asyncio.current_task().uncancel()  # type: ignore[union-attr]
 
     def _forget_task(
         self, request: Request, running: Coroutine[Any, Any, Any], task: asyncio.Task[None]
@@ -268,50 +380,49 @@ class Server:
         self._woken.set()
 
     def _reply(self, request: Request, result: object, error: BaseException | None = None) -> None:
-        connection, kind, key, envelope, scope = request
+        connection, kind, key, envelope, scope, unanswered = request
         failure, body = None, _NO_RESULT
         try:
-            if result is not None and kind != BROADCAST:
-                body = write_result(result)
+            if result is not None and kind != BROADCAST and unanswered is None:
+                body = write_result(result, connection.is_remote)
         except BaseException as unwritable:
             return self._reply(request, None, unwritable)
         if error is not None:
             if isinstance(error, SystemExit):
                 raise error
-            failure, trace, body = write_failure(error)
+            failure, trace, body = write_failure(error, connection.is_remote)
             if kind == CONSTRUCT:
-                self._methods, self._broken = {}, (describe(error), trace)
-        if self._rpc.reply(connection, key[1], RESULT if error is None else FAILURE, *body):
-            self._poll_later()
+                who = "its mesh's bootstrap" if self.address.number == 0 else "its constructor"
+                self.instance.refuse_calls(f"{who} had raised {describe(error)}", trace)
+        # An endpoint with a port answers through that, unless it has raised first.
+        if unanswered is None or kind == BROADCAST or (error and _take_last(unanswered)):
+            if self._send(connection, key, RESULT if error is None else FAILURE, body):
+                self._poll_later()
+        elif error is not None:
+            print(f"mesh: {envelope.method} raised after it had answered:", file=sys.stderr)
+            print(trace, end="", file=sys.stderr)
         # The reply goes first, so that the caller hears of the cause before its consequences.
         if scope is not None:
+            assert self._cancellation is not None
             self._cancellation.close(scope, key, envelope.participants, failure)
+            if process.keeps_session and kind != RUN:
+                world.release_session()
         del self.running[key]
+        self._cancellable.pop(key, None)
 
-    def _call_outside_loop(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Hides the running loop, so that a plain `def` may use asyncio.run()."""
-        _set_running_loop(None)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _set_running_loop(self.loop)
+    def _send(self, connection: C.RpcConnection, key: Key, kind: int, body: Body) -> bool:
+        if state.has_printed and self.address.number != 0:
+            state.has_printed = False
+            kind += PRINTED
+        return self._rpc.reply(connection, key[1], kind, *body)
 
-    def _construct(self, cls: type, args: Any, kwargs: Any) -> None:
-        if self._methods is not None:
-            return  # A restarted process also gets the request that its predecessor never took.
-        methods = endpoints_of(cls)
-        kinds = {name: inspect.iscoroutinefunction(method) for name, method in methods.items()}
-        # The constructor of an actor with async endpoints may start tasks.
-        actor = (
-            cls(*args, **kwargs)
-            if any(kinds.values())
-            else self._call_outside_loop(cls, args, kwargs)
-        )
-        self._methods = {
-            name: (method.__get__(actor), kinds[name], is_concurrent(method))
-            for name, method in methods.items()
-        }
-        self._actor = actor
+
+def _take_last(unanswered: list[None]) -> bool:
+    """Of several threads, only one gets True."""
+    try:
+        return unanswered.pop() is None
+    except IndexError:
+        return False
 
 
 def _new_event_loop() -> asyncio.AbstractEventLoop:

@@ -1,24 +1,24 @@
 """The socket between a mesh's manager and one of its processes.
 
 An order tells the process to serve a new actor, and brings that actor's listener. The process
-answers whether it could. The end of the orders tells it to exit.
+answers whether it could, and again if that actor ends alone. The end of the orders tells it to
+exit.
 """
 
 from __future__ import annotations
 
 import errno
-import logging
 import os
 import pickle
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from mesh._errors import MeshError
 from mesh.actor._rpc.address import Address
-from mesh.actor._shape import Shape
+from mesh.actor._state import Gateway, state
+from mesh.actor._supervision.processes import MeshPlan, Spawn
 
 _LONGEST_ORDER = 1 << 18
 _LONGEST_ANSWER = 4096
@@ -27,12 +27,28 @@ _ADVICE = "raise the limit on open files (ulimit -n)"
 NO_ROOM_FOR_LISTENER = f"could not receive a socket: too many open files; {_ADVICE}"
 
 
+class Welcome(NamedTuple):
+    """This comes with the first order, which is the agent's."""
+
+    plan: MeshPlan
+    rank: int
+    is_in_job: bool
+    is_restart: bool
+    secret: bytes
+    gateways: dict[str, Gateway]
+    root: Address | None
+    command: str
+
+    @staticmethod
+    def here(plan: MeshPlan, rank: int, is_in_job: bool, is_restart: bool) -> Welcome:
+        gateways = {h: state.gateways[h] for h in plan.hosts if h in state.gateways}
+        shared = (state.secret, gateways, state.root, state.command)
+        return Welcome(plan, rank, is_in_job, is_restart, *shared)
+
+
 class Order(NamedTuple):
-    address: Address
-    shape: Shape  # This is the shape of the whole mesh.
-    path: list[str]
-    argv: list[str]
-    log_level: int | None
+    spawn: Spawn
+    welcome: Welcome | None
 
 
 @contextmanager
@@ -47,10 +63,9 @@ def naming_descriptor_limit(doing: str) -> Iterator[None]:
 
 
 def send_order(
-    orders: socket.socket, address: Address, shape: Shape, listener: socket.socket
+    orders: socket.socket, spawn: Spawn, welcome: Welcome | None, listener: socket.socket
 ) -> None:
-    root = logging.getLogger()
-    order = Order(address, shape, sys.path, sys.argv, root.level if root.handlers else None)
+    order = Order(spawn, welcome)
     with suppress(ConnectionError):  # The supervisor will report the process's exit.
         socket.send_fds(orders, [pickle.dumps(order)], [listener.fileno()], socket.MSG_NOSIGNAL)
 
@@ -66,13 +81,15 @@ def receive_order(orders: socket.socket) -> tuple[Order | None, int | None]:
     return pickle.loads(packed) if packed else None, files[0] if files else None
 
 
-def send_answer(orders: socket.socket, number: int, failure: str | None) -> None:
+def send_answer(
+    orders: socket.socket, number: int, end: str | None, has_failed: bool = False
+) -> None:
     with suppress(ConnectionError):
-        orders.send(pickle.dumps((number, failure and failure[:512])), socket.MSG_NOSIGNAL)
+        orders.send(pickle.dumps((number, end and end[:900], has_failed)), socket.MSG_NOSIGNAL)
 
 
-def receive_answers(orders: socket.socket) -> Iterator[tuple[int, str | None]]:
-    """Yields each actor's number and why it could not be served, if so. It never waits."""
+def receive_answers(orders: socket.socket) -> Iterator[tuple[int, str | None, bool]]:
+    """Yields the arguments of each send_answer(). It never waits."""
     while True:
         try:
             answer = orders.recv(_LONGEST_ANSWER, socket.MSG_DONTWAIT | socket.MSG_PEEK)
