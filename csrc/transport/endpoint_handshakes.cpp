@@ -149,7 +149,10 @@ bool Endpoint::admit(Descriptor accepted, bool is_local, bool holds_spare_descri
   const int socket = accepted.get();
   try {
     Watched caller{.is_local = is_local, .holds_spare_descriptor = holds_spare_descriptor};
-    if (!is_local) caller.authentication.emplace(Authentication::Role::listener, options_.key);
+    if (!is_local) {
+      tune_tcp_socket(socket);
+      caller.authentication.emplace(Authentication::Role::listener, options_.key);
+    }
     watch(socket, std::move(caller)).accepted = std::move(accepted);
   } catch (const Error&) {
     if (is_local) send_refusal(socket, PeerState::refused);

@@ -40,7 +40,9 @@ def test_a_death_fails_pending_and_later_calls_and_spares_the_other_slices(own_p
         with pytest.raises(mon.PeerDiedError, match=r"on rank 1.*killed by SIGKILL") as caught:
             future.get(10)
         assert caught.value.rank == 1
-    assert values(actors.slice(gpus=slice(0, 3, 2)).run.call(pid)) == pids[::2]
+    # The second call follows the news of the failures, which would count as load for `choose`.
+    for _ in range(2):
+        assert values(actors.slice(gpus=slice(0, 3, 2)).run.call(pid)) == pids[::2]
     assert {actors.run.choose(pid).get(10) for _ in range(6)} == set(pids[::2])
 
 

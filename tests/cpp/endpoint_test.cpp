@@ -1,5 +1,7 @@
 // Dialling, accepting and the end of a peer, over shared memory and over TCP on loopback.
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -54,6 +56,22 @@ TEST(two_sides_that_dial_at_once_get_one_connection) {
     poll_until({&second}, [&] { return !second.ended.empty(); });
     CHECK(second.ended == std::vector{back} && back->state() == PeerState::died);
   });
+}
+
+TEST(a_call_that_came_before_the_endpoint_existed_is_tuned_too) {
+  Party caller(1);
+  Listeners listeners;
+  post(*caller.endpoint.connect(listeners.address(false), 2), 7);
+  Endpoint callee(options_for(2, listeners.address().key), shared_heap());
+  for (Descriptor& listener : listeners.take()) callee.listen(std::move(listener));
+  eventually([&] { return caller.poll(), callee.poll(0s), callee.find(1) != nullptr; });
+  const int socket = static_cast<SocketConnection&>(*callee.find(1)).write_socket();
+  for (const auto& [level, option] :
+       {std::pair<int, int>{IPPROTO_TCP, TCP_NODELAY}, {SOL_SOCKET, SO_KEEPALIVE}}) {
+    int value = 0;
+    socklen_t size = sizeof value;
+    CHECK(getsockopt(socket, level, option, &value, &size) == 0 && value != 0);
+  }
 }
 
 // The bits of `turns` say whose turn it is, so the two handshakes meet at every stage.

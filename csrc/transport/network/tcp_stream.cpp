@@ -82,7 +82,6 @@ void tune_tcp_socket(int socket) {
 }
 
 void tune_tcp_listener(int socket) {
-  tune_tcp_socket(socket);
   // A caller that is kept back gets no keepalives, so this is well below kSilentSeconds.
   const int seconds = 3;
   setsockopt(socket, IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof seconds);

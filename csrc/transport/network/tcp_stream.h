@@ -21,10 +21,11 @@ class TcpStream final : public ByteStream {
 // A host counts as unreachable when nothing has come from it for this many seconds.
 inline constexpr int kSilentSeconds = 7;
 
-// Turns off Nagle's algorithm, and turns on keepalives.
+// Turns off Nagle's algorithm, and turns on keepalives. An accepted socket needs this too, since it
+// inherits only what its listener had at the moment of the call.
 void tune_tcp_socket(int socket);
-// Accepted sockets inherit those settings. The kernel also keeps a caller back until it has sent
-// something, so a peer is never mistaken for a silent stranger.
+// Has the kernel keep a caller back until it has sent something, so that a peer is never mistaken
+// for a silent stranger.
 void tune_tcp_listener(int socket);
 
 // Finds a cut network. Keepalives alone do not, since they pause while data waits for its
