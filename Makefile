@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
-	test-benchmarks test-slurm test-ucx soak scaling fuzz lint format bench bench-gpu clean
+	test-benchmarks test-jobs test-ray test-slurm test-ucx soak scaling fuzz lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -47,7 +47,16 @@ test-ucx: setup
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
 test-slurm: setup
-	$(BIN)/pytest -q -rs -m slow tests/launch/test_slurm.py
+	$(BIN)/pytest -q -rs -m slow tests/launch/test_slurm.py tests/job/test_slurm_job.py
+
+# The tests of actors once more, with their processes on pretended hosts.
+test-jobs: setup
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/actor --actors-on-job
+
+# Needs root and iproute2. tests/support/ray_cluster.py says why the version is fixed.
+test-ray: setup
+	$(BIN)/pip install --quiet ray==2.61.0
+	$(BIN)/pytest -q -rs -m slow tests/job/test_ray_job.py
 
 test-benchmarks: setup
 	$(BIN)/pytest -q -m slow tests/test_benchmarks.py
@@ -106,7 +115,7 @@ format: .venv/installed
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
 bench: setup
-	$(BIN)/pip install --quiet torchmonarch==0.7.0
+	$(BIN)/pip install --quiet torchmonarch==0.7.0 ray==2.61.0
 	$(BIN)/python benchmarks/run_all.py
 
 clean:

@@ -1,10 +1,10 @@
-"""One script drives four processes through a step of DDP: python examples/ddp_actors.py [backend]
+"""One script drives four processes through DDP: python examples/ddp_actors.py [backend] [job]
 
-The backend is "gloo", "mesh", or "mon" for mesh.init() and mesh.distribute().
+The backend is "gloo", "mesh", or "mon" for mesh.init() and mesh.distribute(). Without a job the
+processes are on this host. With "process", "slurm", "ray" or "torchrun" they are on two hosts.
 """
 
 import asyncio
-import socket
 import sys
 
 import torch
@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mesh as mon
 from mesh.actor import Actor, current_rank, endpoint, proc_mesh
+from mesh.job import ProcessJob, RayJob, SlurmJob, TorchrunJob
 
-WORLD_SIZE = 4
+JOBS = {"process": ProcessJob, "slurm": SlurmJob, "ray": RayJob, "torchrun": TorchrunJob}
 
 
 class Trainer(Actor):
@@ -28,7 +29,7 @@ class Trainer(Actor):
         if self.backend == "mon":
             mon.init()
         else:
-            dist.init_process_group(self.backend, rank=self.rank, world_size=WORLD_SIZE)
+            dist.init_process_group(self.backend)
 
     @endpoint
     async def demo_basic(self):
@@ -47,14 +48,19 @@ class Trainer(Actor):
         dist.destroy_process_group()
 
 
-def free_port():
-    with socket.create_server(("localhost", 0)) as server:
-        return str(server.getsockname()[1])
+def start_processes(job):
+    if job is None:
+        return proc_mesh(gpus=4)
+    if job == "ray":
+        import ray
+
+        ray.init("auto")
+    # The script's end gives the hosts back.
+    return JOBS[job]({"trainers": 2}).state().trainers.spawn_procs({"gpus": 2})
 
 
-async def main(backend="gloo"):
-    env = {"MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
-    procs = await proc_mesh(gpus=WORLD_SIZE, env=env)
+async def main(backend="gloo", job=None):
+    procs = await start_processes(job)
     actors = await procs.spawn("ddp_actor", Trainer, backend)
     await actors.setup.call()
     sums = await actors.demo_basic.call()

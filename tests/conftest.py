@@ -7,6 +7,7 @@ from support import gpu
 from support.ranks import NO_DIRECT_COPY, TINY, Pool, Ranks, start_server
 
 from mesh.actor import proc_mesh
+from mesh.job import ProcessJob
 
 hypothesis.settings.register_profile(
     "mesh",
@@ -16,6 +17,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("mesh")
+
+
+def pytest_addoption(parser):
+    help = "start the processes of `procs` and `own_procs` on the hosts of a ProcessJob"
+    parser.addoption("--actors-on-job", action="store_true", help=help)
 
 
 def pytest_sessionstart():
@@ -88,20 +94,38 @@ def script(tmp_path):
     return write
 
 
+@pytest.fixture(scope="session")
+def job_hosts():
+    """Three pretended hosts, which the tests leave alive."""
+    with ProcessJob({"hosts": 3}) as job:
+        yield job.state(100).hosts
+
+
 @pytest.fixture(scope="module")
-def procs():
+def procs(request):
     """Shared by a module's tests, which leave its processes alive."""
-    with proc_mesh(hosts=2, gpus=2, env={"FROM_ENV": "yes"}) as mesh:
+    env = {"FROM_ENV": "yes"}
+    if request.config.getoption("--actors-on-job"):
+        hosts = request.getfixturevalue("job_hosts").slice(hosts=slice(2))
+        mesh = hosts.spawn_procs({"gpus": 2}, env=env)
+    else:
+        mesh = proc_mesh(hosts=2, gpus=2, env=env)
+    with mesh:
         yield mesh
 
 
 @pytest.fixture
-def own_procs():
+def own_procs(request):
     """Starts meshes that are killed after the test."""
     meshes = []
 
     def start(size, env=None):
-        meshes.append(proc_mesh(gpus=size, env=env))
+        if request.config.getoption("--actors-on-job"):
+            count = max(n for n in (1, 2, 3) if size % n == 0)
+            hosts = request.getfixturevalue("job_hosts").slice(hosts=slice(count))
+            meshes.append(hosts.spawn_procs({"gpus": size // count}, env=env).flatten("gpus"))
+        else:
+            meshes.append(proc_mesh(gpus=size, env=env))
         return meshes[-1]
 
     yield start

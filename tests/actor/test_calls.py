@@ -311,7 +311,7 @@ def test_wrong_arguments_raise_before_anything_is_sent(procs, shared):
             "arguments of echo cannot be pickled.*lock",
             lambda: shared.echo.call(threading.Lock()),
         ),
-        (TypeError, "pass its actors", lambda: shared.echo.call(procs)),
+        (TypeError, "pass the Port", lambda: shared.echo.call(mon.actor.Channel.open()[1])),
         (TypeError, r"use echo.call", lambda: shared.echo()),
         (ValueError, "needs a mesh of one", lambda: shared.echo.call_one()),
         (AttributeError, "no endpoint 'ecko'.*'echo'", lambda: shared.ecko),

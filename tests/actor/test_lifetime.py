@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from jupyter_client.manager import run_kernel
-from support.actors import Runner, total, values
+from support.actors import DDP_EXAMPLE, Runner, check_ddp_example, total, values
 from support.system import EXAMPLES, eventually, held_resources, is_gone, run, started
 
 import mesh as mon
@@ -250,23 +250,9 @@ actors = await procs.spawn("greeter", Greeter)
 
 @pytest.mark.parametrize("backend", ["gloo", "mesh", "mon"])
 def test_the_ddp_example_matches_one_process(backend):
-    def make(seed):
-        torch.manual_seed(seed)
-        model = torch.nn.Sequential(
-            torch.nn.Linear(10, 10), torch.nn.ReLU(), torch.nn.Linear(10, 5)
-        )
-        return model, torch.randn(20, 10), torch.randn(20, 5)
-
-    model = make(0)[0]
-    for rank in range(4):
-        _, inputs, labels = make(rank)
-        (torch.nn.functional.mse_loss(model(inputs), labels) / 4).backward()
-    expected = sum((p - 0.001 * p.grad).sum().item() for p in model.parameters())
-    result = run(
-        sys.executable, EXAMPLES / "ddp_actors.py", backend, env={"CUDA_VISIBLE_DEVICES": ""}
-    )
-    sums = [float(line.split()[-1]) for line in result.stdout.splitlines() if "add up" in line]
-    assert sums == [pytest.approx(expected, abs=1e-5)] * 4 and result.stderr == ""
+    result = run(sys.executable, DDP_EXAMPLE, backend, env={"CUDA_VISIBLE_DEVICES": ""})
+    check_ddp_example(result.stdout)
+    assert result.stderr == ""
 
 
 def test_the_learner_example_learns():

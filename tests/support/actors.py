@@ -2,6 +2,9 @@ import torch
 
 import mesh as mon
 from mesh.actor import Actor, concurrent_endpoint, current_rank, endpoint
+from support.system import EXAMPLES
+
+DDP_EXAMPLE = EXAMPLES / "ddp_actors.py"
 
 
 class Runner(Actor):
@@ -45,3 +48,20 @@ def fail_on(rank):
 def total(self, group=None):
     mon.all_reduce(data := torch.full((3,), mon.get_rank() + 1.0), group=group)
     return data[0].item()
+
+
+def check_ddp_example(output):
+    """Compares what the example has printed with the same step in one process."""
+
+    def make(seed):
+        torch.manual_seed(seed)
+        layers = torch.nn.Linear(10, 10), torch.nn.ReLU(), torch.nn.Linear(10, 5)
+        return torch.nn.Sequential(*layers), torch.randn(20, 10), torch.randn(20, 5)
+
+    model = make(0)[0]
+    for rank in range(4):
+        _, inputs, labels = make(rank)
+        (torch.nn.functional.mse_loss(model(inputs), labels) / 4).backward()
+    expected = sum((p - 0.001 * p.grad).sum().item() for p in model.parameters())
+    sums = [float(line.split()[-1]) for line in output.splitlines() if "add up" in line]
+    assert len(sums) == 4 and all(abs(found - expected) < 1e-5 for found in sums), output
