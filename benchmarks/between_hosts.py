@@ -17,6 +17,7 @@ from mesh._bench.report import format_size
 
 sys.path.append(str(ROOT / "tests"))
 from support.network import delayed_pair, lone_host, rank_variables
+from support.ray_cluster import beside_ray
 
 HOSTS = [8, 32, 64]
 DELAY_SECONDS = 0.001
@@ -95,3 +96,9 @@ def ucx_table(sizes=SIZES[:5], rounds=7, variables=OVER_UCX):
             for (_, size), rows in cases.items()
         ],
     )
+
+
+def actors_table():
+    command = [*beside_ray(2), sys.executable, ROOT / "benchmarks/remote_actors.py"]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return "\n".join(line for line in output.splitlines() if line.startswith("|"))

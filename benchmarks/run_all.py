@@ -180,6 +180,7 @@ SECTIONS = {
     "system calls": between_hosts.system_calls_table,
     "delay": between_hosts.delay_table,
     "ucx": between_hosts.ucx_table,
+    "remote actors": between_hosts.actors_table,
 }
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each start-up would compile Python sources.

@@ -101,11 +101,16 @@ def job_hosts():
         yield job.state(100).hosts
 
 
+@pytest.fixture(scope="session")
+def on_job(request):
+    return request.config.getoption("--actors-on-job")
+
+
 @pytest.fixture(scope="module")
-def procs(request):
+def procs(request, on_job):
     """Shared by a module's tests, which leave its processes alive."""
     env = {"FROM_ENV": "yes"}
-    if request.config.getoption("--actors-on-job"):
+    if on_job:
         hosts = request.getfixturevalue("job_hosts").slice(hosts=slice(2))
         mesh = hosts.spawn_procs({"gpus": 2}, env=env)
     else:
@@ -115,12 +120,12 @@ def procs(request):
 
 
 @pytest.fixture
-def own_procs(request):
+def own_procs(request, on_job):
     """Starts meshes that are killed after the test."""
     meshes = []
 
     def start(size, env=None):
-        if request.config.getoption("--actors-on-job"):
+        if on_job:
             count = max(n for n in (1, 2, 3) if size % n == 0)
             hosts = request.getfixturevalue("job_hosts").slice(hosts=slice(count))
             meshes.append(hosts.spawn_procs({"gpus": size // count}, env=env).flatten("gpus"))

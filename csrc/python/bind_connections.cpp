@@ -90,6 +90,7 @@ void bind_rpc_server(py::module_& module) {
       .def("has_refused", &RpcServer::has_refused)
       .def("set_sleeping", &RpcServer::set_sleeping)
       .def("spin", &RpcServer::spin)
+      .def("spin_for_rest", &RpcServer::spin_for_rest)
       .def("peek", &RpcServer::peek)
       .def("take", &RpcServer::take)
       .def("reply",

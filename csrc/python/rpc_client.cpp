@@ -59,6 +59,7 @@ RpcClient::ServerPtr RpcClient::connect(const std::string& name, bool for_constr
       known.last_used = now;
       return found->second;
     }
+    if (known.connection->is_remote()) missing_.insert(name);
     by_name_.erase(found);  // The reader will find that it has ended.
   }
   // An actor never dials its caller. With the highest id for it, frames need not await its answer.
@@ -136,7 +137,9 @@ bool RpcClient::is_full(const std::string& name) {
 int64_t RpcClient::count_pending(const std::string& name) {
   require_own_process();
   const ServerPtr server = connect(name, false);
-  return server->is_listed ? std::ssize(server->pending) : -1;
+  // Between hosts, dialling does not tell at once whether anybody listens.
+  if (server->is_listed && server->connection->transport().is_established()) missing_.erase(name);
+  return server->is_listed && !missing_.contains(name) ? std::ssize(server->pending) : -1;
 }
 
 uint64_t RpcClient::identify_connection(const std::string& name) {
@@ -247,6 +250,7 @@ void RpcClient::read_all() {
       }
       const ServerPtr server = found->second;
       read(*server);  // What the actor finished sending still counts.
+      if (server->connection->is_remote() && !server->name.empty()) missing_.insert(server->name);
       fail_pending(*server);
       forget(*server);
     }

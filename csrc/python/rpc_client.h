@@ -103,6 +103,8 @@ class RpcClient : RpcEndpoint {
   std::unordered_map<Connection*, ServerPtr> by_transport_;
   std::deque<std::shared_ptr<Connection>> ended_;
   std::set<std::string> lost_hosts_;
+  // These actors of other hosts have not answered since their connection ended.
+  std::set<std::string> missing_;
   uint64_t last_number_ = 0, last_serial_ = 0;
   Instant last_served_{};
   bool has_dialled_ = false;  // Only serving the sockets makes a new connection readable.

@@ -142,6 +142,7 @@ void RpcEndpoint::pop(RpcConnection& connection) {
   Connection& transport = connection.transport();
   const Frame frame = transport.in.front();
   last_sender_core_ = frame.header.tag;
+  has_remote_peers_ |= connection.is_remote();
   connection.last_number = frame.header.count;
   transport.in.pop(frame);
   transport.announce_room();

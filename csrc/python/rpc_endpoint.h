@@ -65,6 +65,7 @@ class RpcConnection {
   pybind11::memoryview in_peer_heap(uint64_t offset, size_t bytes) const;
   // The front message's attachments, as tensors of bytes.
   pybind11::list attachments() const;
+  bool is_reading_attachment() const { return reader_.is_reading(); }
 
   // Whether more small messages wait here than the connection has room for.
   bool has_backlog() const;

@@ -49,6 +49,11 @@ void RpcServer::spin(double seconds) {
   spin_for_frames(Clock::now() + from_seconds(seconds), true);
 }
 
+bool RpcServer::spin_for_rest(double seconds) {
+  return std::exchange(is_half_way_, false) &&
+         spin_for_frames(Clock::now() + from_seconds(seconds), false);
+}
+
 void RpcServer::find_calls() {
   endpoint_.poller().visit([&](Connection& transport) { enqueue(transport); });
   // A client can die between writing a frame and announcing it.
@@ -73,7 +78,7 @@ bool RpcServer::may_take(RpcConnection& connection, bool only_constructor) {
     has_refused_ |= connection.front().role == RpcMessage::Role::constructor;
     pop(connection);
   }
-  if (!connection.has_message()) return false;
+  if (!connection.has_message()) return is_half_way_ |= connection.is_reading_attachment(), false;
   if (only_constructor) return connection.front().role == RpcMessage::Role::constructor;
   Connection& transport = connection.transport();
   if (transport.has_backlog()) transport.flush();

@@ -24,6 +24,9 @@ class RpcServer : RpcEndpoint {
   void set_sleeping(bool sleeping);
   // Spins until a call may have come.
   void spin(double seconds);
+  // The same, but only if peek() has found a call half-way. Returns whether more has come. A
+  // receiver that sleeps instead is often woken on the sender's core, which halves their speed.
+  bool spin_for_rest(double seconds);
 
   // Returns the next call as (connection, token, number, kind, form, envelope, body), or None.
   // Callers take turns, and one that does not read its replies
@@ -57,6 +60,7 @@ class RpcServer : RpcEndpoint {
   const int listener_;
   bool has_unaccepted_caller_ = false;
   bool has_refused_ = false;
+  bool is_half_way_ = false;
   std::unordered_map<Connection*, Client> clients_;
   std::deque<Connection*> queue_;  // Each of these had a call when it was added.
   // These are kept until their calls have been taken, since what was sent still counts.

@@ -14,6 +14,7 @@ from mesh.actor._diagnostics import long_waits as _long_waits
 from mesh.actor._future import CancelledError, Future
 from mesh.actor._hosts import HostMesh, proc_mesh, this_host
 from mesh.actor._procs import ProcMesh
+from mesh.actor._results import Accumulator, send
 from mesh.actor._rpc import client as _client
 from mesh.actor._rpc.handle import ActorMesh, Endpoint
 from mesh.actor._rpc.ports import Port
@@ -21,6 +22,7 @@ from mesh.actor._shape import Point, ValueMesh
 from mesh.actor._supervision.failures import MeshFailure
 
 __all__ = [
+    "Accumulator",
     "Actor",
     "ActorError",
     "ActorMesh",
@@ -44,6 +46,7 @@ __all__ = [
     "endpoint",
     "get_or_spawn_controller",
     "proc_mesh",
+    "send",
     "this_host",
     "this_proc",
 ]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, overload
@@ -20,6 +22,11 @@ class Actor:
 
     A subclass may define __cleanup__(self, exc) and __supervise__(self, failure).
     """
+
+    @functools.cached_property
+    def logger(self) -> logging.Logger:
+        """The logger that has the name of the actor's class."""
+        return logging.getLogger(type(self).__name__)
 
 
 @overload

@@ -74,6 +74,9 @@ class ProcMesh(Reshapable):
         """End the processes, once this process's calls have finished or MESH_LINGER has passed."""
         return self._manager.stop(self._ranks)
 
+    async def logging_option(self, *_: object, **__: object) -> None:
+        """Monarch's programs call this to see their actors' output, which mesh always shows."""
+
     @property
     def initialized(self) -> Future[ProcMesh]:
         """Done when the processes run. Awaiting the mesh is the same."""

@@ -263,10 +263,12 @@ def test_each_receiver_owns_what_it_gets(actors):
     sent.untyped_storage().resize_(0)  # Sending has not pinned its storage.
 
 
-def test_a_full_mailbox_holds_the_caller_back(actors, tmp_path, monkeypatch):
+def test_a_full_mailbox_holds_the_caller_back(actors, tmp_path, monkeypatch, on_job):
     one = actors.slice(hosts=0, gpus=0)
     monkeypatch.setattr(mon.actor._rpc.client.client().rpc, "buffer_limit", 4 << 20)
-    for payload, most in ((torch.zeros(1 << 18), 6), (None, 514)):
+    limits = [(torch.zeros(1 << 18), 6), (None, 514)]
+    # Between hosts the sockets' buffers come on top, which hold up to about 10 MiB.
+    for payload, most in [(torch.zeros(1 << 18), 18), (bytes(8000), 1500)] if on_job else limits:
         gate, sent = tmp_path / str(most), []
 
         def flood(payload=payload, most=most, sent=sent):

@@ -259,7 +259,7 @@ def test_concurrent_calls_on_one_thread_keep_their_own_scopes(world):
     assert values(received) == [[rank, "fresh"] for rank in (3, 0, 1, 2)]
 
 
-def test_a_world_may_be_numbered_differently_from_its_mesh(actors):
+def test_a_world_may_be_numbered_differently_from_its_mesh(actors, on_job):
     def join_in_reverse(self):
         mon.shutdown()
         self.port, os.environ["MASTER_PORT"] = os.environ["MASTER_PORT"], "1"
@@ -272,7 +272,8 @@ def test_a_world_may_be_numbered_differently_from_its_mesh(actors):
     actors.run.call(join_in_reverse).get(60)
     try:
         for reply in actors.run.stream(collective, 0):
-            with pytest.raises(ActorError, match="no good on 0"):
+            # Between hosts, a rank may hear of the failure before it hears the reason.
+            with pytest.raises(ActorError, match="no good on 0" + "|on another rank" * on_job):
                 reply.get(30)
         assert values(actors.run.call(total)) == [10] * 4
     finally:

@@ -13,6 +13,7 @@ import mesh as mon
 from mesh._bootstrap import sockets
 from mesh._native import C
 from mesh.actor import proc_mesh
+from mesh.actor._rpc.call import Call
 
 
 def make_limiter():
@@ -94,7 +95,7 @@ def test_a_constructor_is_not_awaited_if_its_caller_could_not_take_the_answer():
     name = f"mesh-test-{os.getpid()}"
     server = C.RpcServer(sockets.listen(name).detach())
     client = C.RpcClient(1, lambda *reply: True, lambda *loss: None, lambda: None)
-    client.send(object(), [name], True, 0, b"", 0, b"", None, 0)
+    client.send(Call("__init__", []), [name], True, 0, b"", 0, b"", None, 0)
     server.poll()
     with short_of_descriptors(0):
         client.catch_up()

@@ -12,6 +12,7 @@ from support.system import eventually
 
 import mesh as mon
 from mesh.actor import (
+    Accumulator,
     Actor,
     CancelledError,
     Channel,
@@ -20,6 +21,7 @@ from mesh.actor import (
     current_rank,
     endpoint,
     get_or_spawn_controller,
+    send,
     this_proc,
 )
 
@@ -155,7 +157,7 @@ def test_cancelling_frees_the_ranks_that_wait_for_one_which_never_starts(own_pro
 
 
 def test_a_channel_keeps_each_senders_order_and_loses_nothing_to_a_timeout(procs):
-    def send(self, port):
+    def count(self, port):
         for number in range(700):
             port.send((current_rank().rank, number))
         port.send((current_rank().rank, np.full(100_000, 700)))
@@ -163,7 +165,7 @@ def test_a_channel_keeps_each_senders_order_and_loses_nothing_to_a_timeout(procs
     port, receiver = Channel.open()
     with pytest.raises(mon.MeshTimeoutError):
         receiver.recv().get(0.01)
-    procs.spawn("senders", Runner).run.broadcast(send, port)
+    procs.spawn("senders", Runner).run.broadcast(count, port)
     by_rank = {}
     for _ in range(4 * 701):
         rank, value = receiver.recv().get(30)
@@ -253,6 +255,27 @@ def test_regrouped_dimensions_keep_the_order_of_the_ranks(procs):
     ]:
         with pytest.raises(kind, match=text):
             call()
+
+
+def test_results_can_be_folded_or_sent_to_a_port(procs):
+    def rank_or_fail(self, failing):
+        assert current_rank().rank != failing
+        return [current_rank().rank]
+
+    actors = procs.spawn("runner", Runner)
+    assert Accumulator(actors.run, [9], list.__add__).accumulate(rank_or_fail, 4).get(30) == [
+        9,
+        *range(4),
+    ]
+    port, receiver = Channel.open()
+    send(actors.run, (rank_or_fail, 2), {}, port)
+    found = []
+    for _ in range(4):
+        try:
+            found += receiver.recv().get(30)
+        except mon.ActorError as error:
+            found.append(-error.rank)
+    assert sorted(found) == [-2, 0, 1, 3]
 
 
 class Counter(Actor):

@@ -77,7 +77,7 @@ def test_a_long_wait_warns_once_and_says_where_the_actor_is(actors, capsys, monk
     assert "'runner' on rank 3 is in run, at " in text
 
 
-def test_a_collective_that_one_actor_enters_alone_is_explained(world, capsys):
+def test_a_collective_that_one_actor_enters_alone_is_explained(world, capsys, on_job):
     def add(self):
         return total(self)
 
@@ -87,9 +87,10 @@ def test_a_collective_that_one_actor_enters_alone_is_explained(world, capsys):
     eventually(lambda: printed.append(capsys.readouterr().err) or "deadlock" in "".join(printed))
     with pytest.raises(mon.MeshTimeoutError) as caught:
         alone.get(3)
+    awaited = [1] if on_job else [1, 2, 3]  # The members of a host meet first.
     for text in ("".join(printed), str(caught.value)):
         assert re.search(r"rank 0 is in run, and waits in all_reduce.*actors.py:\d+", text)
-        assert all(f"rank {rank} is idle" in text for rank in (1, 2, 3))
+        assert all(f"rank {rank} is idle" in text for rank in awaited)
     others = [world.slice(hosts=r // 2, gpus=r % 2).run.call_one(add) for r in (1, 2, 3)]
     waiter.join()
     assert [call.get(20) for call in (alone, *others)] == [10] * 4

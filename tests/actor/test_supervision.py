@@ -28,6 +28,10 @@ class Supervisor(Reporter):
         return self.handles
 
 
+async def linger(self):
+    await asyncio.sleep(100)
+
+
 def take(receiver, count):
     return [receiver.recv().get(60) for _ in range(count)]
 
@@ -35,9 +39,6 @@ def take(receiver, count):
 def test_stop_follows_the_earlier_calls_and_cleans_up_the_children_first(procs):
     def spawn_child(self):
         self.child = this_proc().spawn("child", Reporter, self.port, "child")
-
-    async def linger(self):
-        await asyncio.sleep(100)
 
     port, receiver = Channel.open()
     where = procs.slice(hosts=0, gpus=0)
@@ -66,7 +67,8 @@ def test_stopped_actors_leave_no_descriptors_or_threads(procs):
         actor = where.spawn("brief", Runner, max_restarts=1)
         actor.run_in_thread.call_one(lambda self: None).get(30)
         actor.stop().get(30)
-    eventually(lambda: process.num_fds() <= before[0] and process.num_threads() <= before[1])
+    eventually(lambda: process.num_threads() <= before[1])
+    eventually(lambda: process.num_fds() <= before[0])
 
 
 def test_a_stopped_rank_does_not_leave_the_others_waiting(own_procs):
@@ -87,7 +89,10 @@ def test_cleanup_runs_when_the_processes_stop_and_its_error_reaches_stop(own_pro
     procs = own_procs(2)
     with pytest.raises(mon.ActorError, match="while cleaning"):
         procs.spawn("clumsy", Clumsy).stop().get(60)
-    procs.spawn("tidy", Reporter, port, "tidy")
+    tidy = procs.spawn("tidy", Reporter, port, "tidy")
+    # Another process makes this call, so the stop does not wait for it.
+    procs.spawn("x", Runner).run.call(lambda _: tidy.run_concurrently.broadcast(linger)).get(30)
+    tidy.echo.call().get(30)
     procs.stop().get(60)
     assert take(receiver, 2) == [("tidy", "cleanup", None)] * 2
 

@@ -79,6 +79,8 @@ class AttachmentReader {
     }
     return false;
   }
+  // Whether an attachment is on its way.
+  bool is_reading() const { return filled_ < size_; }
 
  private:
   void begin(const FrameHeader& header, std::byte* target);

@@ -77,6 +77,9 @@ class Client:
 
     def load_of(self, address: Address) -> float:
         """Returns how many of this process's calls the actor has not answered."""
+        statuses = state.exit_statuses.get(address.mesh)
+        if statuses and (statuses.is_final(address.rank) or statuses.actor_end(address)):
+            return math.inf
         count = self.rpc.count_pending(address.route)
         return math.inf if count < 0 else count
 

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Generator, Iterator
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,7 +29,7 @@ _STOP = "stop()"
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
-def _stop(instance: Instance, reason: str) -> Any:
+def _stop(instance: Instance, _: object, reason: str) -> Any:
     return instance.stop(f"it was stopped ({reason})" if reason else "it was stopped", None)
 
 
@@ -42,6 +43,8 @@ def _nth_result(place: int, call: Call) -> Any:
 
 class Endpoint:
     """One method, on all ranks of a handle. A call leaves at once, with a copy of its arguments."""
+
+    __class_getitem__: Any = classmethod(GenericAlias)
 
     def __init__(
         self,
@@ -161,6 +164,8 @@ class ActorMesh(Reshapable):
 
     It can be passed to other actors, which then call these directly.
     """
+
+    __class_getitem__: Any = classmethod(GenericAlias)
 
     def __init__(
         self,

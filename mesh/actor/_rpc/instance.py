@@ -35,9 +35,6 @@ class Method(NamedTuple):
 class Instance:
     """Its methods are for the actor's own thread, except where they say otherwise."""
 
-    # While mesh's own function runs in an actor, this is the connection of its caller.
-    caller: ContextVar[C.RpcConnection] = ContextVar("caller")
-
     def __init__(
         self,
         address: Address,

@@ -12,6 +12,7 @@ from mesh._errors import MeshError
 from mesh.actor._future import Future
 
 if TYPE_CHECKING:
+    from mesh._native import C
     from mesh.actor._rpc.instance import Instance
 
 Item = tuple[Any, ...]  # It is empty at the end.
@@ -23,7 +24,7 @@ class Iteration:
     _is_open = False
 
     def __init__(self, run: Callable[..., Future[Any]], name: str, args: Any, kwargs: Any) -> None:
-        """`run` has the actor call a function with its Instance and the further arguments."""
+        """`run` has the actor call a function, with a message of the kind RUN."""
         self._run = run
         self._id = secrets.token_hex(8)
         # This is kept until its item has been returned, so that Ctrl-C loses none.
@@ -78,17 +79,19 @@ class Iteration:
         return item[0]
 
 
-def _begin(instance: Instance, key: str, name: str, args: Any, kwargs: Any) -> Any:
+def _begin(
+    instance: Instance, reader: C.RpcConnection, key: str, name: str, args: Any, kwargs: Any
+) -> Any:
     generator = instance.find(name).function(*args, **kwargs)
     if not (inspect.isgenerator(generator) or inspect.isasyncgen(generator)):
         if inspect.iscoroutine(generator):
             generator.close()
         raise TypeError(f"iterate needs an endpoint that yields, and {name} does not")
-    instance.generators[key] = (generator, instance.caller.get())
-    return _advance(instance, key)
+    instance.generators[key] = (generator, reader)
+    return _advance(instance, reader, key)
 
 
-def _advance(instance: Instance, key: str) -> Any:
+def _advance(instance: Instance, _: object, key: str) -> Any:
     if key not in instance.generators:
         raise MeshError("the generator has been closed, or was lost in a restart")
     generator = instance.generators[key][0]
@@ -107,5 +110,5 @@ async def _advance_async(instance: Instance, key: str, generator: Any) -> Item:
     return ()
 
 
-def _close(instance: Instance, key: str) -> Any:
+def _close(instance: Instance, _: object, key: str) -> Any:
     return instance.close_generator(key)

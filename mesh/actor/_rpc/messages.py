@@ -27,7 +27,8 @@ from mesh.actor._shape import Shape
 from mesh.actor._state import state
 
 # These are the kinds of message, and the forms of a body. C.RpcClient takes a shortcut for the
-# first of each. RUN has an actor call a function of mesh's with its Instance, like an endpoint.
+# first of each. RUN has an actor call a function of mesh's like an endpoint, and give it its
+# Instance and the caller's connection.
 RESULT, FAILURE, CALL, BROADCAST, CONSTRUCT, CANCEL, RUN = range(7)
 PRINTED = 128  # This is added to the kind of a reply that must not overtake its process's output.
 PICKLE, _INLINE, _SHARED = range(3)

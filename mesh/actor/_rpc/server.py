@@ -119,6 +119,9 @@ class Server:
         """Makes run() return once the calls that have come are answered. It is for any thread."""
         self._stopping = True
         self._call_soon(self._woken.set)
+        # A task that never ends would keep __cleanup__ from running before the process is killed.
+        if hasattr(self.instance.actor, "__cleanup__"):
+            self._call_soon(self._cancel_concurrent)
 
     def withdraw(self, key: Key) -> None:
         """Keeps a call from starting, or cancels a running `async def`. It is for any thread."""
@@ -159,8 +162,7 @@ class Server:
         self._ending = self.loop.create_future()
         own = asyncio.current_task()
         self.instance.refuse_calls(why)
-        for task in self._tasks.intersection(self._cancellable.values()):
-            task.cancel()
+        self._cancel_concurrent()
         while self._tasks or any(task is not own for task in self._cancellable.values()):
             await asyncio.sleep(0.001)
         try:
@@ -190,7 +192,9 @@ class Server:
         yield_at = 0.0
         while True:
             if (message := self._next_call()) is None:
-                if not await self._sleep():
+                if self._rpc.spin_for_rest(SPIN_SECONDS):
+                    await asyncio.sleep(0)
+                elif not await self._sleep():
                     return
                 continue
             if unfinished := self._start(*message):
@@ -294,8 +298,7 @@ class Server:
                 method = _OWN_METHOD if is_own else instance.find(envelope.method)
                 function, is_async, is_concurrent, has_port = method
                 if kind == RUN:
-                    instance.caller.set(connection)
-                    function, args = args[0], (instance, *args[1:])
+                    function, args = args[0], (instance, connection, *args[1:])
                 elif has_port:
                     request = (connection, kind, key, envelope, scope, [None])
                     args = (self._make_port(request), *args)
@@ -351,6 +354,10 @@ class Server:
                 self._call_soon(self._poll_later)
 
         return ResponsePort(self.address.agent, answer)
+
+    def _cancel_concurrent(self) -> None:
+        for task in self._tasks.intersection(self._cancellable.values()):
+            task.cancel()
 
     def _cancel_running(self, key: Key) -> None:
         if task := self._cancellable.get(key):

@@ -224,6 +224,7 @@ class ProcessMeshManager:
                 self._client.send(call, CONSTRUCT, *self._constructors[number])
             except MeshError as error:
                 print(f"mesh: rank {rank} stays down, since the script {error}", file=sys.stderr)
+                self._statuses.note_actor_end(rank, 0, f"its process {how}, and its script {error}")
                 self.stop([rank], 0)
                 return
 

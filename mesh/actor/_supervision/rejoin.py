@@ -77,7 +77,7 @@ def _describe_world(called: int) -> tuple[int | None, float | None, bool] | None
     return session.engine.generation, session.timeout, False
 
 
-def _rejoin(instance: Instance, old: set[int | None], timeout: float) -> None:
+def _rejoin(instance: Instance, _: object, old: set[int | None], timeout: float) -> None:
     if process.session is None or process.session.engine.generation in old:
         device = process.device
         world.end_session(crashed=False)
