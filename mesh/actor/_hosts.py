@@ -85,6 +85,20 @@ class HostMesh(Reshapable):
         shape, hosts = self._shape.select(self._hosts or [""], indices)
         return HostMesh(shape, hosts if self._job else (), self._job, self._owner)
 
+    def stop(self) -> Future[None]:
+        """Stops the processes that a job has on these hosts. The job keeps the hosts."""
+        if not self._job:
+            raise MeshError("this_host() cannot be stopped; stop its meshes of processes")
+        return run_in_thread(self._owner or own_agent(), _stop_procs, self._hosts)
+
+    shutdown = stop
+
+    async def __aenter__(self) -> HostMesh:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
     @property
     def initialized(self) -> Future[HostMesh]:
         """A job hands out its hosts only once they are ready, so this is always done."""
@@ -123,6 +137,15 @@ def _spawn_procs(
     start: StartProcesses = start_locally if owner is None else owner.starter(env)
     manager = ProcessMeshManager(name, shape, hosts or [state.host], start, bootstrap)
     return ProcMesh(manager, shape, list(manager.ranks))
+
+
+def _stop_procs(hosts: Sequence[str]) -> None:
+    stops = []
+    for manager in state.managers.copy():
+        places = [index for index, host in enumerate(manager.plan.hosts) if host in hosts]
+        stops.append(manager.stop([r for index in places for r in manager.plan.ranks_on(index)]))
+    for stop in stops:
+        stop.get()
 
 
 def this_host() -> HostMesh:

@@ -188,6 +188,9 @@ def test_a_host_that_dies_fails_its_calls_and_the_others_go_on():
         with pytest.raises(mon.MeshError, match="Use a slice without it"):
             hosts.spawn_procs()
         eventually(lambda: is_gone(pid))
+        hosts.shutdown().get(30)
+        with pytest.raises(mon.PeerDiedError, match="was stopped"):
+            actors.slice(hosts=0).echo.call_one().get(10)
     with pytest.raises(mon.MeshError, match="has ended"):
         hosts.slice(hosts=0).spawn_procs()
 
