@@ -15,7 +15,7 @@ def code_of(page):
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(ranks, page):
     code = code_of(page)
-    size = 1 if "mon.spawn(" in code or "proc_mesh(" in code else 3
+    size = 1 if re.search(r"(mon.spawn|proc_mesh|Job)\(", code) else 3
     ran = ranks(size, init=False).run(lambda rank: exec(code, {"__name__": "__main__"}) or rank)
     assert ran == list(range(size))
 
