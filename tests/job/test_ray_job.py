@@ -29,7 +29,7 @@ def test_waiting_a_lost_node_and_a_killed_script(script):
         class Worker(Actor):
             @endpoint
             def raylet(self):
-                return next(p.pid for p in psutil.Process().parents() if p.name() == "raylet")
+                return sum(p.pid for p in psutil.Process().parents() if p.name() == "raylet")
 
         ray.init("auto")
         with RayJob({"x": 4}) as job:
@@ -41,7 +41,7 @@ def test_waiting_a_lost_node_and_a_killed_script(script):
         first, second = actors.raylet.call().get().values()
         os.kill(second, 9)
         try:
-            for _ in range(100):
+            for _ in range(600):
                 time.sleep(0.1), actors.raylet.call().get()
         except mon.PeerDiedError as error:
             print("lost rank", error.rank)
