@@ -72,6 +72,7 @@ void bind_rpc_client(py::module_& module) {
       .def("identify_connection", &RpcClient::identify_connection)
       .def("set_host_lost", &RpcClient::set_host_lost)
       .def("set_key", [](RpcClient& self, std::string_view key) { self.key = to_key(key); })
+      .def("list_undelivered", &RpcClient::list_undelivered)
       .def("list_pending", &RpcClient::list_pending)
       .def("spin", &RpcClient::spin)
       .def("wait", &RpcClient::wait)

@@ -148,6 +148,17 @@ uint64_t RpcClient::identify_connection(const std::string& name) {
   return server->is_listed ? server->serial : 0;
 }
 
+std::vector<std::string> RpcClient::list_undelivered() {
+  std::vector<std::string> names;
+  for (const auto& [name, server] : by_name_) {
+    const RpcConnection& connection = *server->connection;
+    if (connection.is_remote() && connection.is_alive() &&
+        (connection.has_unsent() || !connection.transport().is_flushed()))
+      names.push_back(name);
+  }
+  return names;
+}
+
 pybind11::list RpcClient::list_pending() const {
   // Making a tuple can start Python's collector, and so let other threads change the tables.
   std::vector<Pending> copies;

@@ -48,6 +48,8 @@ class RpcClient : RpcEndpoint {
   void set_host_lost(const std::string& host, bool is_lost) {
     is_lost ? void(lost_hosts_.insert(host)) : void(lost_hosts_.erase(host));
   }
+  // Returns the actors of other hosts that would miss a call if this process exited now.
+  std::vector<std::string> list_undelivered();
   // Returns (call, index) for each reply that is still to come.
   pybind11::list list_pending() const;
 

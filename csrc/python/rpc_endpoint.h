@@ -69,6 +69,7 @@ class RpcConnection {
 
   // Whether more small messages wait here than the connection has room for.
   bool has_backlog() const;
+  bool has_unsent() const { return is_remote() ? !queue_->is_empty() : transport_->has_backlog(); }
   size_t unread_messages() const { return unread_.size(); }
   size_t unread_bytes() const { return unread_bytes_; }
   // This is the number of the last message that was popped.
@@ -84,7 +85,6 @@ class RpcConnection {
   };
 
   bool read_attachments();
-  bool has_unsent() const { return is_remote() ? !queue_->is_empty() : transport_->has_backlog(); }
   // How many messages no longer need their buffers.
   uint64_t count_released() const;
 

@@ -50,7 +50,7 @@ def exists(name: str) -> bool:
         return probe.connect_ex("\0" + name) in (0, errno.EAGAIN)
 
 
-def wait_readable(connection: socket.socket, seconds: float) -> bool:
+def wait_readable(connection: socket.socket | int, seconds: float) -> bool:
     """Uses poll(), because select() refuses descriptors from 1,024 up."""
     events = select.poll()
     events.register(connection, select.POLLIN)

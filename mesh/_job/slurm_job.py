@@ -181,7 +181,7 @@ class _SlurmLauncher:
         assert self._submitter is not None
         submitter = self._submitter[0]
         assert submitter.stdout is not None and submitter.stderr is not None
-        if not sockets.wait_readable(submitter.stdout, 0):  # type: ignore[arg-type]
+        if not sockets.wait_readable(submitter.stdout.fileno(), 0):
             return False
         self._id = submitter.stdout.readline().strip()
         if not self._id:

@@ -41,6 +41,9 @@ class _Received(Signalled[Value]):
         self._loaded: list[Any] = []
 
     def done(self) -> bool:
+        return bool(self._taken or self._queue.values)
+
+    def _claim(self) -> bool:
         try:
             if not self._taken:
                 self._taken.append(self._queue.values.popleft())

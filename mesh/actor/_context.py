@@ -36,13 +36,12 @@ class ActorInstance:
 
     def stop(self, reason: str | None = None) -> None:
         """Stops this actor on this rank, after the running call."""
-        instance = self._require_actor()
-        instance.start_task(instance.stop, reason or "it stopped itself", None)
+        self._require_actor().stop_soon(reason or "it stopped itself", None)
 
     def abort(self, reason: str | None = None) -> None:
         """The same, as a failure that its owner is told of."""
         instance, why = self._require_actor(), f"it aborted: {reason or 'no reason was given'}"
-        instance.start_task(instance.stop, why, MeshError(why))
+        instance.stop_soon(why, MeshError(why))
 
     kill = abort
 

@@ -67,13 +67,17 @@ class Signalled(Future[Result]):
     @abc.abstractmethod
     def _result(self) -> Result: ...
 
+    def _claim(self) -> bool:
+        """As done(), for a waiter, who then gets the result."""
+        return self.done()
+
     def get(self, timeout: Timeout = None) -> Result:
         seconds = to_seconds(timeout, math.inf)
         deadline = time.monotonic() + seconds
         woken: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._callbacks.append(wake := lambda: woken.put(None))
         try:
-            while not self.done():
+            while not self._claim():
                 if (left := deadline - time.monotonic()) <= 0:
                     raise MeshTimeoutError(
                         f"timed out after {seconds:g} s, waiting for {self._what}"
@@ -89,7 +93,7 @@ class Signalled(Future[Result]):
         changed = asyncio.Event()
         self._callbacks.append(wake := setter_for_any_thread(changed))
         try:
-            while not self.done():
+            while not self._claim():
                 yield from changed.wait().__await__()
                 changed.clear()
         finally:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from mesh._errors import MeshError
@@ -28,7 +29,9 @@ class Accumulator(Generic[Total]):
         self._combine = combine
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Future[Total]:
-        return Reply(client(), _call_of(self._endpoint.call(*args, **kwargs)), self._fold)
+        reply = self._endpoint.call(*args, **kwargs)
+        assert isinstance(reply, Reply)
+        return Reply(client(), reply._call, self._fold)
 
     def _fold(self, call: Call) -> Total:
         return functools.reduce(self._combine, call.results(), self._identity)
@@ -46,27 +49,18 @@ def send(
         raise ValueError(f"'selection' must be 'all' or 'choose', not {selection!r}")
     if port is None and selection == "all":
         return endpoint.broadcast(*args, **kwargs)
-    call = _call_of((endpoint.call if selection == "all" else endpoint.choose)(*args, **kwargs))
-    if port is None:
-        return
-    unsent = dict.fromkeys(range(call.size), True)
-
-    def pass_on() -> None:
-        for index in list(call.answers):
-            if unsent.pop(index, False):
-                try:
-                    result = call.result(index)
-                except MeshError as error:
-                    port.exception(error)
-                else:
-                    port.send(result)
-        if not unsent:
-            call.callbacks.clear()  # This function refers to the call.
-
-    call.callbacks.append(pass_on)
-    pass_on()
+    is_all = selection == "all"
+    replies = endpoint.stream(*args, **kwargs) if is_all else [endpoint.choose(*args, **kwargs)]
+    if port is not None:
+        # A port may hold its sender back, which the thread that reads replies must never be.
+        threading.Thread(target=_pass_on, args=(replies, port), daemon=True).start()
 
 
-def _call_of(future: Future[Any]) -> Call:
-    assert isinstance(future, Reply)
-    return future._call
+def _pass_on(replies: Iterable[Future[Any]], port: Port[Any]) -> None:
+    for reply in replies:
+        try:
+            result = reply.get()
+        except MeshError as error:
+            port.exception(error)
+        else:
+            port.send(result)

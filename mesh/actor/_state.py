@@ -7,6 +7,7 @@ import os
 import secrets
 import threading
 import weakref
+from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mesh._bootstrap import secret
@@ -71,6 +72,8 @@ class ActorState:
         # These belong to a process that calls actors.
         self.client: Client | None = None
         self.client_lock = threading.RLock()  # This is held while the client is made.
+        # This much has been sent to each port since this process last asked how full it is.
+        self.unchecked_bytes: Counter[str] = Counter()
         self.waits: set[Wait] = set()
         self.inquiry: threading.Thread | None = None  # It finds out why waits take long.
 
@@ -105,6 +108,7 @@ class ActorState:
         self.has_printed = False  # A job's script has to fetch that before the next result.
         self.is_out_of_world = False  # It was restarted, or has left its world to form a new one.
         self.timeout_of_lost_world: float | None = None
+        self.rejoined_members: list[str] = []
 
     @functools.cached_property
     def machine(self) -> str:

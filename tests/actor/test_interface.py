@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import time
 
 import numpy as np
@@ -178,6 +179,9 @@ def test_a_channel_keeps_each_senders_order_and_loses_nothing_to_a_timeout(procs
 
     with pytest.raises(KeyError, match="bad news"):
         asyncio.run(receive())
+    port.send("kept")
+    eventually(lambda: receiver.recv().done())
+    assert receiver.recv().get(0) == "kept"
     once, _ = Channel.open(once=True)
     once.send(1)
     with pytest.raises(mon.MeshError, match="for one value"):
@@ -221,6 +225,7 @@ def test_an_endpoint_answers_through_its_port_at_any_time_and_from_anywhere(proc
         (lambda self, port: port.exception(KeyError("sent")), "KeyError: 'sent'"),
         (lambda self, port: 1 / 0, "ZeroDivisionError"),
         (lambda self, port: None, "dropped its port"),
+        (lambda self, port: port.send(threading.Lock()), "cannot be pickled"),
     ]:
         with pytest.raises(mon.ActorError, match=text):
             one.with_port.call_one(function).get(30)

@@ -58,6 +58,25 @@ def test_stop_follows_the_earlier_calls_and_cleans_up_the_children_first(procs):
     assert neighbour.echo.call_one(1).get(30) == 1
 
 
+def test_an_actor_that_is_stopping_refuses_calls_and_answers_every_stop(procs, tmp_path):
+    def stop_and_call_itself(self, own):
+        context().actor_instance.stop("by itself")
+        (tmp_path / "began").touch()
+        eventually((tmp_path / "go").exists)
+        with pytest.raises(mon.ActorError, match="by itself"):
+            own.echo.call_one().get(30)
+
+    actor = procs.slice(hosts=0, gpus=0).spawn("x", Member)
+    unanswered = actor.keep_port.call_one()
+    running = actor.run_in_thread.call_one(stop_and_call_itself, actor)
+    eventually((tmp_path / "began").exists)
+    stops = [actor.stop(), actor.stop()]
+    (tmp_path / "go").touch()
+    assert [future.get(30) for future in (running, *stops)] == [None] * 3
+    with pytest.raises(mon.ActorError, match="before it had answered"):
+        unanswered.get(30)
+
+
 def test_stopped_actors_leave_no_descriptors_or_threads(procs):
     where = procs.slice(hosts=1, gpus=1)
     process = psutil.Process(where.spawn("x", Runner).run.call_one(lambda _: os.getpid()).get(30))
@@ -177,6 +196,10 @@ class Member(Runner):
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    @endpoint(explicit_response_port=True)
+    def keep_port(self, port):
+        os.kept_port = port  # It outlives the actor there.
+
 
 @pytest.mark.parametrize("where", ["constructor", "endpoint"])
 @pytest.mark.parametrize("place", ["one host", "three hosts"])
@@ -203,6 +226,19 @@ def test_a_restarted_actor_is_in_its_world_by_the_next_call(job_hosts, where, pl
                 assert values(actors.run.call(rejoin_by_hand, victim)) == [6] * 3
             for _ in range(2):
                 assert values(actors.run.call(total)) == [6] * 3
+
+
+def test_calls_right_after_a_death_form_the_world_once(own_procs):
+    def generation(self):
+        total(self)
+        return mon._runtime.state.process.session.engine.generation
+
+    actors = own_procs(2).spawn("x", Member, lambda self: mon.init(), max_restarts=12)
+    for turn in range(12):
+        with pytest.raises(mon.PeerDiedError):
+            actors.slice(gpus=turn % 2).die.call_one().get(60)
+        calls = [actors.run.call(generation) for _ in range(40)]
+        assert len({value for call in calls for value in values(call)}) == 1
 
 
 def test_a_collective_in_a_restarted_constructor_pairs_with_no_other_call(own_procs):

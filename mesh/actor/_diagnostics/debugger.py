@@ -13,7 +13,7 @@ import queue
 import secrets
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -21,10 +21,11 @@ from mesh._bootstrap import sockets
 from mesh._errors import MeshError, user_place
 from mesh.actor._rpc.address import Address
 from mesh.actor._rpc.instance import running_instance
-from mesh.actor._rpc.requests import run_in_thread
+from mesh.actor._rpc.requests import run_in, run_in_thread
 from mesh.actor._state import state
 
 SOCKET_PREFIX = "mesh-debug-"
+_CHECK_SECONDS = 1.0
 
 Printed = tuple[str, bool]  # This says also whether pdb now waits for a line.
 
@@ -117,7 +118,13 @@ def _step(console_id: str, line: str | None) -> Printed:
 
 def _converse(agent: Address, console_id: str, title: str) -> None:
     """It runs in the script's process, until the actor continues or dies."""
-    with state.terminal_lock, _terminal(title) as (keyboard, screen):
+
+    def await_input(file: int) -> None:
+        while not sockets.wait_readable(file, _CHECK_SECONDS):
+            run_in(agent, os.getpid).get()  # This raises if the actor has died.
+
+    with state.terminal_lock, suppress(MeshError), _terminal(title, await_input) as files:
+        keyboard, screen = files
         _show(screen, f"mesh: breakpoint in {title}\n")
         line = None
         try:
@@ -126,13 +133,14 @@ def _converse(agent: Address, console_id: str, title: str) -> None:
                 _show(screen, text)
                 if not wants_line:
                     return
+                await_input(keyboard)
                 line = _read_line(keyboard) or "continue\n"
-        except MeshError as error:
-            _show(screen, f"mesh: the debugger has lost its actor: {error}\n")
+        except MeshError:
+            _show(screen, "\nmesh: the debugger's actor has died\n")
 
 
 @contextmanager
-def _terminal(title: str) -> Iterator[tuple[int, int]]:
+def _terminal(title: str, await_input: Callable[[int], None]) -> Iterator[tuple[int, int]]:
     """Yields the descriptors to read from and to write to."""
     if os.isatty(0):
         yield 0, 1 if os.isatty(1) else 0
@@ -148,7 +156,8 @@ def _terminal(title: str) -> Iterator[tuple[int, int]]:
             )
             files: list[int] = []
             while not files:
-                if sockets.wait_readable(listener, 60) and (lender := sockets.accept(listener)):
+                await_input(listener.fileno())
+                if lender := sockets.accept(listener):
                     stack.enter_context(lender).settimeout(None)
                     with suppress(ConnectionError):
                         files = socket.recv_fds(lender, 1, 2)[1]

@@ -50,7 +50,9 @@ class Client:
         self.rpc = C.RpcClient(self.token, self._on_reply, self._on_loss, self._after_failures)
         self.rpc.buffer_limit = state.settings.buffer_limit
         self.rpc.set_key(state.key)
-        self.known_connections: dict[Address, int] = {}  # See _supervision/rejoin.py.
+        # _supervision/rejoin.py keeps these. The second has each mesh's latest attempt.
+        self.known_connections: dict[Address, int] = {}
+        self.rejoins: dict[str, Call] = {}
         self.hosts_with_output: set[str] = set()  # A reply from each may have overtaken a print.
         self.on_tick = [self._forget_ended_waits, *self.standard_ticks]
         self.before_results: list[Callable[[], object]] = []

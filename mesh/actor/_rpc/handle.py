@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any
 
@@ -104,7 +104,7 @@ class Endpoint:
         if len(self._addresses) != 1:
             self._refuse_several("iterate", "Slice it first")
         check_arguments(self._name, self._signature, args, kwargs)
-        return Iteration(self._run, self._name, args, kwargs)
+        return Iteration(self._name, self._receivers, self._to_one, args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(
@@ -125,12 +125,6 @@ class Endpoint:
         raise ValueError(
             f"{how} needs a mesh of one actor, but this one has {self._shape.sizes}. {advice}"
         )
-
-    def _run(self, function: Callable[..., Any], *args: Any, is_quiet: bool = False) -> Future[Any]:
-        call = Call(self._name, self._addresses)
-        call.seen = is_quiet
-        self._receivers.send(call, RUN, self._to_one, (function, *args), {})
-        return Reply(client(), call, only_result)
 
     def _all_results(self, call: Call) -> ValueMesh[Any]:
         return ValueMesh(self._shape, call.results())

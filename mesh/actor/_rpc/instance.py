@@ -41,7 +41,7 @@ class Instance:
         loop: asyncio.AbstractEventLoop,
         stop: Callable[[str, BaseException | None], Any],
     ) -> None:
-        """`stop` is a coroutine function that stops the actor for a reason, or with an error."""
+        """`stop` begins to stop the actor, for a reason or with an error, and returns that task."""
         self.address = address
         self.loop = loop
         self.stop = stop
@@ -113,6 +113,15 @@ class Instance:
         with suppress(RuntimeError):  # The actor has ended.
             self.loop.call_soon_threadsafe(start)
 
+    @property
+    def refuses_calls(self) -> bool:
+        return self._refusal is not None
+
+    def stop_soon(self, why: str, error: BaseException | None) -> None:
+        """It is for any thread."""
+        with suppress(RuntimeError):  # The actor has ended.
+            self.loop.call_soon_threadsafe(self.stop, why, error)
+
     def close_generator(self, key: str) -> Any:
         """The result must be awaited if it is not None."""
         generator, _ = self.generators.pop(key, (None, None))
@@ -159,7 +168,7 @@ class Instance:
             except Exception as raised:
                 error = MeshError(f"__supervise__ raised {raised!r} when told that {failure}")
                 error.__cause__ = raised
-        await self.stop(str(error), error)
+        self.stop(str(error), error)
 
     async def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         result = self.call_outside_loop(function, args, {})

@@ -10,6 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from mesh._errors import MeshError
 from mesh.actor._future import Future
+from mesh.actor._rpc.call import Call
+from mesh.actor._rpc.client import client
+from mesh.actor._rpc.messages import RUN
+from mesh.actor._rpc.replies import Reply, only_result
+from mesh.actor._rpc.sending import Receivers
+from mesh.actor._state import state
 
 if TYPE_CHECKING:
     from mesh._native import C
@@ -23,12 +29,17 @@ class Iteration:
 
     _is_open = False
 
-    def __init__(self, run: Callable[..., Future[Any]], name: str, args: Any, kwargs: Any) -> None:
-        """`run` has the actor call a function, with a message of the kind RUN."""
-        self._run = run
+    def __init__(
+        self, name: str, actor: Receivers, envelope: bytes, args: Any, kwargs: Any
+    ) -> None:
+        self._name = name
+        self._actor = actor
+        self._envelope = envelope
         self._id = secrets.token_hex(8)
-        # This is kept until its item has been returned, so that Ctrl-C loses none.
-        self._next: Future[Item] | None = run(_begin, self._id, name, args, kwargs)
+        self._client = client()
+        # This exists before it is sent, and until its item is returned, so Ctrl-C loses no item.
+        self._next = Call(name, actor.addresses)
+        self._send(self._next, _begin, name, args, kwargs)
         self._is_open = True
 
     def __iter__(self) -> Iteration:
@@ -55,24 +66,31 @@ class Iteration:
 
     def close(self) -> None:
         """Closes the generator, ahead of this process's later calls. This does not wait."""
-        if self._is_open:
+        # In a forked child, the generator is still its parent's.
+        if self._is_open and self._client is state.client:
             self._is_open = False
+            closing = Call(self._name, self._actor.addresses)
+            closing.seen = self._next.seen = True
             with suppress(MeshError):  # The actor also closes the generators of a lost reader.
-                if self._next is not None:
-                    self._next.cancel()
-                self._run(_close, self._id, is_quiet=True)
+                if self._next.number and not self._next.done:
+                    self._client.withdraw(self._next)
+                self._send(closing, _close)
 
     async def aclose(self) -> None:
         self.close()
 
     __del__ = close
 
+    def _send(self, call: Call, function: Callable[..., Any], *args: Any) -> None:
+        self._actor.send(call, RUN, self._envelope, (function, self._id, *args), {})
+
     def _ask(self) -> Future[Item]:
-        self._next = self._next or self._run(_advance, self._id)
-        return self._next
+        if not self._next.number:
+            self._send(self._next, _advance)
+        return Reply(self._client, self._next, only_result)
 
     def _unpack(self, item: Item, end: type[Exception]) -> Any:
-        self._next = None
+        self._next = Call(self._name, self._actor.addresses)
         if not item:
             self._is_open = False
             raise end

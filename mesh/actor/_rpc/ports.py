@@ -20,6 +20,7 @@ Value = TypeVar("Value")
 
 _LEAST_BYTES = 256  # Each value counts as at least this much against the limit.
 _POLL_SECONDS = 0.005
+_MOST_COUNTED = 1 << 14  # A process keeps count for this many receivers.
 
 
 class Queue:
@@ -45,32 +46,33 @@ class Port(Generic[Value]):
         self._queue = queue
         self._once = once
         self._is_used = False
-        self._unchecked_bytes = 0
 
     def send(self, obj: Value) -> None:
         """Sends a copy. It waits only while the receiver has MESH_BUFFER_LIMIT of unread values."""
-        self._use()
-        self._put(obj, False)
+        self._send(obj, False)
 
     def exception(self, obj: BaseException) -> None:
         """Has the receiver raise this."""
-        self._use()
-        self._put(obj, True)
+        self._send(obj, True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Port, (self._agent, self._queue, self._once)
 
-    def _use(self) -> None:
+    def _send(self, obj: object, is_error: bool) -> None:
         if self._once and self._is_used:
             raise MeshError("this port is for one value, which has been sent")
+        self._put(obj, is_error)
         self._is_used = True
 
     def _put(self, obj: object, is_error: bool) -> None:
         value = Portable.of(pickling.split(obj, by_value=True))
         send(BROADCAST, "run", [self._agent], (_deliver, self._queue, value, is_error))
-        self._unchecked_bytes += _weigh(value)
-        if self._unchecked_bytes > (limit := state.settings.buffer_limit) // 4:
-            self._unchecked_bytes = 0
+        unchecked = state.unchecked_bytes
+        if len(unchecked) > _MOST_COUNTED:
+            unchecked.clear()
+        unchecked[self._queue] += _weigh(value)
+        if unchecked[self._queue] > (limit := state.settings.buffer_limit) // 4:
+            del unchecked[self._queue]
             # In the receiver's own process, the thread that waits could be the one that reads.
             while self._queue not in state.queues and self._is_over(limit):
                 time.sleep(_POLL_SECONDS)

@@ -15,8 +15,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import CoroutineType
-from typing import Any, NamedTuple
+from typing import Any
 
+from mesh._errors import MeshError
 from mesh._native import C
 from mesh._runtime import world
 from mesh._runtime.state import process
@@ -24,53 +25,36 @@ from mesh.actor._definition import point_of_call
 from mesh.actor._rpc.address import Address
 from mesh.actor._rpc.instance import Instance, Method, running_instance
 from mesh.actor._rpc.messages import (
-    BROADCAST,
     CALL,
     CANCEL,
     CONSTRUCT,
-    FAILURE,
     PICKLE,
-    PRINTED,
     RESULT,
     RUN,
     SPIN_SECONDS,
-    Body,
     read_body,
-    write_body,
 )
 from mesh.actor._rpc.outcomes import (
     RaisedInThread,
     call_in_thread,
     describe,
-    write_failure,
-    write_result,
 )
 from mesh.actor._rpc.ports import ResponsePort
-from mesh.actor._rpc.scopes import CallScope, ScopedCoroutine, create_task_in_scope, enter
+from mesh.actor._rpc.request import NO_RESULT, Envelope, Key, Request
+from mesh.actor._rpc.scopes import ScopedCoroutine, create_task_in_scope, enter
 from mesh.actor._shape import Point, Shape
 from mesh.actor._state import state
-from mesh.actor._supervision.cancellation import Participants
 
 _MOST_CONCURRENT = 4096
 # A stream of calls keeps the loop's other work, and new callers, waiting for at most this long.
 _FAIR_SHARE = 0.005
 # Nothing announces that a caller has read a large reply, so that is checked at this interval.
 _POLL_SECONDS = 0.05
-_NO_RESULT = write_body(None, plain=True)
 # A withdrawal may come after its call has ended, so the oldest of too many is forgotten.
 _MOST_WITHDRAWN = 1 << 16
 _OWN_METHOD = Method(None, False, False, False)
 
 
-class Envelope(NamedTuple):
-    method: str
-    point: Point
-    participants: Participants | None  # A call on one rank has none.
-
-
-Key = tuple[int, int]  # A call is known by its caller's token and its number.
-# The int is the call's kind. The list, for an endpoint with a port, is emptied by the one answer.
-Request = tuple[C.RpcConnection, int, Key, Envelope, CallScope | None, list[None] | None]
 OnEnd = Callable[["Server", str, bool], None]  # It is told why, and whether that is a failure.
 
 
@@ -80,7 +64,7 @@ class Server:
         self._rpc = C.RpcServer(listener)
         self.address = address
         self.loop = _new_event_loop()
-        self.instance = Instance(address, self.loop, self._end)
+        self.instance = Instance(address, self.loop, self._begin_end)
         self.thread = 0
         self.running: dict[Key, tuple[str, float]] = {}  # This has each call's method and start.
         self.last_method = ""
@@ -95,7 +79,9 @@ class Server:
         self._woken = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._stopping = False
-        self._ending: asyncio.Future[None] | None = None
+        self._ending: asyncio.Task[Exception | None] | None = None  # It stops this actor alone.
+        self._stop_requests = 0  # This many of the running calls wait for that.
+        self._awaiting_ports: set[Request] = set()
 
     def run(self) -> None:
         self.thread = threading.get_ident()
@@ -155,26 +141,30 @@ class Server:
             except Exception:
                 traceback.print_exc()
 
-    async def _end(self, why: str, error: BaseException | None) -> None:
-        """Stops this actor alone. Without an `error`, a failure of its __cleanup__ is raised."""
-        if self._ending is not None:
-            return await asyncio.shield(self._ending)
-        self._ending = self.loop.create_future()
-        own = asyncio.current_task()
-        self.instance.refuse_calls(why)
-        self._cancel_concurrent()
-        while self._tasks or any(task is not own for task in self._cancellable.values()):
+    def _begin_end(self, why: str, error: BaseException | None) -> asyncio.Task[Exception | None]:
+        """The actor goes on answering meanwhile, with refusals."""
+        if self._ending is None:
+            self.instance.refuse_calls(why)
+            self._cancel_concurrent()
+            self._ending = self.loop.create_task(self._end(why, error))
+        return self._ending
+
+    async def _end(self, why: str, error: BaseException | None) -> Exception | None:
+        """Returns the error of __cleanup__, unless it has printed that."""
+        while len(self.running) > self._stop_requests:
             await asyncio.sleep(0.001)
         try:
             await self.instance.clean_up(why, error)
-        except Exception:
-            if own in self._cancellable.values():
-                raise
+        except Exception as raised:
+            if self._stop_requests:
+                return raised
             traceback.print_exc()
         finally:
+            for request in list(self._awaiting_ports):
+                self._answer_port(request, None, MeshError(f"{why} before it had answered"))
             self._on_end(self, why, error is not None)
-            self._ending.set_result(None)
             self.stop()
+        return None
 
     def _close(self) -> None:
         """Frees the descriptors and threads of an actor whose process lives on."""
@@ -220,7 +210,9 @@ class Server:
         if self._next_call() is not None:
             await asyncio.sleep(0)
         elif self._stopping and not self._tasks:
-            if self._rpc.has_delivered() and not self._rpc.needs_polling():
+            is_ending = self._ending is not None and not self._ending.done()
+            is_busy = is_ending or self.running or self._rpc.needs_polling()
+            if not is_busy and self._rpc.has_delivered():
                 return False
             await asyncio.sleep(0.001)
         else:
@@ -231,7 +223,7 @@ class Server:
     def _poll(self) -> None:
         self._rpc.poll()
         self._woken.set()
-        if not all(reader.is_alive for _, reader in self.instance.generators.values()):
+        if not all(reader.is_alive for _, reader in list(self.instance.generators.values())):
             self.instance.start_task(self.instance.close_generators, True)
         if self._rpc.needs_polling():
             self._poll_later()
@@ -268,7 +260,7 @@ class Server:
             self._rpc.take(connection)
             if cancellation is not None:
                 cancellation.cancel_if_over(pickle.loads(body))
-            self._rpc.reply(connection, number, RESULT, *_NO_RESULT)
+            self._rpc.reply(connection, number, RESULT, *NO_RESULT)
             return None
         envelope = self._envelopes.get(packed) or self._open(packed)
         key = (token, number)
@@ -276,7 +268,7 @@ class Server:
         self.running[key] = (envelope.method, time.monotonic())
         # The scope opens before the call is taken, so the agent finds the call in one of the two.
         scope = cancellation.open(token, number, envelope.participants) if cancellation else None
-        request: Request = (connection, kind, key, envelope, scope, None)
+        request = Request(connection, kind, key, envelope, scope, self.address.number == 0)
         point_of_call.set(envelope.point)
         if scope is not None:
             enter(scope)
@@ -300,7 +292,6 @@ class Server:
                 if kind == RUN:
                     function, args = args[0], (instance, connection, *args[1:])
                 elif has_port:
-                    request = (connection, kind, key, envelope, scope, [None])
                     args = (self._make_port(request), *args)
                 is_in_thread = is_concurrent and not is_async
                 if is_async:
@@ -317,11 +308,15 @@ class Server:
                 enter(None)
         # An async def behind a decorator also returns a coroutine.
         if not isinstance(result, CoroutineType):
-            self._reply(request, result)
+            if result is self._ending and result is not None:
+                self._stop_requests += 1
+                result.add_done_callback(lambda task: self._reply(request, None, task.result()))
+            else:
+                self._reply(request, result)
             return None
         running = result if scope is None else ScopedCoroutine(result, scope)
         # The arguments stay until the reply, so that an error goes ahead of a dropped port's.
-        finishing = self._finish(request, running, args if request[5] else None)
+        finishing = self._finish(request, running, args if request.has_port else None)
         if not is_concurrent:
             self._cancellable[key] = self._serving
             return finishing
@@ -340,20 +335,18 @@ class Server:
             agent.require_working()
 
     def _make_port(self, request: Request) -> ResponsePort[Any]:
-        connection, kind, key, _, _, unanswered = request
-        assert unanswered is not None
+        if request.kind == CALL:  # A broadcast is answered when its endpoint returns.
+            request.has_port = True
+            self._awaiting_ports.add(request)
+        return ResponsePort(self.address.agent, functools.partial(self._answer_port, request))
 
-        def answer(result: object, error: BaseException | None) -> None:
-            """It is for any thread. A broadcast is answered when the endpoint returns."""
-            if kind != CALL or not unanswered or (self._ending and self._ending.done()):
-                return
-            is_remote = connection.is_remote
-            body = write_failure(error, is_remote)[2] if error else write_result(result, is_remote)
-            reply = FAILURE if error else RESULT
-            if _take_last(unanswered) and self._send(connection, key, reply, body):
+    def _answer_port(self, request: Request, result: object, error: BaseException | None) -> None:
+        """It is for any thread."""
+        if request.has_port and not request.is_answered:
+            rpc = self._rpc
+            if request.answer(rpc, result) if error is None else request.fail(rpc, error)[0]:
                 self._call_soon(self._poll_later)
-
-        return ResponsePort(self.address.agent, answer)
+            self._awaiting_ports.discard(request)
 
     def _cancel_concurrent(self) -> None:
         for task in self._tasks.intersection(self._cancellable.values()):
@@ -374,62 +367,45 @@ class Server:
         else:
             self._reply(request, result)
         # Since Python 3.11, a task counts its cancellations, and this one may serve the next call.
-        if self._withdrawn.pop(request[2], True) is None and sys.version_info >= (3, 11):
+        if self._withdrawn.pop(request.key, True) is None and sys.version_info >= (3, 11):
             asyncio.current_task().uncancel()  # type: ignore[union-attr]
 
     def _forget_task(
         self, request: Request, running: Coroutine[Any, Any, Any], task: asyncio.Task[None]
     ) -> None:
         self._tasks.discard(task)
-        if task.cancelled() and request[2] in self.running:  # It was cancelled before it began.
+        if task.cancelled() and request.key in self.running:  # It was cancelled before it began.
             running.close()
             self._reply(request, None, asyncio.CancelledError())
         self._woken.set()
 
     def _reply(self, request: Request, result: object, error: BaseException | None = None) -> None:
-        connection, kind, key, envelope, scope, unanswered = request
-        failure, body = None, _NO_RESULT
-        try:
-            if result is not None and kind != BROADCAST and unanswered is None:
-                body = write_result(result, connection.is_remote)
-        except BaseException as unwritable:
-            return self._reply(request, None, unwritable)
-        if error is not None:
+        """Is called when the endpoint has returned, or raised."""
+        failure, needs_polling = None, False
+        if error is None and not request.has_port:
+            try:
+                needs_polling = request.answer(self._rpc, result)
+            except BaseException as unwritable:
+                return self._reply(request, None, unwritable)
+        elif error is not None:
             if isinstance(error, SystemExit):
                 raise error
-            failure, trace, body = write_failure(error, connection.is_remote)
-            if kind == CONSTRUCT:
+            needs_polling, failure, trace = request.fail(self._rpc, error)
+            self._awaiting_ports.discard(request)
+            if request.kind == CONSTRUCT:
                 who = "its mesh's bootstrap" if self.address.number == 0 else "its constructor"
                 self.instance.refuse_calls(f"{who} had raised {describe(error)}", trace)
-        # An endpoint with a port answers through that, unless it has raised first.
-        if unanswered is None or kind == BROADCAST or (error and _take_last(unanswered)):
-            if self._send(connection, key, RESULT if error is None else FAILURE, body):
-                self._poll_later()
-        elif error is not None:
-            print(f"mesh: {envelope.method} raised after it had answered:", file=sys.stderr)
-            print(trace, end="", file=sys.stderr)
+        if needs_polling:
+            self._poll_later()
         # The reply goes first, so that the caller hears of the cause before its consequences.
-        if scope is not None:
+        if request.scope is not None:
             assert self._cancellation is not None
-            self._cancellation.close(scope, key, envelope.participants, failure)
-            if process.keeps_session and kind != RUN:
+            participants = request.envelope.participants
+            self._cancellation.close(request.scope, request.key, participants, failure)
+            if process.keeps_session and request.kind != RUN:
                 world.release_session()
-        del self.running[key]
-        self._cancellable.pop(key, None)
-
-    def _send(self, connection: C.RpcConnection, key: Key, kind: int, body: Body) -> bool:
-        if state.has_printed and self.address.number != 0:
-            state.has_printed = False
-            kind += PRINTED
-        return self._rpc.reply(connection, key[1], kind, *body)
-
-
-def _take_last(unanswered: list[None]) -> bool:
-    """Of several threads, only one gets True."""
-    try:
-        return unanswered.pop() is None
-    except IndexError:
-        return False
+        del self.running[request.key]
+        self._cancellable.pop(request.key, None)
 
 
 def _new_event_loop() -> asyncio.AbstractEventLoop:

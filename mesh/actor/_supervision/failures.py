@@ -24,7 +24,7 @@ class MeshFailure:
 def tell_supervisor(actor: tuple[str, int], rank: int, reason: str) -> bool:
     """Returns False if nobody in this process supervises that actor. Number 0 is the processes."""
     name, supervisor = state.supervisors.get(actor, ("", None))
-    if supervisor is None or supervisor.methods == {}:
+    if supervisor is None or supervisor.refuses_calls:
         return False
     supervisor.supervise(MeshFailure(name, rank, reason))
     return True

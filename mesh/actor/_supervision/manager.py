@@ -32,7 +32,7 @@ from mesh.actor._supervision.processes import (
     Processes,
     Spawn,
 )
-from mesh.actor._supervision.rejoin import note_connections
+from mesh.actor._supervision.rejoin import list_connections
 from mesh.actor._supervision.spawning import construct, note_supervisor, stop_at_exit
 
 # While a stop waits for calls to finish, they are checked at this interval.
@@ -101,7 +101,7 @@ class ProcessMeshManager:
             try:
                 self._processes.serve(Spawn.here(number, name, ranks, max_restarts))
                 if max_restarts and number != 0 and len(ranks) > 1:
-                    note_connections(addresses)
+                    self._client.known_connections.update(list_connections(addresses))
                 return addresses, construct(shape, addresses, args, kwargs)
             except BaseException:
                 self._withdraw(number)

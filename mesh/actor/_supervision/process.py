@@ -35,7 +35,7 @@ from mesh.actor._supervision.orders import (
 from mesh.actor._supervision.processes import Spawn
 
 # What this process has sent to other hosts has this long to arrive before it exits.
-_LAST_CALLS_SECONDS = 1.0
+_LAST_CALLS_SECONDS = 2.0
 
 
 def main(orders_file: int) -> None:
@@ -47,9 +47,22 @@ def main(orders_file: int) -> None:
     if order is not None and order.welcome is not None:
         _take_place(order.welcome, order.spawn)
         _ActorProcess(orders, order.welcome).run(order, listener)
-    if (calls := state.client) is not None:
-        calls.wait(lambda: not calls.pending_calls(lambda a: bool(a.gateway)), _LAST_CALLS_SECONDS)
+    _deliver_last_calls()
     C.keep_heap_contents()
+
+
+def _deliver_last_calls() -> None:
+    """A call to this host outlives its caller, but one to another must have got there."""
+    if (calls := state.client) is None:
+        return
+    calls.wait(lambda: not calls.rpc.list_undelivered(), _LAST_CALLS_SECONDS, nap=0.002)
+    routes = set(calls.rpc.list_undelivered())
+    for call in calls.pending_calls(lambda address: address.route in routes):
+        print(
+            f"mesh: rank {state.point.rank} was stopped, so its call of {call.method} may not reach "
+            f"{call.addresses[0].name!r}, which is busy on another host",
+            file=sys.stderr,
+        )
 
 
 def _take_place(welcome: Welcome, spawn: Spawn) -> None:

@@ -7,8 +7,9 @@ all ranks do that at the same place among their calls, whichever has heard of th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -31,59 +32,69 @@ if TYPE_CHECKING:
 _NAME = "rejoining the world"
 
 
-def note_connections(addresses: Sequence[Address]) -> bool:
-    """Returns whether any is new since the last time, although all the actors are alive."""
-    calls = client()
-    now = {address: calls.rpc.identify_connection(address.route) for address in addresses}
-    is_new = not now.items() <= calls.known_connections.items()
-    calls.known_connections.update(now)
-    return is_new and all(now.values())
+class _View(NamedTuple):
+    """What one process says of its world."""
+
+    incarnation: str
+    is_of_mesh: bool  # It has no world, or one with just the mesh's ranks.
+    is_missing: bool
+    generation: int | None
+    timeout: float | None  # This is None unless the process is in a world, or has lost one.
+
+
+def list_connections(addresses: Sequence[Address]) -> dict[Address, int]:
+    return {address: client().rpc.identify_connection(address.route) for address in addresses}
 
 
 def rejoin_if_restarted(shape: Shape, receivers: Receivers) -> None:
-    addresses = receivers.addresses
-    if not note_connections(addresses):
+    calls, addresses = client(), receivers.addresses
+    connections, mesh_id = list_connections(addresses), addresses[0].mesh
+    has_failed = mesh_id in calls.rejoins and calls.rejoins[mesh_id].failures
+    is_known = connections.items() <= calls.known_connections.items()
+    if (is_known and not has_failed) or not all(connections.values()):
         return
-    known = client().known_connections
-    try:
-        worlds = run_in_all(addresses, _describe_world, len(addresses)).get()
-    except BaseException:
-        known.pop(addresses[0], None)
-        raise
-    if not all(worlds) or not any(is_missing for _, _, is_missing in worlds):
-        return
-    known.pop(addresses[0], None)  # The next call looks again, since this attempt may fail.
-    if timeouts := [timeout for _, timeout, _ in worlds if timeout is not None]:
-        old = {generation for generation, _, _ in worlds}
-        envelope = make_envelope(_NAME, shape, addresses, together=True)
-        receivers.send(Call(_NAME, addresses), RUN, envelope, (_rejoin, old, timeouts[0]), {})
+    # A dying process closes its sockets one by one, so the first question may still go to it.
+    for _ in range(2):
+        views = run_in_all(addresses, _describe_world, len(addresses)).get()
+        if None not in views:
+            break
     else:
-        note_connections(addresses)
+        return
+    if all(view.is_of_mesh for view in views):
+        calls.rejoins.pop(mesh_id, None)
+        timeouts = [view.timeout for view in views if view.timeout is not None]
+        if timeouts and any(view.is_missing for view in views):
+            members = [view.incarnation for view in views]
+            arguments = (_rejoin, members, {view.generation for view in views}, timeouts[0])
+            call = calls.rejoins[mesh_id] = Call(_NAME, addresses)
+            envelope = make_envelope(_NAME, shape, addresses, together=True)
+            receivers.send(call, RUN, envelope, arguments, {})
+    calls.known_connections.update(connections)
 
 
-def _describe_world(called: int) -> tuple[int | None, float | None, bool] | None:
-    """Returns the world's generation and timeout, and whether this process is missing from it.
-
-    The result is None unless the call is on the whole mesh, and the world is that of the mesh.
-    """
-    session, point = process.session, state.point
-    if called != point.size():
-        return None
+def _describe_world(called: int) -> _View:
+    session, point, incarnation = process.session, state.point, str(client().token)
+    is_whole = called == point.size()
     if session is None:
-        return None, state.timeout_of_lost_world, state.is_out_of_world and not process.has_joined
+        is_missing = state.is_out_of_world and not process.has_joined
+        return _View(incarnation, is_whole, is_missing, None, state.timeout_of_lost_world)
     place = (session.placement.rank, session.placement.world_size)
-    if place != (point.rank, called) or session.adopted_group is not None:
-        return None
-    return session.engine.generation, session.timeout, False
+    is_of_mesh = is_whole and place == (point.rank, called) and session.adopted_group is None
+    return _View(incarnation, is_of_mesh, False, session.engine.generation, session.timeout)
 
 
-def _rejoin(instance: Instance, _: object, old: set[int | None], timeout: float) -> None:
+def _rejoin(
+    instance: Instance, _: object, members: list[str], old: set[int | None], timeout: float
+) -> None:
+    """Several callers may ask for the same members, and the program may have been quicker."""
+    if members == state.rejoined_members:
+        return
     if process.session is None or process.session.engine.generation in old:
         device = process.device
         world.end_session(crashed=False)
         state.timeout_of_lost_world, state.is_out_of_world = timeout, True
         process.has_joined = False
-        world.init(device=device, timeout=None if timeout == float("inf") else timeout)
+        world.init(device=device, timeout=None if timeout == math.inf else timeout)
         state.timeout_of_lost_world = None
     try:
         # No program makes this very call, so a collective of a constructor cannot pass for it.
@@ -93,4 +104,5 @@ def _rejoin(instance: Instance, _: object, old: set[int | None], timeout: float)
             "the constructor of a restarted actor has called a collective, which the other ranks "
             "do not repeat. Move it to an endpoint"
         ) from error
+    state.rejoined_members = members
     world.keep_session()
