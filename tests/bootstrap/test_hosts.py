@@ -9,10 +9,12 @@ import pytest
 import torch
 from support.namespaces import connect, namespaces, needs_namespaces
 from support.system import TORCHRUN, run, started
+from support.ucx import only_over_tcp
 
 import mesh as mon
 
 
+@only_over_tcp
 def test_the_local_rank_follows_the_hosts_when_no_launcher_gives_it(ranks):
     def body(rank):
         del os.environ["LOCAL_RANK"]
@@ -42,7 +44,7 @@ def two_hosts():
     """Two network namespaces joined by a cable, as the commands that enter them."""
     with namespaces(2) as names:
         connect(names, ["cable"] * 2, ["10.77.0.1/24", "10.77.0.2/24"])
-        yield [["ip", "netns", "exec", name] for name in names]
+        yield [["ip", "netns", "exec", name, "env", "UCX_NET_DEVICES=cable"] for name in names]
 
 
 @needs_namespaces

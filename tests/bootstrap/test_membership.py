@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.system import eventually
+from support.ucx import only_over_tcp
 
 import mesh as mon
 from mesh._bootstrap import engine
@@ -245,6 +246,7 @@ def test_a_rank_that_cannot_dial_names_the_limit_and_can_try_again(placed):
     assert world.run(receive, on=[2]) == [2]
 
 
+@only_over_tcp
 def test_a_rank_that_cannot_accept_and_its_caller_both_name_the_limit(placed, tmp_path):
     def accept(rank):
         with no_descriptors_left(), pytest.raises(mon.MeshError, match="ulimit -n"):
@@ -305,6 +307,7 @@ def test_strangers_at_the_tcp_port_hold_up_nobody(ranks):
         assert world.run(exchange) == [(4, set())] * 4
 
 
+@only_over_tcp
 def test_a_passing_shortage_of_descriptors_loses_no_message(placed):
     def run_short(rank):
         with no_descriptors_left():

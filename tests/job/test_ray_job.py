@@ -20,7 +20,7 @@ def test_the_ddp_example_matches_one_process():
     check_ddp_example(result.stdout)
 
 
-def test_waiting_a_lost_node_and_a_killed_script(script):
+def test_waiting_a_killed_task_and_a_killed_script(script):
     victim = script("""
         import os, time, psutil, ray, mesh as mon
         from mesh.actor import Actor, endpoint
@@ -28,8 +28,8 @@ def test_waiting_a_lost_node_and_a_killed_script(script):
 
         class Worker(Actor):
             @endpoint
-            def raylet(self):
-                return sum(p.pid for p in psutil.Process().parents() if p.name() == "raylet")
+            def task(self):
+                return next(p.pid for p in psutil.Process().parents() if "ray::" in p.name())
 
         ray.init("auto")
         with RayJob({"x": 4}) as job:
@@ -38,14 +38,14 @@ def test_waiting_a_lost_node_and_a_killed_script(script):
             except mon.MeshTimeoutError as error:
                 print(error)
         actors = RayJob({"x": 2}).state().x.spawn_procs().spawn("worker", Worker)
-        first, second = actors.raylet.call().get().values()
+        first, second = actors.task.call().get().values()
         os.kill(second, 9)
         try:
-            for _ in range(600):
-                time.sleep(0.1), actors.raylet.call().get()
+            for _ in range(100):
+                time.sleep(0.1), actors.task.call().get()
         except mon.PeerDiedError as error:
             print("lost rank", error.rank)
-        print("alive", actors.slice(hosts=0).raylet.call_one().get() == first != second, flush=True)
+        print("alive", actors.slice(hosts=0).task.call_one().get() == first != second, flush=True)
         os.kill(os.getpid(), 9)
     """)
     program = script(

@@ -18,6 +18,7 @@ import psutil
 import pytest
 import torch
 from support.system import descendants, eventually, may_unshare, run, started
+from support.ucx import only_over_tcp
 
 import mesh as mon
 from mesh._runtime.status import add_other_hosts, read_rank
@@ -173,6 +174,7 @@ def test_what_can_still_end_is_no_deadlock(ranks):
     stopped.results()
 
 
+@only_over_tcp
 def test_a_message_that_waits_for_its_connection_is_no_part_of_a_deadlock(ranks):
     def lose_all_calls(rank):
         (listener,) = (s for s in psutil.Process().net_connections("tcp") if s.status == "LISTEN")

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.system import eventually
+from support.ucx import only_over_tcp
 
 import mesh as mon
 
@@ -305,6 +306,7 @@ def test_shutdown_ends_the_waits_of_other_threads(ranks):
     assert ranks(2).run(body, on=[0]) == [2]
 
 
+@only_over_tcp
 def test_a_later_message_does_not_pass_for_one_that_died_with_its_sender(routed):
     def receive(rank):
         time.sleep(0.05)

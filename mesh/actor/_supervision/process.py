@@ -59,8 +59,8 @@ def _deliver_last_calls() -> None:
     routes = set(calls.rpc.list_undelivered())
     for call in calls.pending_calls(lambda address: address.route in routes):
         print(
-            f"mesh: rank {state.point.rank} was stopped, so its call of {call.method} may not reach "
-            f"{call.addresses[0].name!r}, which is busy on another host",
+            f"mesh: rank {state.point.rank} was stopped, so its call of {call.method} may not "
+            f"reach {call.addresses[0].name!r}, which is busy on another host",
             file=sys.stderr,
         )
 
