@@ -103,7 +103,7 @@ class JobHosts:
             requests.append((host, request))
         results = []
         for host, request in requests:
-            request.get(timeout)
+            request.get(state.settings.startup_timeout if timeout is None else timeout)
             if "error" in (reply := request.reply or {}):
                 raise MeshError(f"on {host.name}: {reply['error']}")
             results.append(reply.get("result"))

@@ -44,9 +44,10 @@ class LocalLauncher:
             env = self._env | {secret.VARIABLE: key}
             self.commands.append(Command(f"the program of host {number}", command, env))
 
-    def check(self) -> None:
+    def check(self) -> str | None:
         for command in self.commands:
             command.require_running()
+        return None
 
     def close(self) -> None:
         while self.commands:

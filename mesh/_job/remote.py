@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import queue
 import secrets
+import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 # A result is held back for at most this long, for what its process had printed before it.
 _OUTPUT_SECONDS = 1.0
+# A host that has not reported the end of a process this long after the order is not waited for.
+_END_SECONDS = 10.0
 
 
 class RemoteProcesses:
@@ -38,6 +42,8 @@ class RemoteProcesses:
         self._on_event = on_event
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._held: set[int] = set()
+        self._due: dict[int, float] = {}  # These have been told to end, and should have by then.
+        self._ended: set[int] = set()
         job.meshes[plan.id] = self
         try:
             for host in plan.hosts:
@@ -73,14 +79,27 @@ class RemoteProcesses:
 
     def end(self, ranks: Sequence[int], at_once: bool) -> None:
         self._tell_hosts_of(ranks, "end", at_once)
+        self._due = dict.fromkeys(ranks, time.monotonic() + _END_SECONDS) | self._due
+        self.wake()
 
     def wait(self, seconds: float) -> None:
-        with suppress(queue.Empty):
-            event = self._events.get(timeout=None if seconds == math.inf else seconds)
-            while True:
-                if event is not None:
-                    self._on_event(event)
-                event = self._events.get_nowait()
+        due = {rank: when for rank, when in self._due.items() if rank not in self._ended}
+        seconds = max(0, min([seconds, *(when - time.monotonic() for when in due.values())]))
+        try:
+            self._report(self._events.get(timeout=None if seconds == math.inf else seconds))
+        except queue.Empty:
+            late = [rank for rank, when in due.items() if when <= time.monotonic()]
+            for host in self._by_host(late):
+                text = f"{self._job.name_of(host)} does not answer, so its processes are left to it"
+                print(f"mesh: {text}", file=sys.stderr)
+            for rank in late:
+                self._report(ProcessEnded(rank, "was stopped", ()))
+
+    def _report(self, event: Event | None) -> None:
+        if isinstance(event, ProcessEnded) and not event.restarted:
+            self._ended.add(event.rank)
+        if event is not None:
+            self._on_event(event)
 
     def wake(self) -> None:
         self._events.put(None)

@@ -198,7 +198,8 @@ class _SlurmLauncher:
         if status == "RUNNING":
             self._run_step()
         elif status in _WAITING:
-            self._reason = f"SLURM's job {self._id}, which is {status.lower()}: {why}"
+            self._reason = f"SLURM's job {self._id}, which is {status.lower()}"
+            self._reason += "" if why == "None" else f": {why}"
         elif status or "Invalid job id" in answer.stderr:
             raise MeshError(f"SLURM's job {self._id} ended before it had started: {status} {why}")
         else:

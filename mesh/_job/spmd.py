@@ -53,6 +53,8 @@ class SPMDActor(Actor):
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: list[str]) -> bool:
         """Runs `[script, *arguments]` or `["-m", module, *arguments]` as the main program."""
+        if isinstance(script_args, str):
+            raise TypeError(f"'script_args' must be a list, such as [{script_args!r}]")
         is_module = script_args[:1] == ["-m"]
         if len(script_args) <= is_module:
             raise ValueError("'script_args' must name a script, or a module after -m")

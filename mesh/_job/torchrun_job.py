@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-import queue
 import sys
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
 
@@ -15,6 +16,7 @@ from mesh._bootstrap.deadline import StartupDeadline
 from mesh._bootstrap.placement import master_host, read_placement
 from mesh._bootstrap.store import open_store
 from mesh._bootstrap.store_exchange import exchange_peer_info
+from mesh._errors import MeshError
 from mesh._job.base import Job
 from mesh._job.process_job import LocalLauncher
 from mesh.actor._state import state
@@ -35,28 +37,23 @@ class TorchrunJob(Job):
         super().__init__({"hosts": size} if meshes is None else meshes)
         if self._count != size:
             raise ValueError(
-                f"{self._meshes} is {self._count} hosts, but the launcher has started {size} "
+                f"{self._meshes} needs {self._count} host(s), but the launcher has started {size} "
                 "process(es). Start one on each host"
             )
         self._store: Any = None  # Rank 0 may serve it, and must until all have read it.
 
     def apply(self) -> None:
-        if self._hosts is not None:
-            return
         if self._placement.rank != 0:
             self._serve(self._meet(None))
         super().apply()
-        try:
-            self._meet(self._launcher.invitations.get(timeout=state.settings.startup_timeout))
-        except BaseException:
-            self.kill()
-            raise
 
     def _make_launcher(self) -> _FirstLauncher:
-        master = self._master()
-        listen_at = master if network.is_loopback(master) else ""
-        self._launcher = _FirstLauncher(range(1), listen_at, master, {})
-        return self._launcher
+        if state.has_used_ranks and self._count > 1:
+            raise MeshError(
+                "a script can have only one TorchrunJob, since its ranks exit with that"
+            )
+        state.has_used_ranks = True
+        return _FirstLauncher(self._master(), self._meet)
 
     def _master(self) -> str:
         is_local = self._placement.local_job is not None or self._count == 1
@@ -85,11 +82,24 @@ class TorchrunJob(Job):
 class _FirstLauncher(LocalLauncher):
     """Starts rank 0's own host, and says what the other ranks need to start theirs."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.invitations: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    def __init__(self, master: str, invite: Callable[[dict[str, Any]], object]) -> None:
+        super().__init__(range(1), master if network.is_loopback(master) else "", master, {})
+        self._invite = invite
+        self._invited: Future[None] = Future()
 
     def start(self, port: int, key: str) -> None:
         # Without MESH_SECRET, the launcher's store is the only way to the other hosts.
-        self.invitations.put({"port": port, "secret": "" if secret.is_set() else key})
+        invitation = {"port": port, "secret": "" if secret.is_set() else key}
+        threading.Thread(target=self._send, args=(invitation,), daemon=True).start()
         super().start(port, key)
+
+    def check(self) -> str | None:
+        super().check()
+        return self._invited.result() if self._invited.done() else "the other ranks to call state()"
+
+    def _send(self, invitation: dict[str, Any]) -> None:
+        try:
+            self._invite(invitation)
+            self._invited.set_result(None)
+        except Exception as error:
+            self._invited.set_exception(error)

@@ -18,6 +18,7 @@ from mesh.actor._rpc.replies import Reply
 from mesh.actor._rpc.requests import run_in_thread
 from mesh.actor._shape import Index, Reshapable, Shape, make_shape
 from mesh.actor._state import state
+from mesh.actor._supervision.borrowed import Borrower
 from mesh.actor._supervision.local import LocalProcesses
 from mesh.actor._supervision.manager import ProcessMeshManager, StartProcesses
 from mesh.actor._supervision.own_process import own_agent
@@ -74,7 +75,9 @@ class HostMesh(Reshapable):
         if self._owner is None:
             procs = _spawn_procs(*arguments, bootstrap)
         else:
-            procs = run_in_thread(self._owner, _spawn_procs, *arguments, bootstrap).get()
+            procs = run_in_thread(
+                self._owner, _spawn_procs, *arguments, bootstrap, Borrower.here()
+            ).get()
         procs._host_mesh = self
         if owner := running_instance.get():
             owner.owned.append(procs.stop)
@@ -126,6 +129,7 @@ def _spawn_procs(
     shape: Shape,
     env: dict[str, str],
     bootstrap: Bootstrap,
+    borrower: Borrower | None = None,
 ) -> ProcMesh:
     owner = next((found for found in state.jobs.copy() if found.id == job), None)
     if job and owner is None:
@@ -136,6 +140,9 @@ def _spawn_procs(
 
     start: StartProcesses = start_locally if owner is None else owner.starter(env)
     manager = ProcessMeshManager(name, shape, hosts or [state.host], start, bootstrap)
+    if borrower is not None:
+        borrower.adopt((manager.id, 0), name)
+        borrower.end_with_me(manager)
     return ProcMesh(manager, shape, list(manager.ranks))
 
 

@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from mesh.actor._rpc.address import Address
     from mesh.actor._rpc.client import Client
     from mesh.actor._rpc.handle import ActorMesh
-    from mesh.actor._rpc.instance import Instance
     from mesh.actor._rpc.ports import Queue
     from mesh.actor._rpc.server import Server
     from mesh.actor._rpc.staging import Stored
     from mesh.actor._rpc.waits import Wait
     from mesh.actor._supervision.cancellation import Cancellation
     from mesh.actor._supervision.exit_status import ExitStatuses
+    from mesh.actor._supervision.failures import Supervisor
     from mesh.actor._supervision.manager import ProcessMeshManager
     from mesh.actor._supervision.own_process import OwnProcess
     from mesh.actor._supervision.processes import MeshPlan
@@ -82,8 +82,9 @@ class ActorState:
         self.exit_statuses: dict[str, ExitStatuses] = {}  # The key is the mesh's id.
         self.deaths_are_expected = False  # This is set once the script has crashed.
         self.jobs: list[JobHosts] = []
+        self.has_used_ranks = False  # A TorchrunJob has, and they exit when it ends.
         # For each actor, by Address.actor, this has its name and the one that supervises it.
-        self.supervisors: dict[tuple[str, int], tuple[str, Instance]] = {}
+        self.supervisors: dict[tuple[str, int], tuple[str, Supervisor]] = {}
 
         # These belong to a process that runs actors.
         self.own_process: OwnProcess | None = None

@@ -195,6 +195,35 @@ def test_a_host_that_dies_fails_its_calls_and_the_others_go_on():
         hosts.slice(hosts=0).spawn_procs()
 
 
+def test_an_actor_supervises_and_owns_what_it_starts_on_a_jobs_hosts(job_hosts):
+    class Boss(Runner):
+        def __supervise__(self, failure):
+            self.log.append((failure.mesh_name, failure.rank))
+            return True
+
+    def start(self, hosts):
+        self.workers = hosts.spawn_procs().spawn("workers", Runner)
+        return [os.getpid(), *values(self.workers.run.call(lambda _: os.getpid()))]
+
+    with job_hosts.slice(hosts=0).spawn_procs() as procs:
+        boss = procs.spawn("boss", Boss)
+        own, first, second = boss.run.call_one(start, job_hosts.slice(hosts=slice(1, 3))).get(60)
+        os.kill(second, signal.SIGKILL)
+        eventually(lambda: boss.run.call_one(lambda self: self.log).get(30) == [("workers", 1)])
+        os.kill(own, signal.SIGKILL)
+        eventually(lambda: is_gone(first))
+
+
+def test_a_host_that_is_stuck_does_not_hold_up_the_end(monkeypatch, capfd):
+    monkeypatch.setattr("mesh._job.remote._END_SECONDS", 0.2)
+    with ProcessJob({"x": 1}) as job:
+        actor = job.state(100).x.spawn_procs().spawn("runner", Runner)
+        pid = actor.run.call_one(lambda self: os.getpid()).get(60)
+        os.kill(psutil.Process(pid).parent().ppid(), signal.SIGSTOP)
+    assert "(host 0) does not answer" in capfd.readouterr().err
+    eventually(lambda: is_gone(pid))
+
+
 def test_a_host_with_another_version_is_named(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import platform\nplatform.python_version_tuple = lambda: ('3', '99', '0')"

@@ -76,6 +76,8 @@ def _describe(address: Address, report_of: Callable[[Address], Report]) -> tuple
     actor = next((a for a in report["actors"] if a["number"] == address.number), None)
     if actor is None:
         return "does not answer: its process is starting, stopped, or holds the GIL", []
+    if not actor["calls"] and actor["ports"]:
+        return f"has returned from {actor['ports'][0]}, whose port has not answered", []
     if not actor["calls"]:
         return "has not begun the call", []
     text, world = f"is in {actor['calls'][0]['endpoint']}", report["world"]

@@ -78,7 +78,8 @@ def write_failure(error: BaseException, is_remote: bool) -> tuple[str, str, Body
     pickled = b""
     with suppress(Exception):
         pickled = by_value.dumps(error)
-    dead_rank = error.rank if type(error) is PeerDiedError else None
+    is_death = type(error) is PeerDiedError and not (is_remote and error._left_in_order)
+    dead_rank = getattr(error, "rank", None) if is_death else None
     # The clocks of two hosts cannot be compared, so there the caller goes by the error's class.
     when = None if is_remote else time.monotonic()
     report = (when, isinstance(error, MeshError), summary, trace, pickled, dead_rank)

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 # A wait with a shorter timeout is left to it, since the program may be counting on that.
 _SHORT_TIMEOUT = 60.0
 _LOSS_SECONDS = 0.5
+_REMOTE_LOSS_SECONDS = 9.0  # A cut network takes about this long to show.
 _STAGE_POLL_SECONDS = 0.005
 # cancel() waits this long for the agents, so that what the caller does next cannot overtake it.
 _WITHDRAW_SECONDS = 1.0
@@ -165,7 +166,9 @@ class Reply(Future[Result]):
                 self._client.rpc.catch_up()  # The cause of the failure may have come meanwhile.
                 # A dying process closes its sockets one by one, so other ranks can notice first.
                 if not self._needed and self._call.expects_loss():
-                    self._client.wait(lambda: not self._call.expects_loss(), _LOSS_SECONDS)
+                    is_remote = any(address.gateway for address in self._call.awaited())
+                    seconds = _REMOTE_LOSS_SECONDS if is_remote else _LOSS_SECONDS
+                    self._client.wait(lambda: not self._call.expects_loss(), seconds)
             for step in self._client.before_results:
                 step()
             self._value = self._finish(self._call)

@@ -123,6 +123,10 @@ class Server:
         finally:
             self._call_soon(self._poll)
 
+    def list_unanswered_ports(self) -> list[str]:
+        """Names their endpoints. It is for any thread."""
+        return [request.envelope.method for request in self._awaiting_ports.copy()]
+
     def _call_soon(self, function: Callable[..., object], *args: Any) -> None:
         with suppress(RuntimeError):  # The actor has ended.
             self.loop.call_soon_threadsafe(function, *args)

@@ -160,6 +160,7 @@ def _describe(server: Server) -> dict[str, Any]:
             {"endpoint": method, "seconds": now - since}
             for method, since in list(server.running.values())
         ],
+        "ports": server.list_unanswered_ports(),
         "waits": [
             {"description": wait.describe(), "seconds": now - wait.since}
             for wait in list(state.waits)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from mesh.actor._state import state
 
@@ -19,6 +20,15 @@ class MeshFailure:
         return f"{self.mesh_name!r} failed on rank {self.rank}: {self.reason}"
 
     __str__ = report
+
+
+class Supervisor(Protocol):
+    """An actor's Instance, or what stands for one of another process."""
+
+    @property
+    def refuses_calls(self) -> bool: ...
+
+    def supervise(self, failure: MeshFailure) -> None: ...
 
 
 def tell_supervisor(actor: tuple[str, int], rank: int, reason: str) -> bool:

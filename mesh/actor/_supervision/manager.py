@@ -212,7 +212,9 @@ class ProcessMeshManager:
             reason = f"its process {text}"
             told = [tell_supervisor((self.id, number), rank, reason) for number in numbers[1:]]
             if not (any(told) or tell_supervisor((self.id, 0), rank, reason)):
-                print(f"mesh: the process of rank {rank} {text}", file=sys.stderr)
+                names = ", ".join(repr(self._actors[number][0]) for number in numbers[1:9])
+                running = f" (it ran {names})" if names else ""
+                print(f"mesh: the process of rank {rank} {text}{running}", file=sys.stderr)
         if not restarted:
             self.living.discard(rank)
         for number in numbers:
