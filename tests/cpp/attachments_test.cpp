@@ -2,6 +2,8 @@
 
 #include "transport/network/attachments.h"
 
+#include <random>
+
 #include "parties.h"
 #include "transport/gateway.h"
 

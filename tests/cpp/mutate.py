@@ -121,6 +121,13 @@ CHANGES = {
     ("endpoint_test", "transport/endpoint.cpp"): [
         ("if (connection->is_established()) return false;", ""),
     ],
+    ("attachments_test", "transport/network/attachments.cpp"): [
+        ("sent_ += is_message;", "++sent_;"),
+        ("copy_bytes(target_ + filled_,", "copy_bytes(target_,"),
+    ],
+    ("attachments_test", "transport/network/network_connection.cpp"): [
+        ("in.count_bytes(FrameKind::data, id)", "0"),
+    ],
     ("authentication_test", "transport/network/authentication.cpp"): [
         ("!equal_in_constant_time(incoming_.mac, mac_of_step())", "false"),
         ("if (step_ > 0) std::ranges::copy(nonces_[1]", "if (false) std::ranges::copy(nonces_[1]"),
@@ -145,6 +152,8 @@ class Copy:
             shutil.copytree(ROOT / part, folder / part)
         self.precompile_standard_headers()
         self.sources = self.list_sources({mutation.source for mutation in mutations})
+        # The files of tests are not written to share their names, so each is compiled alone.
+        self.sources += {Path(f"tests/cpp/{mutation.tests}.cpp") for mutation in mutations}
         with ThreadPoolExecutor(JOBS) as pool:
             self.objects = list(pool.map(self.compile, self.sources))
 
@@ -162,7 +171,8 @@ class Copy:
         merged = defaultdict(str)
         for path in sorted(self.folder.rglob("*.cpp")):
             source = path.relative_to(self.folder)
-            if source not in mutated and source.parts[1] not in ("torch", "python"):
+            is_needed = source.parts[1] not in ("torch", "python") and "_test" not in source.stem
+            if source not in mutated and is_needed:
                 merged[source.parts[1]] += f'#include "{source}"\n'
         # The kernels of one instruction set stand in for all.
         merged["kernels"] = (

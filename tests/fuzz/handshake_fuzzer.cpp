@@ -60,7 +60,10 @@ void converse(FuzzedDataProvider& input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   // The first endpoint opens descriptors that the process keeps.
-  static const size_t descriptors = (Party(0), count_open_descriptors());
+  static const size_t descriptors = [] {
+    Party(0).poll();
+    return count_open_descriptors();
+  }();
   FuzzedDataProvider input(data, size);
   converse(input);
   CHECK(count_open_descriptors() == descriptors);

@@ -39,7 +39,7 @@ UcxWorker::~UcxWorker() {
 
 // UCX would print a warning for each.
 void UcxWorker::discard_unread_messages() {
-  const ucp::RequestParams defaults;
+  const ucp::RequestParams defaults{};
   for (ucp::ReceiveInfo info; ucp_.ucp_tag_probe_nb(worker_, 0, 0, false, &info);) {
     void* request = ucp_.ucp_tag_recv_nbx(worker_, nullptr, 0, 0, 0, &defaults);
     if (request && !ucp::is_error(request)) ucp_.ucp_request_free(request);
