@@ -139,6 +139,11 @@ class Reshapable(Shaped):
         """Gives dimensions new names, as in rename(gpus="tp")."""
         return self._reshaped(self._shape.split({old: (new,) for old, new in names.items()}))
 
+    @property
+    def _labels(self) -> tuple[str, ...]:
+        """Monarch's own examples use this name."""
+        return self._shape.names
+
     def __len__(self) -> int:
         return self._shape.size()
 

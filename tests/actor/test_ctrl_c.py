@@ -12,6 +12,7 @@ import torch
 from support.actors import Runner, values
 
 from mesh.actor import ActorError, proc_mesh
+from mesh.actor._state import state
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited"
@@ -58,6 +59,8 @@ def test_a_call_goes_to_all_ranks_or_to_none_with_its_arguments_intact(actors, s
         self.log.append((number, tensor is None or bool((tensor == number).all())))
 
     actors.run.call(lambda self: self.log.clear()).get(30)
+    # With other tests' buffers in the pool, the number of bytecodes would jump between calls.
+    state.pool._free.clear()
     for at in itertools.count():
         tensor = torch.full((size,), float(at)) if size else None
         if not is_interrupted(lambda at=at, tensor=tensor: actors.run.call(note, at, tensor), at):
