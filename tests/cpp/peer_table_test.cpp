@@ -40,6 +40,11 @@ PeerState await_end(PeerTable& table, int rank) {
   return table.state(rank);
 }
 
+// A neighbour that does not answer a call is `vanished` for a moment, before it counts as dead.
+void await_death(PeerTable& table, int rank) {
+  eventually([&] { return is_death(table.state(rank)); });
+}
+
 }  // namespace
 
 TEST(the_end_of_a_rank_reaches_those_that_never_spoke_to_it) {
@@ -64,7 +69,7 @@ TEST(the_ring_is_repaired_after_each_death) {
     const Counter repaired;
     run_ring(hosts, 3, [&](PeerTable& table, int rank) {
       if (rank == 0 || rank == 3) _exit(0);
-      CHECK(is_death(await_end(table, 0)) && is_death(await_end(table, 3)));
+      await_death(table, 0), await_death(table, 3);
       const int across = std::array{0, 5, 4, 0, 2, 1}[rank];
       eventually([&] { return is_connected(table, across); });
       repaired.meet(4);
@@ -93,7 +98,7 @@ TEST(the_last_rank_learns_that_all_the_others_have_died) {
   for (const auto& hosts : kLayouts) {
     run_ring(hosts, 1, [&](PeerTable& table, int rank) {
       if (rank != 0) _exit(0);
-      for (int other = 1; other < 6; ++other) CHECK(is_death(await_end(table, other)));
+      for (int other = 1; other < 6; ++other) await_death(table, other);
     });
   }
 }

@@ -263,6 +263,31 @@ def test_the_status_names_the_command_and_a_killed_script_leaves_nothing(script)
         eventually(lambda: all(map(is_gone, children)))
 
 
+def test_the_scripts_classes_reach_hosts_that_cannot_read_its_folder(tmp_path, script):
+    (tmp_path / "gone").mkdir()
+    source = """
+        import os, shutil
+        from dataclasses import dataclass
+        from mesh.actor import Actor, endpoint
+        from mesh.job import ProcessJob
+
+        @dataclass
+        class Pair:
+            first: int
+
+        class Worker(Actor):
+            @endpoint
+            def double(self, pair):
+                return Pair(2 * pair.first)
+
+        hosts = ProcessJob({"x": 1}).state().x
+        os.chdir(os.path.dirname(__file__))
+        shutil.rmtree(os.getcwd())
+        print(hosts.spawn_procs().spawn("worker", Worker).double.call_one(Pair(2)).get() == Pair(4))
+    """
+    assert run(sys.executable, script(source, "gone/script.py")).stdout == "True\n"
+
+
 def test_the_ddp_example_under_torchrun_matches_one_process():
     torchrun = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     check_ddp_example(run(*torchrun, DDP_EXAMPLE, "mon", "torchrun").stdout)

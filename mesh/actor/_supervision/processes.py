@@ -45,7 +45,8 @@ class Spawn(NamedTuple):
         root = logging.getLogger()
         level = root.level if root.handlers else None
         path, argv = list(map(str, sys.path)), list(map(str, sys.argv))
-        return Spawn(number, name, list(ranks), max_restarts, path, argv, os.getcwd(), level)
+        folder = os.path.realpath("/proc/self/cwd")  # os.getcwd() raises if it has been removed.
+        return Spawn(number, name, list(ranks), max_restarts, path, argv, folder, level)
 
 
 class ProcessEnded(NamedTuple):
