@@ -206,12 +206,13 @@ def test_a_forked_child_cannot_communicate_and_does_not_keep_its_parent_alive(ro
         mon.send_object("still here", 0)
 
     def notice(rank):
-        assert mon.recv_object(1) == "still here"
         with pytest.raises(mon.PeerDiedError):
             mon.recv_object(1, timeout=2)
 
     world = routed(2)
     world.run(fork, on=[1])
+    # Over UCX, a message that has not been received yet can die with its sender.
+    assert world.run(lambda rank: mon.recv_object(1), on=[0]) == ["still here"]
     world.kill(1)
     world.run(notice, on=[0])
 
