@@ -62,16 +62,19 @@ if _typing.TYPE_CHECKING:
         send_object,
         sendrecv,
     )
+    from mesh._weights.store import WeightStore
 else:
 
     def __getattr__(name):
         """Loads the extension on first use, so that importing mesh never compiles."""
-        if name in ("actor", "job", "lightning", "spmd"):
+        if name in ("actor", "job", "lightning", "rdma", "spmd"):
             return _importlib.import_module(f"mesh.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'mesh' has no attribute {name!r}")
         if not _portable.is_linux():
             return _portable.stand_in(name)
+        if name == "WeightStore":
+            return _importlib.import_module("mesh._weights.store").WeightStore
         for part in ("collectives", "memory", "messages"):
             names = vars(_importlib.import_module(f"mesh._runtime.{part}"))
             globals().update({public: names[public] for public in names.keys() & __all__})
@@ -90,6 +93,7 @@ __all__ = [
     "P2POp",
     "PeerDiedError",
     "ReduceOp",
+    "WeightStore",
     "Work",
     "all_gather",
     "all_gather_into_tensor",

@@ -20,6 +20,8 @@ LAYERS = [
     "p2p",
     "runtime",
     "device",
+    "rdma",
+    "weights",
     "collective",
     "torch",
     "python",

@@ -43,22 +43,43 @@ void commit_pages(int file, uint64_t offset, size_t bytes) {
   }
 }
 
+uint64_t size_of_file(const Descriptor& file) {
+  struct stat status;
+  if (fstat(file.get(), &status) != 0) fail_system("inspect shared memory");
+  return status.st_size;
+}
+
+void free_pages(const Descriptor& file, uint64_t offset, uint64_t bytes) {
+  if (bytes != 0 && fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                              static_cast<off_t>(offset), static_cast<off_t>(bytes)) != 0)
+    fail_system("free shared memory");
+}
+
 Mapping::Mapping(size_t bytes) { map(-1, MAP_PRIVATE | MAP_ANONYMOUS, bytes); }
 
 Mapping::Mapping(const Descriptor& file, size_t bytes) {
-  struct stat status;
-  if (fstat(file.get(), &status) != 0) fail_system("inspect shared memory");
-  if (static_cast<uint64_t>(status.st_size) < bytes)
+  if (size_of_file(file) < bytes)
     fail(Failure::other, "a peer's shared memory is shorter than it said");
   map(file.get(), MAP_SHARED | MAP_NORESERVE, bytes);
 }
 
-void Mapping::map(int file, int flags, size_t bytes) {
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
-  if (memory == MAP_FAILED) fail_system(concat("map ", bytes, " bytes of memory"));
-  data_ = {static_cast<std::byte*>(memory), Unmap{bytes}};
+Mapping Mapping::of_range(const Descriptor& file, uint64_t offset, size_t bytes) {
+  Mapping mapping;
+  mapping.map(file.get(), MAP_SHARED | MAP_NORESERVE, bytes, offset);
+  if (madvise(mapping.data(), bytes, MADV_DONTFORK) == 0)
+    mapping.data_.get_deleter().only_at_fork_depth = fork_depth();
+  return mapping;
 }
 
-void Mapping::Unmap::operator()(std::byte* data) const { munmap(data, bytes); }
+void Mapping::map(int file, int flags, size_t bytes, uint64_t offset) {
+  void* memory =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, static_cast<off_t>(offset));
+  if (memory == MAP_FAILED) fail_system(concat("map ", bytes, " bytes of memory"));
+  data_ = {static_cast<std::byte*>(memory), Unmap{bytes, {}}};
+}
+
+void Mapping::Unmap::operator()(std::byte* data) const {
+  if (only_at_fork_depth.value_or(fork_depth()) == fork_depth()) munmap(data, bytes);
+}
 
 }  // namespace mesh

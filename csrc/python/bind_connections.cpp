@@ -32,13 +32,6 @@ RpcBuffers to_buffers(py::handle lease, size_t bytes) {
   return buffers;
 }
 
-Key to_key(std::string_view bytes) {
-  Key key{};
-  if (bytes.size() != key.size()) fail(Failure::bad_value, "a key has ", key.size(), " bytes");
-  std::memcpy(key.data(), bytes.data(), key.size());
-  return key;
-}
-
 void copy_array(py::handle to, py::handle from) {
   const Operand target(to.ptr(), Use::write, "to"), source(from.ptr(), Use::read, "from");
   const size_t bytes = source.block().size();

@@ -22,8 +22,10 @@ void copy_now(int ordinal, Block to, Block from) {
 class GpuSharedBuffer {
  public:
   GpuSharedBuffer(int ordinal, size_t bytes)
-      : memory_(Gpu::of(ordinal), bytes), ticket_(memory_.share()) {}
+      : ordinal_(ordinal), memory_(Gpu::of(ordinal), bytes), ticket_(memory_.share()) {}
 
+  Block block() const { return memory_.block(); }
+  int ordinal() const { return ordinal_; }
   py::bytes ticket() const { return {reinterpret_cast<const char*>(&ticket_), sizeof ticket_}; }
   void fill(py::handle tensor) const {
     const Operand from(tensor.ptr(), Use::read, "tensor");
@@ -38,14 +40,27 @@ class GpuSharedBuffer {
   }
 
  private:
+  const int ordinal_;
   const DeviceMemory memory_;
   const MemoryTicket ticket_;
 };
 
-void read_gpu_shared_buffer(const std::string& packed, py::handle tensor) {
+MemoryTicket unpack_ticket(const std::string& packed) {
   MemoryTicket ticket;
   if (packed.size() != sizeof ticket) fail(Failure::bad_value, "a ticket has the wrong length");
   std::memcpy(&ticket, packed.data(), sizeof ticket);
+  return ticket;
+}
+
+// The buffer stays open for as long as the tensor lives.
+py::object open_gpu_shared_buffer(const std::string& packed, int ordinal) {
+  const auto memory =
+      std::make_shared<PeerMemory>(Gpu::of(ordinal), unpack_ticket(packed), "the publisher");
+  return wrap_memory(memory->block(), ordinal, memory);
+}
+
+void read_gpu_shared_buffer(const std::string& packed, py::handle tensor) {
+  const MemoryTicket ticket = unpack_ticket(packed);
   const Operand to(tensor.ptr(), Use::write, "tensor");
   const py::gil_scoped_release release;
   const PeerMemory memory(Gpu::of(to.gpu()), ticket, "the sender");
@@ -55,12 +70,21 @@ void read_gpu_shared_buffer(const std::string& packed, py::handle tensor) {
 }  // namespace
 
 void bind_gpu(py::module_& module) {
-  py::class_<GpuSharedBuffer>(module, "GpuSharedBuffer")
+  py::class_<GpuSharedBuffer, std::shared_ptr<GpuSharedBuffer>>(module, "GpuSharedBuffer")
       .def(py::init<int, size_t>())
       .def_property_readonly("ticket", &GpuSharedBuffer::ticket)
+      .def("as_tensor",
+           [](const std::shared_ptr<GpuSharedBuffer>& self) {
+             return wrap_memory(self->block(), self->ordinal(), self);
+           })
       .def("fill", &GpuSharedBuffer::fill)
       .def("read", &GpuSharedBuffer::read);
   module.def("read_gpu_shared_buffer", &read_gpu_shared_buffer);
+  module.def("open_gpu_shared_buffer", &open_gpu_shared_buffer);
+  module.def("synchronize_current_stream", [](int ordinal) {
+    const py::gil_scoped_release release;
+    Gpu::of(ordinal).synchronize(*current_side(ordinal));
+  });
   module.def("set_gpu_type",
              [](const std::string& name) { set_gpu_type(c10::Device(name).type()); });
   module.def("load_cuda_driver", [] { cu::driver(); });

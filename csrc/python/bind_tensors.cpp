@@ -25,6 +25,15 @@ py::object wrap_tensor(const at::TensorBase& tensor) {
   return py::reinterpret_steal<py::object>(wrapped);
 }
 
+py::object wrap_memory(Block memory, int gpu, std::shared_ptr<void> owner) {
+  const c10::Device device = gpu == kOnHost ? c10::Device(c10::kCPU) : gpu_device(gpu);
+  return wrap_tensor(at::for_blob(memory.data(), static_cast<int64_t>(memory.size()))
+                         .deleter([owner = std::move(owner)](void*) {})
+                         .options(at::TensorOptions(at::kByte).device(device))
+                         .target_device(device)
+                         .make_tensor());
+}
+
 namespace {
 
 // None stands for a parameter that no longer exists.

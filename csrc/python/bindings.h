@@ -23,6 +23,8 @@ namespace mesh {
 [[gnu::cold]] void bind_tensors(pybind11::module_& module);
 [[gnu::cold]] void bind_connections(pybind11::module_& module);
 [[gnu::cold]] void bind_gpu(pybind11::module_& module);
+[[gnu::cold]] void bind_rdma(pybind11::module_& module);
+[[gnu::cold]] void bind_weights(pybind11::module_& module);
 [[gnu::cold]] void bind_status(pybind11::module_& module);
 [[gnu::cold]] void bind_backend(pybind11::module_& module);
 [[gnu::cold]] void bind_bare_socket(pybind11::module_& module);
@@ -32,6 +34,8 @@ namespace mesh {
 pybind11::object wrap_work(std::shared_ptr<Work> work, PyObject* outputs, bool are_outputs = true);
 
 pybind11::object wrap_tensor(const at::TensorBase& tensor);
+// A tensor of bytes over memory of this GPU, or of the host, which keeps `owner` alive.
+pybind11::object wrap_memory(Block memory, int gpu, std::shared_ptr<void> owner);
 
 // The Python exception for a C++ one.
 pybind11::object to_python(std::exception_ptr error);

@@ -11,6 +11,8 @@ PYBIND11_MODULE(_C, module) {
   mesh::bind_tensors(module);
   mesh::bind_connections(module);
   mesh::bind_gpu(module);
+  mesh::bind_rdma(module);
+  mesh::bind_weights(module);
   mesh::bind_status(module);
   mesh::bind_backend(module);
   mesh::bind_bare_socket(module);

@@ -61,9 +61,10 @@ class Operand final : public Attachment {
   void pin() {
     if (storage_) pin_.pin(storage_);
   }
+  bool has_moved() const { return storage_data_ && storage_.data() != storage_data_; }
   // A blocking call ends with this. It throws if another thread has moved an output's storage.
   void require_unmoved() const {
-    if (is_movable_output() && storage_.data() != storage_data_) fail_moved(name_);
+    if (is_movable_output() && has_moved()) fail_moved(name_);
   }
   // For an asynchronous call, which makes the same check when its user first hears of its end.
   std::optional<OutputPlace> output_place() const;

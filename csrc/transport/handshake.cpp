@@ -62,6 +62,13 @@ Descriptor dial_tcp(const std::string& ip, uint16_t port) {
 
 }  // namespace
 
+Key to_key(std::string_view bytes) {
+  Key key{};
+  if (bytes.size() != key.size()) fail(Failure::bad_value, "a key has ", key.size(), " bytes");
+  std::memcpy(key.data(), bytes.data(), key.size());
+  return key;
+}
+
 HandshakeStatus status_of_error(int code) {
   if (code == EAGAIN) return HandshakeStatus::incomplete;
   const bool is_unreachable = code == EHOSTUNREACH || code == ENETUNREACH || code == ETIMEDOUT;

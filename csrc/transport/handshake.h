@@ -12,6 +12,7 @@ namespace mesh {
 // A listener's secret, which both ends of a TCP socket must prove that they know. On one host the
 // kernel vouches for the user instead.
 using Key = std::array<uint8_t, 32>;
+Key to_key(std::string_view bytes);
 
 // Where a process listens: at an abstract Unix socket if it is on this host, and else on TCP.
 struct Address {

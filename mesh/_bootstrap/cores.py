@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIPS = Path("/proc/self/cgroup")
+from mesh._bootstrap.cgroups import cgroup_folders, read_setting
 
 
 def usable_cores() -> int:
@@ -39,27 +37,10 @@ def cpu_quotas() -> dict[str, float]:
     The keys are inodes, since each container has its own paths for the same cgroups.
     """
     quotas = {}
-    for folder in _cgroup_folders():
-        limit = _read(folder / "cpu.max").split() or [
-            _read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    for folder in cgroup_folders("cpu"):
+        limit = read_setting(folder / "cpu.max").split() or [
+            read_setting(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
         ]
         if len(limit) == 2 and all(map(str.isdecimal, limit)):
             quotas[str(folder.stat().st_ino)] = int(limit[0]) / int(limit[1])
     return quotas
-
-
-def _cgroup_folders() -> Iterator[Path]:
-    for line in _read(_MEMBERSHIPS).splitlines():
-        _, controllers, path = line.split(":", 2)
-        # Version 2 has one hierarchy, which names no controller.
-        if not controllers or "cpu" in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            root = _CGROUPS / "cpu" if controllers else _CGROUPS
-            yield from (root / part for part in (own, *own.parents))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

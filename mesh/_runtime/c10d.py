@@ -64,6 +64,13 @@ def cpu_backend(group: dist.ProcessGroup) -> object:
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
 
 
+def await_functional(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor behind the result of a functional collective."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
 def device_mesh_from_groups(
     groups: list[dist.ProcessGroup],
     device_type: str,

@@ -19,7 +19,7 @@ from support.namespaces import connect, enter_network, namespaces, needs_namespa
 from support.system import forbid_system_calls, may_unshare, needs_seccomp, shared_bytes
 
 import mesh as mon
-from mesh._bootstrap import cores
+from mesh._bootstrap import cgroups, cores
 from mesh._bootstrap.interfaces import Interface, select_interface
 from mesh._bootstrap.placement import Placement, master_address, read_placement
 from mesh._cli.doctor import _describe_address
@@ -167,7 +167,7 @@ def test_ranks_divide_the_quota_of_their_own_pod(ranks, tmp_path, version):
         (tmp_path / f"in-{pod}").write_text(lines)
 
     def body(rank):
-        cores._CGROUPS, cores._MEMBERSHIPS = tmp_path, tmp_path / f"in-{'aab'[rank]}"
+        cgroups._CGROUPS, cgroups._MEMBERSHIPS = tmp_path, tmp_path / f"in-{'aab'[rank]}"
         os.sched_getaffinity = lambda _: set(range(64))
         mon.init()
         return cores.usable_cores(), current_session("test").cores_per_rank

@@ -17,6 +17,7 @@ import torch
 import mesh as mon
 from mesh._launch.environment import JobEnvironment
 from support import gpu
+from support.system import eventually
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 
@@ -134,6 +135,12 @@ class Ranks:
 
     def signal(self, rank, number):
         os.kill(self.pid(rank), number)
+
+    def stop(self, rank):
+        """Returns once all the rank's threads have stopped."""
+        self.signal(rank, signal.SIGSTOP)
+        tasks = Path(f"/proc/{self.pid(rank)}/task")
+        eventually(lambda: all(") T " in stat.read_text() for stat in tasks.glob("*/stat")))
 
     def kill(self, rank):
         self._processes[rank].kill()

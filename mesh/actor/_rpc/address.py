@@ -49,6 +49,11 @@ class Address(NamedTuple):
         return f"{self.name!r} on rank {self.rank}"
 
 
+def agent_of_host(host: str) -> Address:
+    """The agent of the process that runs that host's gateway."""
+    return Address(state.gateways[host].agent, 0, 0, AGENT, host)
+
+
 def _rebuild(fields: tuple[Any, ...], gateway: Gateway | None) -> Address:
     address = Address(*fields)
     if gateway is not None:

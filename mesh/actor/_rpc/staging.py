@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mesh._runtime.pickling import Part, Portable
-from mesh.actor._rpc.address import AGENT, Address
+from mesh.actor._rpc.address import Address, agent_of_host
 from mesh.actor._rpc.call import Call
 from mesh.actor._rpc.client import client
 from mesh.actor._rpc.messages import PICKLE, Body, Written, write_body
@@ -44,7 +44,7 @@ class Staged:
     def __init__(self, addresses: Sequence[Address], arguments: tuple[bytes, list[Part]]) -> None:
         """Returns once all living hosts have the arguments."""
         readers = Counter(address.host for address in addresses)
-        self._stores = [_store_of(host) for host in readers]
+        self._stores = [agent_of_host(host) for host in readers]
         self._ticket = secrets.token_hex(8)
         sender, mesh = client().token, addresses[0].mesh
         try:
@@ -99,12 +99,8 @@ class _Ticket:
         return _redeem, self._arguments
 
 
-def _store_of(host: str) -> Address:
-    return Address(state.gateways[host].agent, 0, 0, AGENT, host)
-
-
 def _redeem(ticket: str, store: Address | None) -> Any:
-    return run_in(store or _store_of(state.host), _fetch, ticket).get().load()
+    return run_in(store or agent_of_host(state.host), _fetch, ticket).get().load()
 
 
 def _store(ticket: str, mesh: str, sender: int, readers: dict[str, int], value: Portable) -> bool:
