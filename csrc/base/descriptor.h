@@ -32,6 +32,12 @@ class Descriptor {
   uint32_t fork_depth_ = 0;
 };
 
+// Where mapped bytes lie in their file.
+struct FilePlace {
+  int file;
+  uint64_t offset;
+};
+
 // Whether the other end has closed the socket, even if some of its bytes are still unread.
 bool has_hung_up(int socket);
 

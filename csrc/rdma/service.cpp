@@ -11,6 +11,7 @@ namespace mesh {
 namespace {
 
 // A stream through shared memory stalls for about a frame's time, which is less than a wake-up's.
+// Between hosts a spin would only take the core from the kernel's own work on the sockets.
 constexpr Duration kServiceSpin = 50us;
 
 Descriptor make_event() {
@@ -129,11 +130,10 @@ void RdmaService::report(uint64_t token) {
 
 void RdmaService::run() {
   Poller& poller = endpoint_->poller();
-  for (Instant last_move{}; !is_stopped_;) {
+  while (!is_stopped_) {
     while (waiting_users_.load() != 0) std::this_thread::yield();
-    if (take_turn()) {
-      last_move = Clock::now();
-    } else if (Clock::now() - last_move < kServiceSpin) {
+    if (take_turn()) continue;
+    if (Clock::now() - last_local_move_ < kServiceSpin) {
       std::this_thread::yield();
     } else {
       poller.set_sleeping_on_sockets(true);
@@ -177,7 +177,9 @@ bool RdmaService::take_turn() {
 // A session that fails is ended, and the others go on.
 bool RdmaService::advance(RdmaSession& session) {
   try {
-    return session.advance();
+    const bool has_moved = session.advance();
+    if (has_moved && !session.connection().is_remote()) last_local_move_ = Clock::now();
+    return has_moved;
   } catch (const std::exception&) {
     end(session, PeerState::garbled);
     return false;

@@ -171,8 +171,12 @@ size_t TargetSession::send_ranges(const FrameHeader& header) {
   RingWriter& out = connection_->out;
   if (const ByteRange next = current_->unsent.back();
       source.gpu() == kOnHost && next.bytes >= kLeastStreamedRange) {
+    const Block data = source.at(next.offset, next.bytes);
+    const size_t frame_bytes = out.largest_payload();
     const size_t sent =
-        connection_->stream(header, source.at(next.offset, next.bytes), out.largest_payload());
+        source.file()
+            ? connection_->stream_file(header, data, {*source.file(), next.offset}, frame_bytes)
+            : connection_->stream(header, data, frame_bytes);
     consume(sent);
     return sent;
   }

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
@@ -20,6 +21,9 @@ class Window {
   virtual bool is_writable() const { return false; }
   // Returns the front of a range that lies within size(). It is valid until the next call.
   virtual Block at(uint64_t /*offset*/, size_t /*bytes*/) { return {}; }
+  // If the window is a file, this is its descriptor. Its bytes then leave with no copy, so they
+  // must not change before the origin has them.
+  virtual std::optional<int> file() const { return std::nullopt; }
   // Throws if the owner has given the window's tensor other memory.
   virtual void require_current() const {}
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/descriptor.h"
 #include "transport/bounce_buffers.h"
 #include "transport/peer_state.h"
 
@@ -42,6 +43,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!out.has_room(1, payload.size())) return 0;
     out.push(header, payload.data(), payload.size());
     return payload.size();
+  }
+  // As stream(), for a mapping of a file. The bytes must stay as they are until the peer has them,
+  // and the calling thread must block SIGPIPE.
+  virtual size_t stream_file(const FrameHeader& header, Block data, FilePlace, size_t frame_bytes) {
+    return stream(header, data, frame_bytes);
   }
 
   // Has the payloads of the `data` frames with this id written to `target`, by any thread. `in`

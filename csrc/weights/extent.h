@@ -45,6 +45,7 @@ class FileWindow final : public Window {
   explicit FileWindow(std::shared_ptr<const Descriptor> file) : file_(std::move(file)) {}
 
   uint64_t size() const override { return size_of_file(*file_); }
+  std::optional<int> file() const override { return file_->get(); }
   Block at(uint64_t offset, size_t bytes) override;
 
  private:

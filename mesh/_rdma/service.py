@@ -1,4 +1,4 @@
-"""This process's services for one-sided access, one for each transport that it meets."""
+"""This process's services for one-sided access. Each has one transport and one thread."""
 
 from __future__ import annotations
 
@@ -24,15 +24,18 @@ class Service:
         self.native = C.RdmaService(key, transport == "ucx")
         self.completions = Completions(self.native)
         socket_name = f"mesh-rdma-{secrets.token_hex(16)}"
-        self.native.listen(sockets.listen(socket_name).detach())
         self._address = Address(own_name(), state.machine, socket_name, transport, key)
+        self._is_listening = False
         self._lock = threading.RLock()
         self._links: dict[str, C.RdmaLink] = {}
         self._prune_at = _LEAST_PRUNED_LINKS
 
     def address(self, towards: str = "") -> Address:
-        """Opens a port, once this process knows of other hosts."""
+        """Starts to listen, and also opens a port once this process knows of other hosts."""
         with self._lock:
+            if not self._is_listening:
+                self.native.listen(sockets.listen(self._address.socket_name).detach())
+                self._is_listening = True
             if not self._address.port and (choice := choose_ip(towards)):
                 listener = network.listen(choice)
                 ip = network.without_scope(network.local_address(listener))
@@ -65,21 +68,22 @@ class Service:
 class _Services:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._running: dict[str, Service] = {}
+        self._running: dict[tuple[str, int], Service] = {}
 
     def own(self) -> Service:
         """The one at which this process exposes its memory."""
-        return self._of(state.settings.transport)
+        return self._of(state.settings.transport, 0)
 
-    def towards(self, address: Address) -> Service:
-        """The one that can reach that address."""
-        return self.own() if address.route == "shm" else self._of(address.transport)
+    def towards(self, address: Address, thread: int = 0) -> Service:
+        """One that can reach that address. Those with different `thread` work side by side."""
+        transport = state.settings.transport if address.route == "shm" else address.transport
+        return self._of(transport, thread)
 
-    def _of(self, transport: str) -> Service:
+    def _of(self, transport: str, thread: int) -> Service:
         with self._lock:
-            if transport not in self._running:
-                self._running[transport] = Service(transport)
-            return self._running[transport]
+            if (transport, thread) not in self._running:
+                self._running[transport, thread] = Service(transport)
+            return self._running[transport, thread]
 
     def stop(self) -> None:
         """Their threads must not touch the tensors that the interpreter is about to free."""

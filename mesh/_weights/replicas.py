@@ -22,7 +22,9 @@ from mesh._weights.host_file import HostFile, Mapped
 from mesh._weights.waiting import PATIENCE, TICK, Wait
 
 CHUNK_BYTES = 4 << 20
-_CHUNKS_IN_FLIGHT = 4
+_CHUNKS_IN_FLIGHT = 6
+# The receiver's copy limits a TCP stream, so the chunks alternate between this many connections.
+_STREAMS = 2
 _POLL_SECONDS = 0.0005
 
 
@@ -142,7 +144,7 @@ class Replicas:
         length = min(CHUNK_BYTES - begin % CHUNK_BYTES, extent.size - begin)
         replica.mapped.file.commit(extent.offset + begin, length)
         address, window = chunk.server = replica.servers[0]
-        link = services.towards(address).link(address)
+        link = services.towards(address, begin // CHUNK_BYTES % _STREAMS).link(address)
         self._flying.append(chunk)
         chunk.transfer = memory.fetch(chunk.missing, link, window, replica.base)
         return True

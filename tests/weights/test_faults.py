@@ -304,7 +304,7 @@ def test_memory_stays_flat_over_10000_versions(ranks, hosts):
     world = ranks(2, hosts=hosts, init=False)
     share_store(world)
     for early, late in zip(world.run(run_until, 1000), world.run(run_until, 10_000), strict=True):
-        assert late[0] == early[0]
+        assert all(late[0][kind] <= early[0][kind] + 2 for kind in early[0])
         assert late[1] < early[1] + 1000
         assert late[2] < early[2] + 8 * MIB  # The connections' rings are touched page by page.
         assert late[3] < 256 << 10

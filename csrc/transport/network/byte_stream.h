@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "base/descriptor.h"
 #include "transport/peer_state.h"
 
 namespace mesh {
@@ -26,6 +27,9 @@ class ByteStream {
   // These may change `parts`, and leave the buffers free. With `more`, further bytes follow at
   // once.
   virtual Transfer write(std::span<iovec> parts, bool more) = 0;
+  // Whether write_file() exists. It hands the file's pages to the network, with no copy.
+  virtual bool writes_files() const { return false; }
+  virtual Transfer write_file(FilePlace, size_t /*bytes*/) { return {}; }
   virtual Transfer read(std::span<iovec> parts) = 0;
   // Whether all that was written has reached the other host.
   virtual bool is_delivered() = 0;

@@ -152,6 +152,21 @@ size_t NetworkConnection::stream(const FrameHeader& header, Block data, size_t f
   return write_through(header, front, frame_bytes, front.size() < data.size());
 }
 
+size_t NetworkConnection::stream_file(const FrameHeader& header, Block data, FilePlace from,
+                                      size_t frame_bytes) {
+  if (!stream_->writes_files()) return stream(header, data, frame_bytes);
+  const std::lock_guard lock(mutex_);
+  transmit();
+  if (outbound_.has_frame() || !out.has_room(1, frame_bytes)) return 0;
+  if (!can_write() || said_goodbye_) return write_through(header, data, frame_bytes, false);
+  WireHeader wire{header, std::min(data.size(), frame_bytes)};
+  iovec part{&wire, sizeof wire};
+  sent_ = write({&part, 1}, sizeof wire, true);
+  if (sent_ == sizeof wire)
+    sent_ += count_written(stream_->write_file(from, wire.bytes), wire.bytes);
+  return account_for_sent({&wire, 1}, data);
+}
+
 // Sends the frames of `data` with one write, and returns the bytes of those that it has begun.
 // That is at least one frame, for which the ring must have room.
 size_t NetworkConnection::write_through(const FrameHeader& header, Block data, size_t frame_bytes,
@@ -171,9 +186,14 @@ size_t NetworkConnection::write_through(const FrameHeader& header, Block data, s
     parts[2 * i + 1] = {payload.data(), payload.size()};
   }
   sent_ = write({parts, 2 * frames}, frames * sizeof(WireHeader) + data.size(), more);
+  return account_for_sent({wires, frames}, data);
+}
 
+// `sent_` bytes of these frames have left. Returns the payload bytes of those that were begun.
+size_t NetworkConnection::account_for_sent(std::span<const WireHeader> wires, Block data) {
   size_t taken = 0;
-  for (const WireHeader& wire : std::span(wires, frames)) {
+  for (const WireHeader& wire : wires) {
+    const FrameHeader& header = wire.header;
     if (sent_ < sizeof wire + wire.bytes) {
       // The rest goes from a copy, since the sender may take its buffer back at any time.
       const size_t gone = std::max(sent_, sizeof wire) - sizeof wire;
@@ -242,7 +262,11 @@ bool NetworkConnection::write_rest(const Frame& frame) {
 
 // Returns how many of the `bytes` in `parts` have left.
 size_t NetworkConnection::write(std::span<iovec> parts, size_t bytes, bool more) {
-  const auto [written, end] = stream_->write(parts, more);
+  return count_written(stream_->write(parts, more), bytes);
+}
+
+size_t NetworkConnection::count_written(ByteStream::Transfer transfer, size_t bytes) {
+  const auto [written, end] = transfer;
   // After a failure, reading goes on to the end of what the peer had sent, and tells how it ended.
   if (written < bytes) writing_ = end == PeerState::alive ? Writing::blocked : Writing::broken;
   return written;

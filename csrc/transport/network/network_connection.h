@@ -32,6 +32,8 @@ class NetworkConnection final : public SocketConnection {
 
   void push(const FrameHeader& header, Block payload, bool more) override;
   size_t stream(const FrameHeader& header, Block data, size_t frame_bytes) override;
+  size_t stream_file(const FrameHeader& header, Block data, FilePlace from,
+                     size_t frame_bytes) override;
   bool place(uint64_t id, Block target) override;
   size_t stop_placing(uint64_t id) override;
   void wake() override;
@@ -63,10 +65,12 @@ class NetworkConnection final : public SocketConnection {
   bool can_write() const { return writing_ == Writing::open && state() == PeerState::alive; }
   void open_stream();
   size_t write_through(const FrameHeader& header, Block data, size_t frame_bytes, bool more);
+  size_t account_for_sent(std::span<const WireHeader> wires, Block data);
   void transmit();
   bool next_outgoing();
   bool write_rest(const Frame& frame);
   size_t write(std::span<iovec> parts, size_t bytes, bool more);
+  size_t count_written(ByteStream::Transfer transfer, size_t bytes);
 
   bool is_readable() const { return heard_goodbye_ || state() == PeerState::alive; }
   void receive(OutOfBand& received, bool until_empty);

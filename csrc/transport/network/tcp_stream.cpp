@@ -4,6 +4,7 @@
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <sys/ioctl.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -49,6 +50,12 @@ ByteStream::Transfer TcpStream::write(std::span<iovec> parts, bool more) {
   const auto bytes = join(parts, joined);
   const ssize_t sent =
       bytes ? send(socket, joined, *bytes, flags) : sendmsg(socket, &message, flags);
+  return sent < 0 ? failed_transfer() : Transfer{static_cast<size_t>(sent)};
+}
+
+ByteStream::Transfer TcpStream::write_file(FilePlace from, size_t bytes) {
+  auto offset = static_cast<off_t>(from.offset);
+  const ssize_t sent = sendfile(connection_.write_socket(), from.file, &offset, bytes);
   return sent < 0 ? failed_transfer() : Transfer{static_cast<size_t>(sent)};
 }
 

@@ -11,6 +11,8 @@ class TcpStream final : public ByteStream {
   explicit TcpStream(const SocketConnection& connection) : connection_(connection) {}
 
   Transfer write(std::span<iovec> parts, bool more) override;
+  bool writes_files() const override { return true; }
+  Transfer write_file(FilePlace from, size_t bytes) override;
   Transfer read(std::span<iovec> parts) override;
   bool is_delivered() override;
 
