@@ -175,6 +175,7 @@ SECTIONS = {
     "ranks": ranks_table,
     "footprint": footprint,
     "actors": lambda: run_script("actors.py"),
+    "weights": lambda: run_script("weights.py"),
     "training memory": lambda: run_script("training_memory.py"),
     # These come last because they need root.
     "system calls": between_hosts.system_calls_table,

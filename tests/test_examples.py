@@ -66,3 +66,13 @@ def test_producers_are_held_back_by_their_trainers():
 def test_lightning_moco_learns_to_match_its_keys(launcher):
     losses = re.findall(r"loss (.*)", run(*launcher, EXAMPLES / "lightning_moco.py").stdout)
     assert len(losses) == 3 and float(losses[-1]) < 0.5  # Chance is log(32), about 3.5.
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("options", [[], ["--job"]], ids=["one host", "job"])
+def test_reinforcement_learning_raises_the_reward(options):
+    output = run(sys.executable, EXAMPLES / "reinforce_gpt2.py", *options, timeout=1100).stdout
+    rewards = torch.tensor([float(found) for found in re.findall(r"reward (\S+),", output)])
+    assert rewards[-8:].mean() > rewards[:4].mean() + 0.1, output
+    assert "weights took" in output

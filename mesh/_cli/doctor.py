@@ -72,7 +72,10 @@ def _execute() -> int:
     )
     _show("tensors from mesh.empty", "read and reduced in place")
     _show("between hosts", between_hosts)
+    _show("weights and RDMABuffer", f"shared memory on this host, and {between_hosts} to others")
     if _gpu.count():
+        stored = "CUDA IPC" if settings.cuda_ipc else "host memory (MESH_CUDA_IPC=0)"
+        _show("GPU weights", f"{stored} on this host, and host memory between hosts")
         local = "CUDA IPC" if settings.cuda_ipc else "NCCL (MESH_CUDA_IPC=0)"
         _show("GPU messages", f"{local} on this host, and NCCL between hosts")
         _show("GPU collectives", "NCCL; CUDA IPC where ranks share a GPU")
