@@ -11,20 +11,25 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from mesh._train.shares import Shares
+from mesh._train.shares import Shares, Step
 
 
-class StreamShare(IterableDataset[list[Any]]):
+class StreamShare(IterableDataset[Step]):
     """Every worker of every rank reads the whole stream, and keeps the batches that are its own."""
 
     def __init__(
         self,
         dataset: IterableDataset[Any],
         shares: Shares,
+        done: int,
+        collate_fn: Callable[[list[Any]], Any],
         worker_init_fn: Callable[[int], None] | None,
     ) -> None:
+        """The first `done` samples are skipped."""
         self._dataset = dataset
         self._shares = shares
+        self._done = done
+        self._collate_fn = collate_fn
         self._worker_init_fn = worker_init_fn
 
     @staticmethod
@@ -35,10 +40,17 @@ class StreamShare(IterableDataset[list[Any]]):
             with info.dataset._as_only_worker():
                 info.dataset._worker_init_fn(worker_id)
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def collate(self, step: Step) -> Step:
+        return step._replace(batch=self._collate_fn(step.batch))
+
+    def _steps(self) -> Iterator[Step]:
+        rest = itertools.islice(self._dataset, self._done, None)
+        yield from self._shares.divide(self._shares.cut(rest), self._done)
+
+    def __iter__(self) -> Iterator[Step]:
         info = get_worker_info()
         first, workers = (info.id, info.num_workers) if info else (0, 1)
-        batches = itertools.islice(self._shares.batches(self._dataset), first, None, workers)
+        batches = itertools.islice(self._steps(), first, None, workers)
         while True:
             with self._as_only_worker():
                 batch = next(batches, None)

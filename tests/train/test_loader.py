@@ -135,8 +135,8 @@ def test_what_cannot_work_is_refused():
     state = loaders(2, range(12), 2)[0].state_dict()
     for call, text in [
         (
-            lambda: loaders(3, range(12), 2)[0].load_state_dict(state),
-            "saved with world_size=2, but this loader has world_size=3",
+            lambda: loaders(2, range(13), 2)[0].load_state_dict(state),
+            "saved with length=12, but this loader has length=13",
         ),
         (
             lambda: loaders(2, range(12), 2)[0].load_state_dict(state | {"version": 9}),
@@ -147,7 +147,7 @@ def test_what_cannot_work_is_refused():
         (lambda: loaders(2, Stream(9), 2), "even=True needs the dataset's length"),
         (lambda: loaders(2, SizedStream(9), 2, shuffle=True), "cannot be shuffled"),
         (lambda: loaders(2, range(9), 0), "at least 1"),
-        (lambda: loaders(2, range(9), 2, sampler=[0]), "takes no 'sampler'"),
+        (lambda: loaders(2, range(12), 3)[0].load_state_dict(state), "saved with batch_size=2"),
     ]:
         with pytest.raises(ValueError, match=text):
             call()
