@@ -9,6 +9,8 @@ namespace {
 Error describe_lost_target(PeerState state) {
   switch (state) {
     case PeerState::unreachable: return {Failure::peer_died, "its host has stopped answering"};
+    case PeerState::excluded:
+      return {Failure::other, "this process has closed the connection, or is exiting"};
     case PeerState::garbled: return {Failure::other, "the connection to it has failed"};
     case PeerState::refused:
       return {Failure::other, "one of the two processes has no descriptors or memory left"};

@@ -45,7 +45,7 @@ void RdmaService::stop() {
     eventfd_write(wake_up_.get(), 1);
     end_thread(thread_);
     const std::lock_guard lock(mutex_);
-    while (!sessions_.empty()) end(*sessions_.begin()->second, PeerState::shut_down);
+    while (!sessions_.empty()) end(*sessions_.begin()->second, PeerState::excluded);
     windows_.clear();
     endpoint_.reset();
   });
@@ -86,7 +86,7 @@ RdmaService::Link RdmaService::connect(const Address& address) {
 
 void RdmaService::disconnect(const Link& link) {
   const auto lock = lock_for_user();
-  if (!link->has_ended()) end(*link, PeerState::shut_down);
+  if (!link->has_ended()) end(*link, PeerState::excluded);
 }
 
 bool RdmaService::has_ended(const Link& link) {

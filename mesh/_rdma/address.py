@@ -47,7 +47,8 @@ class Address:
 
 
 def own_name() -> str:
-    host = state.settings.host_id or socket.gethostname()
+    gateway = state.gateways.get(state.host)
+    host = gateway.name if gateway else state.settings.host_id or socket.gethostname()
     rank = "" if process.session is None else f"rank {process.session.placement.rank}, "
     return f"{rank}process {os.getpid()} on {host}"
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +22,6 @@ Data = torch.Tensor | memoryview
 _Post = Callable[[C.RdmaLink, int], C.RdmaTransfer]
 
 _DROP_SECONDS = 60.0
-# An owner that did not answer in time may still open these, and CUDA forbids freeing them then.
-_unreleased_staging: list[tuple[C.RdmaTransfer, C.GpuSharedBuffer]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,22 +135,22 @@ class RDMABuffer:
                 return _completed(MeshError("the buffer has been dropped"))
             _copy_now(*((own[:size], local) if is_write else (local, own)))
             return _completed()
-        _unreleased_staging[:] = [entry for entry in _unreleased_staging if not entry[0].is_done()]
         staging = C.GpuSharedBuffer(local.device.index, size)
         if is_write:
             staging.fill(local)
 
         def post(link: C.RdmaLink, token: int) -> C.RdmaTransfer:
-            transfer = link.copy_by_ipc(window.id, is_write, size, staging.ticket, token)
-            # Transfers end in order, and the empty one has no timeout.
-            _unreleased_staging.append((link.drop(0, 0), staging))
-            return transfer
+            return link.copy_by_ipc(window.id, is_write, size, staging.ticket, token)
 
         then = None if is_write else lambda: staging.read(local)
-        return self._start("write" if is_write else "read", seconds, post, then)
+        future = self._start("write" if is_write else "read", seconds, post, then)
+        # After a timeout the owner may still open the staging buffer, and CUDA forbids freeing it
+        # then. So an empty transfer, which follows in order and has no timeout, keeps it alive.
+        self._start("reach", math.inf, lambda link, token: link.drop(0, token), lambda: staging)
+        return future
 
     def _start(
-        self, verb: str, seconds: float, post: _Post, then: Callable[[], None] | None = None
+        self, verb: str, seconds: float, post: _Post, then: Callable[[], object] | None = None
     ) -> Future[None]:
         owner = self._window.owner
         doing = f"{verb} the buffer of"

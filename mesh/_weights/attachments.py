@@ -7,6 +7,7 @@ handle with each call would otherwise map the weights anew each time.
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from contextlib import suppress
 
@@ -44,21 +45,41 @@ class Attachment:
 class _Attachments:
     def __init__(self) -> None:
         self._by_store: dict[str, Attachment] = {}
+        self._lock = threading.RLock()  # Nothing waits for another process while it holds this.
 
     def find(self, identity: Identity) -> Attachment | None:
         return self._by_store.get(identity.store)
 
-    def get(self, identity: Identity, wait: Wait) -> Attachment:
-        return self.find(identity) or self.add(Member(identity, wait))
+    def attach(self, identity: Identity, handle: object, wait: Wait) -> Attachment:
+        """The process stays a participant at least until detach() with this handle."""
+        while True:
+            with self._lock:
+                if (attachment := self.find(identity)) is not None:
+                    attachment.handles.add(handle)
+                    return attachment
+            self.add(Member(identity, wait))
+
+    def detach(self, identity: Identity, handle: object, is_original: bool) -> None:
+        with self._lock:
+            if (attachment := self.find(identity)) is None:
+                return
+            attachment.handles.discard(handle)
+            is_last = is_original if attachment.member.is_creator else not attachment.handles
+            if not is_last:
+                return
+            del self._by_store[identity.store]
+        attachment.member.close()
 
     def add(self, member: Member) -> Attachment:
         store, made = member.identity.store, Attachment(member)
         if (attachment := self._by_store.setdefault(store, made)) is not made:
-            member.leave()  # Another thread was faster.
+            member.close()  # Another thread was faster.
             return attachment
 
         def on_end() -> None:
-            self._by_store.pop(store, None)
+            with self._lock:
+                if self._by_store.get(store) is made:
+                    del self._by_store[store]
             made.publisher.on_gpus.clear()
 
         member.on_free, member.on_end = made.publisher.free_all_but, on_end
@@ -67,14 +88,14 @@ class _Attachments:
 
     def reset_in_child(self) -> None:
         # The parent's objects stay alive, since a child must not free GPU memory.
-        self._inherited, self._by_store = vars(self).copy(), {}
+        vars(self).update(vars(_Attachments()), _inherited=vars(self).copy())
 
 
 def _keep(identity: Identity) -> None:
     wait = Wait("publish()", _KEEPER_SECONDS)
-    member = attachments.get(identity, wait).member
+    member = attachments.attach(identity, attachments, wait).member
     member.serve_file()
-    member.update(wait, lambda _: None)  # Readers ask the servers in the order of their joining.
+    member.update(wait, lambda _: None)  # This returns once the log has the event.
 
 
 attachments = _Attachments()

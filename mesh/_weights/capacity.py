@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from mesh._bootstrap.cgroups import cgroup_folders, read_setting
 from mesh._errors import MeshError
 
+_PIECE_BYTES = 32 << 20
 # These are the files with the limit and the use, and the entries of memory.stat for the page cache.
 _CGROUP_VERSIONS = (
     ("memory.max", "memory.current", ("inactive_file", "active_file")),
@@ -16,6 +18,16 @@ _CGROUP_VERSIONS = (
         ("total_inactive_file", "total_active_file"),
     ),
 )
+
+
+def allocate(file: int, offset: int, size: int) -> None:
+    """Looks at the room before each piece, since the other ranks of the host allocate too."""
+    for done in range(0, size, _PIECE_BYTES):
+        require_room(size - done)
+        try:
+            os.posix_fallocate(file, offset + done, min(_PIECE_BYTES, size - done))
+        except OSError as error:
+            raise MeshError(f"the kernel has refused the memory ({error.strerror})") from None
 
 
 def require_room(needed: int) -> None:

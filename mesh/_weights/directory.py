@@ -29,6 +29,7 @@ class Participant:
     file: str  # This names its host's file of weights.
     is_home: bool  # Whether it is on the host that has the log.
     server: Server | None = None  # It serves that file to other hosts.
+    joined_at: int = 0  # This was the latest stamp when it joined.
     last_version: int = 0  # This is the number that its latest commit was given.
 
 
@@ -75,6 +76,8 @@ class Turn(NamedTuple):
     size: int
     position: int
     sequence: int
+    # If a restarted world may have the same group, this is the rank's own name for its world.
+    own_world: str = ""
 
 
 @dataclass
@@ -90,6 +93,8 @@ class _Group:
     size: int
     tokens: dict[int, int] = field(default_factory=dict)  # These are the living ranks, by position.
     sequences: dict[int, int] = field(default_factory=dict)  # Each rank has come this far.
+    worlds: dict[int, str] = field(default_factory=dict)  # This has each rank's Turn.own_world.
+    stamps: dict[int, int] = field(default_factory=dict)  # Each rank was last heard of then.
     latest: int = 0  # This is the highest sequence so far.
     # Only the oldest and the newest unfinished version are kept, so a slow rank costs no memory.
     pending: dict[int, _Pending] = field(default_factory=dict)
@@ -110,9 +115,17 @@ class _Group:
         else:
             self.numbers.append([sequence, version, 1])
 
+    def is_restarted_by(self, turn: Turn, joined_at: int) -> bool:
+        """In doubt it says yes, since to lose a version is better than to mix two."""
+        if turn.position in self.worlds:
+            return self.worlds[turn.position] != turn.own_world
+        gone = self.sequences.keys() - self.tokens.keys()
+        return bool(turn.own_world) and any(self.stamps[at] <= joined_at for at in gone)
+
     def can_finish_a_version(self) -> bool:
         gone = self.sequences.keys() - self.tokens.keys()
-        return not gone or any(gone <= one.shards.keys() for one in self.pending.values())
+        is_awaited = any(gone <= one.shards.keys() for one in self.pending.values())
+        return bool(self.tokens) and (not gone or is_awaited)
 
 
 class Directory:
@@ -128,7 +141,7 @@ class Directory:
         self.spares: dict[int, Allocation] = {}
         self.end_of_file = 0
         self.frees = 0  # This rises whenever extents are given up.
-        self.lost_publisher = ""  # This names the one that has left last.
+        self._lost_publisher = ""  # This names the one that has left last.
         self._groups: dict[str, _Group] = {}
         self._last_number = 0
         self._last_stamp = 0
@@ -145,17 +158,30 @@ class Directory:
     def servers_of(self, file: str) -> list[Server]:
         return [p.server for p in self.participants.values() if p.file == file and p.server]
 
-    def has_lost_its_publishers(self) -> bool:
-        """Whether no process that has published so far could add a version."""
-        can_finish = any(group.can_finish_a_version() for group in self._groups.values())
-        return bool(self.lost_publisher) and not can_finish and not self.writing
+    def why_nobody_can_publish(self) -> str:
+        """This is empty while some process is likely to add a version."""
+        if self.writing or any(group.can_finish_a_version() for group in self._groups.values()):
+            return ""
+        if self._lost_publisher:
+            return f"its last publisher, {self._lost_publisher}, has ended or closed the store"
+        is_alone = len(self.participants) == 1 and self.creator not in self.participants
+        return "its creator and all its other users have ended" if is_alone else ""
 
     def describe_unfinished(self) -> str:
-        return "".join(
-            f"; {len(one.shards)} of {group.size} ranks have published version {one.version}"
-            for group in self._groups.values()
-            for one in group.pending.values()
-        )
+        texts = []
+        for group in self._groups.values():
+            for one in group.pending.values():
+                late = [str(at) for at in range(group.size) if at not in one.shards]
+                names = ", ".join(late[:8]) + ", ..." * (len(late) > 8)
+                texts.append(
+                    f"; version {one.version} lacks the shards of {len(late)} of its mesh's "
+                    f"{group.size} ranks ({names})"
+                )
+        if self.newest < self._last_number and not texts:
+            texts.append(f"; version {self._last_number} was skipped, since a rank failed in it")
+        if len(self.participants) == 1 and self.creator in self.participants and not self.newest:
+            texts.append("; no other process has this store open")
+        return "".join(texts)
 
     # These are the events. Each comes from the process `token`.
 
@@ -165,29 +191,27 @@ class Directory:
 
     def _on_join(self, token: int, name: str, file: str, is_home: bool) -> None:
         self.creator = token if self.creator is None else self.creator
-        self.participants[token] = Participant(name, file, is_home)
+        self.participants[token] = Participant(name, file, is_home, joined_at=self._last_stamp)
 
     def _on_serve(self, token: int, server: Server) -> None:
         self.participants[token].server = server
 
-    def _on_leave(self, token: int) -> None:
-        """Anybody may report this of a process that has died."""
+    def _on_leave(self, token: int, may_return: bool = False) -> None:
+        """Anybody may report this of a process that has died. One that has closed may return."""
         name = self.participants.pop(token).name
         self.leases = {lease: held for lease, held in self.leases.items() if lease[0] != token}
         if self.writing.pop(token, None):
             self.frees += 1
-            self.lost_publisher = name
+            self._lost_publisher = name
         self.frees += self.spares.pop(token, None) is not None
         for group in self._groups.values():
             for position in [at for at, member in group.tokens.items() if member == token]:
                 del group.tokens[position]
-                self._drop_pending(
-                    group, [s for s in group.pending if s > group.sequences[position]]
-                )
-                self.lost_publisher = name
+                later = [s for s in group.pending if s > group.sequences[position]]
+                self._drop_pending(group, [] if may_return else later)
+                self._lost_publisher = name
         self._retire_unused()
         if token == self.creator:
-            self.lost_publisher = self.lost_publisher or name
             # It was their way to the log.
             for other in [t for t, one in self.participants.items() if not one.is_home]:
                 self._on_leave(other)
@@ -244,7 +268,7 @@ class Directory:
         if turn is None:
             return
         known = self._groups.get(turn.group)
-        if known is None or known.sequences.get(turn.position) != turn.sequence:
+        if known is None or known.sequences.get(turn.position, 0) < turn.sequence:
             group = self._enter(token, turn)
             group.latest = max(group.latest, turn.sequence)
             self._drop_pending(group, {turn.sequence} & group.pending.keys())
@@ -259,8 +283,7 @@ class Directory:
 
     def _enter(self, token: int, turn: Turn) -> _Group:
         group = self._groups.get(turn.group)
-        if group is not None and turn.sequence <= group.sequences.get(turn.position, 0):
-            # The ranks have been restarted, and count from the beginning.
+        if group is not None and group.is_restarted_by(turn, self.participants[token].joined_at):
             self._drop_pending(group, list(group.pending))
             group = None
         if group is None:
@@ -268,6 +291,8 @@ class Directory:
         passed = range(group.sequences.get(turn.position, 0) + 1, turn.sequence)
         self._drop_pending(group, [sequence for sequence in group.pending if sequence in passed])
         group.tokens[turn.position] = token
+        group.worlds[turn.position] = turn.own_world
+        group.stamps[turn.position] = self._last_stamp
         group.sequences[turn.position] = turn.sequence
         return group
 

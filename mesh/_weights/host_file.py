@@ -11,7 +11,7 @@ from mesh._bootstrap import sockets
 from mesh._errors import MeshTimeoutError
 from mesh._native import C
 from mesh._weights.directory import Extent
-from mesh._weights.log import ClosedError
+from mesh._weights.log import closed_error
 from mesh._weights.waiting import PATIENCE, Wait
 from mesh.actor._state import state
 
@@ -38,7 +38,7 @@ class HostFile:
     @property
     def file(self) -> C.SharedFile:
         if (file := self._file) is None:
-            raise ClosedError
+            raise closed_error()
         return file
 
     def log_file(self) -> C.SharedFile:

@@ -39,7 +39,7 @@ class Journal:
         self._lock = threading.RLock()
         # This is None while it changes, so that after a Ctrl-C there it is built anew.
         self._view: _View | None = None
-        self._seen = 0
+        self.seen = 0  # For a `look`, this is how much of the log it has been shown.
 
     def update(self, records: bytes, wait: Wait, look: Callable[[Directory], Result]) -> Result:
         """Appends the records, catches up, and calls `look`, which must not keep the directory."""
@@ -54,10 +54,6 @@ class Journal:
                 if is_writer and view.position >= view.next_snapshot:
                     self._write_snapshot(view)
                 return look(view.directory)
-
-    def sleep(self, wait: Wait) -> None:
-        """Returns when there may be new records."""
-        self.log.sleep(self._seen, wait)
 
     def _catch_up(self, asked: int, begin: int, tail: bytes) -> _View | None:
         """Returns None if the tail does not fit the view, which another thread has changed."""
@@ -74,7 +70,7 @@ class Journal:
                 next_snapshot = max(next_snapshot, _next_snapshot(*arguments))
             else:
                 directory.apply(event, token, arguments)
-        self._seen = max(self._seen, begin + len(tail))
+        self.seen = max(self.seen, begin + len(tail))
         self._view = _View(directory, position + len(lines), next_snapshot)
         return self._view
 

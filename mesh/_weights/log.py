@@ -30,9 +30,8 @@ class Log(Protocol):
     def close(self) -> None: ...
 
 
-class ClosedError(MeshError):
-    def __init__(self, message: str = "the WeightStore has been closed") -> None:
-        super().__init__(message)
+def closed_error() -> MeshError:
+    return MeshError("the WeightStore has been closed")
 
 
 class LocalLog:
@@ -93,7 +92,7 @@ class RemoteLog:
             self.is_lost = True
             if isinstance(error, PeerDiedError) or self._link.has_ended():
                 raise address.explain("reach the WeightStore's creator,", error) from None
-            raise ClosedError from None  # The creator has withdrawn the log's window.
+            raise closed_error() from None  # The creator has withdrawn the log's window.
 
     def sleep(self, position: int, wait: Wait) -> None:
         """Polls, and adds at most a fiftieth to the time that the call has waited."""

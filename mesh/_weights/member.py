@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import secrets
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from mesh._errors import MeshError
@@ -16,7 +17,7 @@ from mesh._rdma.service import new_id, services
 from mesh._weights import host_file
 from mesh._weights.directory import Directory, Extent, Server
 from mesh._weights.journal import Journal, encode
-from mesh._weights.log import ClosedError, LocalLog, Log, RemoteLog
+from mesh._weights.log import LocalLog, Log, RemoteLog, closed_error
 from mesh._weights.waiting import PATIENCE, Wait
 from mesh.actor._state import state
 
@@ -50,6 +51,8 @@ class Member:
         self._frees = 0
         self._end: Exception | None = None
         self._has_ended = threading.Event()
+        self._is_closing = False
+        self._copying: set[int] = set()  # These threads are writing tensors.
         self.host, log = self._open(wait)
         self.journal = Journal(log)
         try:
@@ -61,13 +64,17 @@ class Member:
     def _open(self, wait: Wait) -> tuple[host_file.HostFile, Log]:
         store = self.identity.store
         if not self.is_home:
-            assert self.identity.log is not None
+            if self.identity.log is None:
+                raise MeshError(
+                    "this WeightStore was pickled by a forked child of its creator, so other hosts "
+                    "cannot reach it; pickle it in the creator"
+                )
             log = RemoteLog(self.identity.log, last_record=encode("leave", self.token))
             return host_file.join_elsewhere(store), log
         if self.is_creator:
             host = host_file.create_at_home(store)
         elif (host := host_file.join_at_home(store, wait)) is None:  # type: ignore[assignment]
-            raise ClosedError(
+            raise MeshError(
                 "the WeightStore has been closed, or every process that had it on its creator's "
                 "host has ended"
             )
@@ -102,7 +109,7 @@ class Member:
             if directory.frees != self._frees:
                 live = _Live(directory.frees, directory.live_extents(), directory.end_of_file)
             if self.token not in directory.participants:
-                self._end = self._end or ClosedError()
+                self._end = self._end or closed_error()
                 return None, live
             return look(directory), live
 
@@ -145,8 +152,7 @@ class Member:
     # These let other hosts in.
 
     def describe_for_others(self) -> Identity:
-        if not self.is_creator:
-            return self.identity
+        """This is for the creator."""
         with self._lock:
             self._require_open()
             service = services.own()
@@ -179,20 +185,34 @@ class Member:
 
     # These end it.
 
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """close() would end the lease of a pull, and so waits for this block."""
+        try:
+            self._copying.add(threading.get_ident())
+            if self._is_closing:
+                raise closed_error()
+            yield
+        finally:
+            self._copying.discard(threading.get_ident())
+
     def close(self) -> None:
         """The creator ends the store for everybody, and any other process only leaves it."""
+        self._is_closing = True
+        while self._copying - {threading.get_ident()}:
+            time.sleep(0.001)
         if self.is_creator:
-            with suppress(ClosedError):
+            with suppress(MeshError):
                 self.update(Wait("close()"), lambda _: None, "close")
         elif self._end is None:
             # Readers must hear of it before this process frees what it holds on a GPU.
             with suppress(MeshError):
-                self.update(Wait("close()", PATIENCE), lambda _: None, "leave")
+                self.update(Wait("close()", PATIENCE), lambda _: None, "leave", True)
         self.leave()
 
     def leave(self, why: Exception | None = None) -> None:
         with self._lock:
-            self._end = self._end or copy.copy(why) or ClosedError()
+            self._end = self._end or copy.copy(why) or closed_error()
             self._has_ended.set()
             self.journal.log.close()
             while self._exposures:

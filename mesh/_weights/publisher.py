@@ -16,7 +16,7 @@ from mesh._rdma.service import new_id, services
 from mesh._weights import capacity, layout, manifest, turns
 from mesh._weights.directory import Allocation, Contents, Directory, Extent, GpuPart, Server, Turn
 from mesh._weights.member import Member
-from mesh._weights.tensors import Copies, PlanCache, Stored, Tensors, Unpacked
+from mesh._weights.tensors import Copies, PlanCache, Stored, Tensors
 from mesh._weights.waiting import Wait
 from mesh.actor._state import state as actor_state
 
@@ -86,39 +86,41 @@ class Publisher:
     def __init__(self, member: Member) -> None:
         self.on_gpus: dict[Extent, GpuMemory] = {}
         self._member = member
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_publishing = False
+        self._own_world = ""
         self._plans: PlanCache[_Plan] = PlanCache()
         self._own_turns = itertools.count(1)
 
-    def publish(self, state: Mapping[str, Any]) -> int:
-        member, wait = self._member, Wait("publish()")
-        unpacked = Unpacked(state)
+    def publish(self, state: Mapping[str, Any], call: turns.Call) -> int:
         with self._lock:
-            ranks, turn = self._take_turn(unpacked)
+            if self._is_publishing:
+                raise MeshError("publish() cannot be called from a handler that interrupts another")
             try:
-                tensors = Tensors(unpacked, is_output=False)
-                plan = self._plans.get(
-                    (tensors.signature, turn.position), lambda: _Plan(tensors, ranks, turn.position)
-                )
-                contents = self._write(tensors, plan, self._allocate(plan, wait))
-                return member.update(
-                    wait,
-                    lambda d: d.participants[member.token].last_version,
-                    "commit",
-                    turn,
-                    contents,
-                )
+                self._is_publishing = True
+                return self._publish(state, call, Wait("publish()"))
             except BaseException:
                 # The other ranks' version can never be whole now.
                 with suppress(MeshError):
-                    member.post("abandon", turn if ranks else None)
+                    self._member.post("abandon", call.count_failure())
                 raise
+            finally:
+                self._is_publishing = False
 
-    def _take_turn(self, state: Unpacked) -> tuple[tuple[int, ...], Turn]:
-        if not state.shardings:
-            return (), Turn(str(self._member.token), 1, 0, next(self._own_turns))
-        ranks = turns.publishing_ranks(state.shardings.values())
-        return ranks, turns.take_turn(self._member.identity.store, ranks)
+    def _publish(self, state: Mapping[str, Any], call: turns.Call, wait: Wait) -> int:
+        member = self._member
+        turn = call.take_turn() or Turn(str(member.token), 1, 0, next(self._own_turns))
+        if turn.own_world not in ("", self._own_world):
+            member.report_the_dead(wait)  # The directory tells a restart by them.
+            self._own_world = turn.own_world
+        tensors = Tensors(state, is_output=False)
+        terms = call.ranks, turn.position
+        plan = self._plans.get(tensors, terms, lambda: _Plan(tensors, *terms))
+        contents = self._write(tensors, plan, self._allocate(plan, wait))
+        return member.update(wait, self._own_version, "commit", turn, contents)
+
+    def _own_version(self, directory: Directory) -> int:
+        return directory.participants[self._member.token].last_version
 
     def _allocate(self, plan: _Plan, wait: Wait) -> Allocation:
         member = self._member
@@ -150,8 +152,7 @@ class Publisher:
     def _map(self, extent: Extent) -> C.Extent:
         host = self._member.host
         if not host.is_allocated(extent):
-            capacity.require_room(extent.size)
-            host.map(extent).file.commit(extent.offset, extent.size)
+            capacity.allocate(host.file.fileno(), extent.offset, extent.size)
         mapped = host.map(extent)
         mapped.is_allocated = True
         return mapped.memory

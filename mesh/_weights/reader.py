@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from mesh._weights.member import Member
 from mesh._weights.publisher import Publisher
 from mesh._weights.read_plan import Published, ReadPlan
 from mesh._weights.replicas import CHUNK_BYTES, Replica, Replicas, lost
-from mesh._weights.tensors import PlanCache, Tensors, Unpacked
+from mesh._weights.tensors import PlanCache, Tensors
 from mesh._weights.waiting import Wait
 from mesh.actor._state import state as actor_state
 
@@ -36,23 +35,32 @@ class _Lease(NamedTuple):
     servers: dict[str, list[Server]]  # These are for the files of other hosts.
 
 
+class _Caches:
+    """What one pull leaves for the next."""
+
+    def __init__(self) -> None:
+        self.plans: PlanCache[ReadPlan] = PlanCache()
+        self.manifests: dict[bytes, dict[str, manifest.Entry]] = {}  # The key is the digest.
+        self.silent_servers: dict[Server, float] = {}  # Each was last given up at this time.
+
+
 class Reader:
     def __init__(self, member: Member, publisher: Publisher) -> None:
         self._member = member
         self._publisher = publisher
-        self._plans: PlanCache[ReadPlan] = PlanCache()
+        self._caches = _Caches()
         self._counts = itertools.count()
 
     def pull(self, state: Mapping[str, Any], min_version: int, wait: Wait) -> int:
         member, count = self._member, next(self._counts)
-        tensors = Tensors(Unpacked(state), is_output=True)
+        tensors = Tensors(state, is_output=True)
         try:
             lease = self._acquire(count, min_version, wait)
             if lease is None:
                 return 0
-            pull = _Pull(member, self._publisher, lease, wait)
+            pull = _Pull(member, self._publisher, self._caches, lease, wait)
             try:
-                pull.run(tensors, self._plans)
+                pull.run(tensors)
             finally:
                 pull.close()
             member.update(wait, pull.require_gpu_owners, "release", count)
@@ -79,17 +87,19 @@ class Reader:
             self._await_version(min_version, wait)
 
     def _await_version(self, version: int, wait: Wait) -> None:
-        def look(directory: Directory) -> tuple[int, str, str]:
-            gone = directory.lost_publisher if directory.has_lost_its_publishers() else ""
-            return directory.newest, gone, directory.describe_unfinished()
+        journal = self._member.journal
+
+        def look(directory: Directory) -> tuple[int, str, str, int]:
+            gone = directory.why_nobody_can_publish()
+            return directory.newest, gone, directory.describe_unfinished(), journal.seen
 
         def describe() -> str:
-            ended = f"; its last publisher, {gone}, has ended or closed the store" if gone else ""
+            ended = f"; {gone}" if gone else ""
             return f"version {version} of a WeightStore whose newest is {newest}{unfinished}{ended}"
 
         give_up = math.inf
         while True:
-            newest, gone, unfinished = self._member.update(wait, look)
+            newest, gone, unfinished, seen = self._member.update(wait, look)
             if newest >= version:
                 return
             wait.check(describe)
@@ -97,13 +107,16 @@ class Reader:
             give_up = min(give_up, now + _SECONDS_WITHOUT_PUBLISHER) if gone else math.inf
             if now >= give_up and wait.seconds == math.inf:
                 raise PeerDiedError(f"pull() waited in vain for {describe()}", -1)
-            self._member.journal.sleep(wait)
+            journal.log.sleep(seen, wait)
 
 
 class _Pull:
     """One pull, from its lease on. It fetches all that it needs before it writes anything."""
 
-    def __init__(self, member: Member, publisher: Publisher, lease: _Lease, wait: Wait) -> None:
+    def __init__(
+        self, member: Member, publisher: Publisher, caches: _Caches, lease: _Lease, wait: Wait
+    ) -> None:
+        self._caches = caches
         self._member = member
         self._publisher = publisher
         self._lease = lease
@@ -118,11 +131,11 @@ class _Pull:
         if self._replicas is not None:
             self._replicas.close()
 
-    def run(self, tensors: Tensors, plans: PlanCache[ReadPlan]) -> None:
+    def run(self, tensors: Tensors) -> None:
         shards = self._lease.shards
-        signature = [(shard.contents.manifest_digest, _has_ipc(shard)) for shard in shards]
-        plan = plans.get(
-            (signature, tensors.signature),
+        plan = self._caches.plans.get(
+            tensors,
+            [(shard.contents.manifest_digest, _has_ipc(shard)) for shard in shards],
             lambda: ReadPlan(tensors, self._read_manifests(), self._lease.version),
         )
         on_host = [i for i, source in enumerate(plan.sources) if source.gpu is None]
@@ -135,7 +148,8 @@ class _Pull:
             # If the lease has ended, because the creator lost its connection to this process, then
             # what has come may belong to a later version.
             self._member.update(self._wait, self.require_gpu_owners)
-        plan.copies.run(tensors, self._parts, into_tensors=True)
+        with self._member.copying():
+            plan.copies.run(tensors, self._parts, into_tensors=True)
         tensors.native.finish_writing()
 
     def require_gpu_owners(self, directory: Directory) -> None:
@@ -144,19 +158,25 @@ class _Pull:
                 raise lost(self._lease.version, contents.publisher, _GPU_MEMORY_IS_GONE)
 
     def _read_manifests(self) -> list[Published]:
+        shards, known = self._lease.shards, self._caches.manifests
+        digests = [shard.contents.manifest_digest for shard in shards]
+        entries = {digest: known[digest] for digest in digests if digest in known}
         needs = []
-        for number, (_, contents) in enumerate(self._lease.shards):
-            (ranges := C.ByteRanges()).add(0, contents.manifest_size, [])
-            needs.append((number, 0, ranges.split(CHUNK_BYTES)))
-        published = []
-        for shard, extent in zip(self._lease.shards, self._bring(needs), strict=True):
-            size = shard.contents.manifest_size
-            pickled = bytes(memoryview(extent)[:size])
-            if manifest.digest(pickled) != shard.contents.manifest_digest:
+        for number, (_, contents) in enumerate(shards):
+            if contents.manifest_digest not in entries:
+                (ranges := C.ByteRanges()).add(0, contents.manifest_size, [])
+                needs.append((number, 0, ranges.split(CHUNK_BYTES)))
+        for (number, _, _), extent in zip(needs, self._bring(needs), strict=True):
+            pickled = bytes(memoryview(extent)[: shards[number].contents.manifest_size])
+            if manifest.digest(pickled) != digests[number]:
                 self._member.update(self._wait, lambda _: None)  # This raises if the lease is over.
                 raise MeshError(f"version {self._lease.version} has been overwritten")
-            published.append(Published(manifest.decode(pickled), size, _has_ipc(shard)))
-        return published
+            entries[digests[number]] = manifest.decode(pickled)
+        self._caches.manifests = entries
+        return [
+            Published(entries[digest], shard.contents.manifest_size, _has_ipc(shard))
+            for digest, shard in zip(digests, shards, strict=True)
+        ]
 
     def _bring(self, needs: list[tuple[int, int, list[C.ByteRanges]]]) -> list[C.Extent]:
         """For each shard, part and its chunks, returns memory of this host that has them."""
@@ -164,6 +184,8 @@ class _Pull:
         for number, part, chunks in needs:
             allocation, contents = self._lease.shards[number]
             if part == 0 and contents.file == self._member.host.name:
+                if not self._member.is_home:
+                    self._member.serve_file()  # The shard then outlives its publisher.
                 extents.append(self._member.host.map(allocation.extents[0]).memory)
             else:
                 remote.append((self._replica(number, part), chunks))
@@ -175,7 +197,9 @@ class _Pull:
     def _replica(self, number: int, part: int) -> Replica:
         if (number, part) not in self._held:
             if self._replicas is None:
-                self._replicas = Replicas(self._member.host, self._lease.version, self._wait)
+                self._replicas = Replicas(
+                    self._member.host, self._lease.version, self._caches.silent_servers, self._wait
+                )
             allocation, contents = self._lease.shards[number]
             extent = allocation.extents[part]
             if part == 0:
@@ -183,7 +207,7 @@ class _Pull:
             else:
                 base, servers = 0, [contents.gpu_parts[part - 1].server]
             mapped, is_shared = self._replicas.hold(extent, allocation.stamp)
-            replica = Replica(mapped, base, deque(servers), contents.publisher, is_shared)
+            replica = Replica(mapped, base, list(servers), contents.publisher, is_shared)
             self._held[number, part] = replica
         return self._held[number, part]
 

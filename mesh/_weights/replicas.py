@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.0005
 class Replica:
     mapped: Mapped
     base: int  # The extent starts here in the servers' windows.
-    servers: deque[Server]  # The first one is asked.
+    servers: list[Server]
     publisher: str
     is_shared: bool  # Whether other readers use it too.
     failure: str = "no process of its host is left to serve it"
@@ -55,8 +55,12 @@ class _Chunk:
 class Replicas:
     """The replicas that one pull holds, until close()."""
 
-    def __init__(self, host: HostFile, version: int, wait: Wait) -> None:
+    def __init__(
+        self, host: HostFile, version: int, silent: dict[Server, float], wait: Wait
+    ) -> None:
+        """`silent` has the servers that were given up, and when. They are asked last."""
         self._host = host
+        self._silent = silent
         self._version = version
         self._wait = wait
         self._locks = C.FileLocks(host.file)
@@ -88,10 +92,12 @@ class Replicas:
 
     def fetch(self, needs: Iterable[tuple[Replica, list[C.ByteRanges]]]) -> None:
         todo = deque(_Chunk(replica, ranges) for replica, chunks in needs for ranges in chunks)
-        self._require_room(todo)
+        fresh = [chunk for chunk in todo if not chunk.replica.mapped.is_allocated]
+        self._require_room(sum(c.replica.mapped.memory.missing(c.wanted).bytes for c in fresh))
+        large = {chunk.replica.mapped for chunk in fresh if chunk.wanted.begin >= CHUNK_BYTES}
         wait, patience = self._wait, PATIENCE
         wait.note_progress()
-        takes_over = False
+        takes_over, changed_at = False, 0.0
         while todo or self._flying:
             for _ in range(len(todo)):
                 if len(self._flying) == _CHUNKS_IN_FLIGHT:
@@ -108,23 +114,25 @@ class Replicas:
             assert chunk.server is not None
             if chunk.transfer.wait(TICK):
                 self._finish(chunk, todo.appendleft)
-            elif wait.silence() >= patience and len(chunk.replica.servers) > 1:
+            elif len(chunk.replica.servers) > 1 and (
+                min(wait.silence(), time.monotonic() - changed_at) >= patience
+            ):
                 # That server may have been stopped, or else the network is slow.
-                patience *= 2
-                self._change_server(chunk.replica, todo)
+                if all(server in self._silent for server in chunk.replica.servers):
+                    patience *= 2
+                self._give_up(chunk.server, todo)
+                changed_at = time.monotonic()
             else:
                 wait.check_answer(chunk.server.address.name)
+        for mapped in large:
+            mapped.is_allocated = True
 
-    def _require_room(self, chunks: Iterable[_Chunk]) -> None:
-        fresh = [chunk for chunk in chunks if not chunk.replica.mapped.is_allocated]
-        needed = sum(chunk.replica.mapped.memory.missing(chunk.wanted).bytes for chunk in fresh)
-        if needed >= CHUNK_BYTES:
-            try:
+    def _require_room(self, needed: int) -> None:
+        try:
+            if needed >= CHUNK_BYTES:
                 capacity.require_room(needed)
-            except MeshError as error:
-                raise MeshError(f"version {self._version} does not fit: {error}") from None
-            for chunk in fresh:
-                chunk.replica.mapped.is_allocated = True
+        except MeshError as error:
+            raise MeshError(f"version {self._version} does not fit: {error}") from None
 
     def _start(self, chunk: _Chunk, takes_over: bool) -> bool:
         """Returns False if another reader is fetching the chunk."""
@@ -140,10 +148,12 @@ class Replicas:
             return False
         if not replica.servers:
             raise lost(self._version, replica.publisher, replica.failure)
+        if not replica.mapped.is_allocated:  # The other readers of the host allocate too.
+            self._require_room(_CHUNKS_IN_FLIGHT * chunk.missing.bytes)
         begin = chunk.missing.begin
         length = min(CHUNK_BYTES - begin % CHUNK_BYTES, extent.size - begin)
         replica.mapped.file.commit(extent.offset + begin, length)
-        address, window = chunk.server = replica.servers[0]
+        address, window = chunk.server = min(replica.servers, key=lambda s: self._silent.get(s, 0))
         link = services.towards(address, begin // CHUNK_BYTES % _STREAMS).link(address)
         self._flying.append(chunk)
         chunk.transfer = memory.fetch(chunk.missing, link, window, replica.base)
@@ -167,9 +177,9 @@ class Replicas:
             self._wait.note_progress()
         self._locks.unlock(chunk.lock)
 
-    def _change_server(self, replica: Replica, todo: deque[_Chunk]) -> None:
-        replica.servers.rotate(-1)
-        for chunk in [chunk for chunk in self._flying if chunk.replica is replica]:
+    def _give_up(self, server: Server, todo: deque[_Chunk]) -> None:
+        self._silent[server] = time.monotonic()
+        for chunk in [chunk for chunk in self._flying if chunk.server == server]:
             assert chunk.transfer is not None
             chunk.transfer.cancel()
             self._flying.remove(chunk)

@@ -10,8 +10,9 @@ import torch
 from mesh._errors import MeshError
 from mesh._settings import Timeout, to_seconds
 from mesh._weights.attachments import Attachment, attachments
-from mesh._weights.log import ClosedError
+from mesh._weights.log import closed_error
 from mesh._weights.member import Identity, Member
+from mesh._weights.turns import Call
 from mesh._weights.waiting import Wait
 from mesh.actor._state import state as actor_state
 
@@ -32,6 +33,7 @@ class WeightStore:
         attachment = attachments.add(Member.create())
         self._identity = attachment.member.identity
         self._is_closed = False
+        self._is_original = True
 
     def publish(self, state: Mapping[str, torch.Tensor]) -> int:
         """Copy the tensors into a new version, and return its number: 1, 2, and so on.
@@ -39,9 +41,14 @@ class WeightStore:
         The tensors may change again once this returns. It waits for no reader. If the state has
         DTensors, every rank of their mesh calls this, and the version exists once all have.
         """
-        attachment = self._attach(Wait("publish()"))
-        attachment.appoint_keeper()
-        return attachment.publisher.publish(state)
+        call = Call(self._identity.store, state)
+        try:
+            attachment = self._attach(Wait("publish()"))
+            attachment.appoint_keeper()
+            return attachment.publisher.publish(state, call)
+        except BaseException:
+            call.count_failure()
+            raise
 
     def pull(
         self, state: Mapping[str, torch.Tensor], min_version: int = 1, timeout: Timeout = None
@@ -66,15 +73,13 @@ class WeightStore:
         return self._attach(wait).member.update(wait, lambda directory: directory.newest)
 
     def close(self) -> None:
-        """In the process that made the store, end it for everybody and free its memory.
+        """End the store for everybody, and free its memory.
 
-        In any other process, close only this handle.
+        A handle that was unpickled, or inherited by a forked child, closes only itself.
         """
         was_closed, self._is_closed = self._is_closed, True
-        if not was_closed and (attachment := attachments.find(self._identity)):
-            attachment.handles.discard(self)
-            if attachment.member.is_creator or not attachment.handles:
-                attachment.member.close()
+        if not was_closed:
+            attachments.detach(self._identity, self, self._is_original)
 
     def __enter__(self) -> WeightStore:
         return self
@@ -84,25 +89,23 @@ class WeightStore:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_closed:
-            raise ClosedError
-        attachment = attachments.find(self._identity)
-        identity = attachment.member.describe_for_others() if attachment else self._identity
-        return _rebuild, (identity,)
+            raise closed_error()
+        if (attachment := attachments.find(self._identity)) and attachment.member.is_creator:
+            self._identity = attachment.member.describe_for_others()
+        return _rebuild, (self._identity,)
 
     def __repr__(self) -> str:
         return f"WeightStore({self._identity.store[:8]}{', closed' if self._is_closed else ''})"
 
     def _attach(self, wait: Wait) -> Attachment:
         if self._is_closed:
-            raise ClosedError
-        attachment = attachments.get(self._identity, wait)
-        attachment.handles.add(self)
-        return attachment
+            raise closed_error()
+        return attachments.attach(self._identity, self, wait)
 
 
 def _rebuild(identity: Identity) -> WeightStore:
     store = object.__new__(WeightStore)
-    store._identity, store._is_closed = identity, False
+    store._identity, store._is_closed, store._is_original = identity, False, False
     if identity.home == actor_state.machine:
         # The store then outlives its creator, even if that ends before the first call here.
         with suppress(MeshError):

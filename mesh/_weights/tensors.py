@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -13,58 +13,61 @@ from mesh._runtime import c10d
 from mesh._weights import layout
 from mesh._weights.layout import Grid, Sharding, Spans
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 Plan = TypeVar("Plan")
 
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
-_MOST_PLANS = 8
+# A reader may pull a model layer by layer, so many small plans are kept, or a few large ones.
+_MOST_PLANS, _MOST_PLANNED_KEYS = 512, 100_000
 _MOST_COPY_THREADS = 8
 
 
-class Unpacked:
-    """A state whose DTensors have been replaced by their local tensors."""
+def find_dtensors(state: Mapping[str, Any]) -> dict[int, DTensor]:
+    """The key is the place in the state."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"'state' must be a dict of tensors, such as model.state_dict(), not "
+            f"{type(state).__name__}"
+        )
+    if set(map(type, state.values())) <= _PLAIN_TYPES:
+        return {}
+    from torch.distributed.tensor import DTensor  # This import is slow.
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping):
-            raise TypeError(
-                f"'state' must be a dict of tensors, such as model.state_dict(), not "
-                f"{type(state).__name__}"
-            )
-        self.keys, self.values = list(state), list(state.values())
-        self.shardings: dict[int, Sharding] = {}
-        if not set(map(type, self.values)) <= _PLAIN_TYPES:
-            self._unpack_dtensors()
-
-    def _unpack_dtensors(self) -> None:
-        from torch.distributed.tensor import DTensor  # This import is slow.
-
-        grids: dict[int, Grid] = {}
-        with torch.no_grad():
-            for index, value in enumerate(self.values):
-                if not isinstance(value, DTensor):
-                    continue
-                if (grid := grids.get(id(value.device_mesh))) is None:
-                    layout, own = value.device_mesh.mesh, value.device_mesh.get_coordinate()
-                    ranks = tuple(layout.flatten().tolist())
-                    grid = Grid(tuple(layout.shape), ranks, None if own is None else tuple(own))
-                    grids[id(value.device_mesh)] = grid
-                self.shardings[index] = Sharding(grid, value.placements, tuple(value.shape))
-                self.values[index] = c10d.await_functional(value.to_local())
+    return {i: value for i, value in enumerate(state.values()) if isinstance(value, DTensor)}
 
 
 class Tensors:
-    """A state, checked and pinned for the length of a call."""
+    """A state's local tensors, checked and pinned for the length of a call."""
 
-    def __init__(self, state: Unpacked, *, is_output: bool) -> None:
-        self.keys, self.values, self.shardings = state.keys, state.values, state.shardings
+    def __init__(self, state: Mapping[str, Any], *, is_output: bool) -> None:
+        dtensors = find_dtensors(state)
+        self.keys, self.values = list(state), list(state.values())
+        self.shardings: dict[int, Sharding] = {}
+        if dtensors:
+            self._unpack(dtensors)
         self.native = C.TensorList(self.values, self.keys, is_output)
         # Two states with the same signature can use the same plan.
-        self.signature = (self.native.signature, self.keys, self.shardings)
+        self.signature = (self.keys, self.native.signature, self.shardings)
+
+    @torch.no_grad()
+    def _unpack(self, dtensors: dict[int, DTensor]) -> None:
+        grids: dict[int, Grid] = {}
+        for index, value in dtensors.items():
+            if (grid := grids.get(id(value.device_mesh))) is None:
+                ranks, own = value.device_mesh.mesh, value.device_mesh.get_coordinate()
+                coordinate = None if own is None else tuple(own)
+                grid = Grid(tuple(ranks.shape), tuple(ranks.flatten().tolist()), coordinate)
+                grids[id(value.device_mesh)] = grid
+            self.shardings[index] = Sharding(grid, value.placements, tuple(value.shape))
+            self.values[index] = c10d.await_functional(value.to_local())
 
     def describe(self, index: int) -> tuple[tuple[int, ...], Spans | None]:
         """The whole tensor's shape, and this rank's part of it."""
         key, shape = self.keys[index], tuple(self.values[index].shape)
         if not isinstance(key, str):
-            raise TypeError(f"the keys of 'state' must be strings, and {key!r} is none")
+            raise TypeError(f"the keys of 'state' must be strings, but one is {key!r}")
         if (sharding := self.shardings.get(index)) is None:
             return shape, layout.whole(shape)
         spans = sharding.spans(key)
@@ -86,14 +89,18 @@ class PlanCache(Generic[Plan]):
     """Comparing a signature takes less time than hashing it, so this is a list."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[object, Plan]] = []
+        self._entries: list[tuple[object, int, Plan]] = []
 
-    def get(self, signature: object, make: Callable[[], Plan]) -> Plan:
-        for known, plan in self._entries:
+    def get(self, tensors: Tensors, terms: object, make: Callable[[], Plan]) -> Plan:
+        """`terms` is what else the plan depends on."""
+        signature = (tensors.signature, terms)
+        for known, _, plan in self._entries:
             if known == signature:
                 return plan
-        plan = make()
-        self._entries = [(signature, plan), *self._entries[: _MOST_PLANS - 1]]
+        plan, kept = make(), self._entries[: _MOST_PLANS - 1]
+        while sum(keys for _, keys, _ in kept) > _MOST_PLANNED_KEYS:
+            kept.pop()
+        self._entries = [(signature, len(tensors.keys), plan), *kept]
         return plan
 
 

@@ -7,14 +7,18 @@ import inspect
 import logging
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from mesh.actor._shape import Point
 from mesh.actor._state import state
 
+if TYPE_CHECKING:
+    from mesh.actor._rpc.request import Envelope, Key
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-point_of_call: ContextVar[Point] = ContextVar("point_of_call")
+# This has the call's envelope, and its caller's token and number.
+running_call: ContextVar[tuple[Envelope, Key] | None] = ContextVar("running_call", default=None)
 
 
 class Actor:
@@ -52,7 +56,8 @@ def concurrent_endpoint(method: Any = None, *, explicit_response_port: bool = Fa
 
 def current_rank() -> Point:
     """This actor's place in the mesh, or the slice of it, that the running call was made on."""
-    return point_of_call.get(state.point)
+    call = running_call.get()
+    return state.point if call is None else call[0].point
 
 
 def current_size() -> dict[str, int]:

@@ -15,7 +15,7 @@ from support.system import eventually, held_resources
 from support.weights import MIB, held_bytes, kept, make_state, pull_value, share_store
 
 import mesh as mon
-from mesh._weights import reader
+from mesh._weights import reader, replicas
 from mesh._weights.journal import encode
 
 COUNT = 20_000
@@ -78,6 +78,7 @@ def pull(rank):
 def test_a_process_is_stopped_at_each_step_and_then_killed_or_resumed(ranks, role, hosts):
     world = ranks(2, hosts=hosts, init=False)
     share_store(world)
+    world.run(lambda rank: setattr(replicas, "PATIENCE", 0.02))
     world.run(publish, 0, on=[1])  # From now on, rank 1 serves its host's weights too.
     for step in itertools.count(1):
         for ending in (signal.SIGKILL, signal.SIGCONT):

@@ -1,14 +1,19 @@
 """DTensors go in with some placements, and come out with others."""
 
+import contextlib
 import copy
+import itertools
 import math
 import os
+import pickle
+import sys
 
 import hypothesis.strategies as st
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given, settings
+from support.actors import Runner, values
 from support.weights import MIB, held_bytes, kept, received_bytes, share_store
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -16,6 +21,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import mesh as mon
+from mesh._weights import reader
 
 MESHES = [[0, 1, 2, 3], [[0, 1], [2, 3]], [[0, 2], [1, 3]], [0, 1, 3], [1, 2], [[2], [3]]]
 DTYPES = [torch.float32, torch.bfloat16, torch.float64]
@@ -182,27 +188,29 @@ def test_a_call_that_fails_on_one_rank_mixes_no_versions(ranks):
     assert world.run(pull_rows) == [(3, {3})] * 2
 
 
-def test_a_cancelled_actor_call_mixes_no_versions(own_procs):
-    from support.actors import Runner, values
-
+@pytest.mark.parametrize("backend", ["mesh", "gloo"])
+def test_a_failed_actor_call_mixes_no_versions(own_procs, backend):
     def step(self, store, value, failing_rank):
         kept.store = store
-        mon.is_initialized() or mon.init()
+        if not dist.is_initialized():
+            dist.init_process_group(backend)
         publish_rows(0, [])
-        if mon.get_rank() == failing_rank:
-            mon.barrier()
+        if dist.get_rank() == failing_rank:
+            dist.barrier()
             raise ValueError("before publish")
-        version = publish_rows(0, [value])
-        mon.barrier()
-        return version
+        versions = publish_rows(0, [value - 0.5, value])
+        dist.barrier()
+        return versions
 
     trainers = own_procs(2).spawn("trainers", Runner)
     with mon.WeightStore() as kept.store:
-        assert values(trainers.run.call(step, kept.store, 1, None)) == [[1], [1]]
+        assert values(trainers.run.call(step, kept.store, 1, None)) == [[1, 2]] * 2
         with pytest.raises(mon.ActorError, match="before publish"):
             trainers.run.call(step, kept.store, 2, 1).get(60)
-        assert values(trainers.run.call(step, kept.store, 3, None)) == [[3], [3]]
-        assert pull_rows(0) == (3, {3})
+        with pytest.raises(mon.MeshTimeoutError, match=r"3 lacks the shards of 1 .* ranks \(1\)"):
+            kept.store.pull({}, min_version=3, timeout=0)
+        assert values(trainers.run.call(step, kept.store, 3, None)) == [[5, 6]] * 2
+        assert pull_rows(0) == (6, {3})
 
 
 def test_a_rank_that_dies_leaves_no_version_and_one_that_exits_later_does(ranks):
@@ -242,3 +250,103 @@ def test_what_ranks_cannot_publish_together(ranks):
     world = ranks(2)
     share_store(world)
     world.run(check)
+
+
+@pytest.mark.parametrize("backend", ["mesh", "gloo"])
+def test_ctrl_c_anywhere_in_one_ranks_call_mixes_no_versions(ranks, backend):
+    def publish_or_fail(rank, value, step):
+        state = {"w": spread(torch.full((10,), 1.0 * value), kept.mesh, [Shard(0)])}
+        calls = itertools.count()
+
+        def interrupt(frame, event, argument):
+            # The first two calls, of publish() and of what counts it, have no handler yet.
+            if event == "call" and next(calls) == step + 2:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt if rank == 1 else None)
+            kept.store.publish(state)
+            sys.setprofile(None)
+
+    world = ranks(2, init=False)
+    world.run(lambda rank: dist.init_process_group(backend))
+    share_store(world)
+    world.run(publish_rows, [0])
+    for step in range(70):
+        world.run(publish_or_fail, 2 * step + 1, step)
+        assert len(world.run(pull_rows, on=[0])[0][1]) == 1, step
+        (version,), same = world.run(publish_rows, [2 * step + 2])
+        assert same == [version]
+        assert world.run(pull_rows, on=[0]) == [(version, {2 * step + 2})], step
+
+
+def test_a_restarted_world_never_finishes_the_old_ones_version(ranks):
+    def start():
+        def join(rank, port, pickled):
+            # As under torchrun, torch's store outlives the ranks.
+            store = dist.TCPStore("127.0.0.1", port)
+            dist.init_process_group("fake", rank=rank, world_size=2, store=store)
+            kept.store = pickle.loads(pickled)
+
+        world = ranks(2, init=False)
+        world.run(lambda rank: __import__("torch.testing._internal.distributed.fake_pg") and None)
+        world.run(join, server.port, pickle.dumps(store))
+        return world
+
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    with mon.WeightStore() as store:
+        old = start()
+        old.run(publish_rows, [1], on=[0])
+        old.close()
+        new = start()
+        new.run(publish_rows, [2], on=[1])
+        assert store.version == 0
+        ((version,),) = new.run(publish_rows, [2], on=[0])
+        assert new.run(pull_rows) == [(version, {2})] * 2
+
+
+def test_ranks_may_close_their_handles_after_each_call(ranks):
+    def publish_and_close(rank, value):
+        with pickle.loads(pickled) as kept.store:
+            return publish_rows(rank, [value])
+
+    with mon.WeightStore() as store:
+        pickled, world = pickle.dumps(store), ranks(2)
+        world.run(publish_rows, [])
+        for rank, value in ((0, 1), (0, 2), (1, 1), (0, 3), (1, 2), (1, 3)):
+            assert world.run(publish_and_close, value, on=[rank]) == [[value]]
+        assert store.pull({"w": (found := torch.zeros(10))}) == 3 and found.eq(3).all()
+
+
+def test_a_stopped_server_is_given_up_once_for_all_shards_of_its_host(ranks):
+    def pull(rank):
+        kept.store.pull({"w": (found := torch.zeros(10))}, timeout=3)
+        return set(found.tolist())
+
+    def publish(rank):
+        mesh = DeviceMesh("cpu", [1, 2, 3, 4, 5])
+        rank and kept.store.publish({"w": spread(torch.ones(10), mesh, [Shard(0)])})
+
+    world = ranks(6, hosts=[0, 1, 1, 1, 1, 1])
+    share_store(world)
+    world.run(lambda rank: kept.store.version, on=[1])
+    world.run(publish)
+    world.stop(1)
+    assert world.run(pull, on=[0]) == [{1}]
+
+
+def test_a_wait_ends_when_the_ranks_of_an_unfinished_version_have_all_ended(ranks):
+    def wait_in_vain(rank):
+        reader._SECONDS_WITHOUT_PUBLISHER = 0.1
+        with pytest.raises(mon.PeerDiedError, match="its last publisher, rank 1"):
+            kept.store.pull({})
+
+    def publish(rank):
+        mesh = DeviceMesh("cpu", [1, 2])
+        rank == 1 and kept.store.publish({"w": spread(torch.ones(10), mesh, [Shard(0)])})
+
+    world = ranks(3)
+    share_store(world)
+    world.run(publish)
+    world.kill(1)
+    world.run(wait_in_vain, on=[0])

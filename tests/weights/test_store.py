@@ -1,9 +1,13 @@
 """The promises of WeightStore, while nothing fails."""
 
+import contextlib
 import ctypes
 import os
 import pickle
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -21,6 +25,7 @@ from support.weights import (
 )
 
 import mesh as mon
+from mesh._weights import tensors
 
 
 @pytest.fixture(params=[None, [0, 1, 2], [0, 1, 1]], ids=["local", "3 hosts", "2 hosts"])
@@ -138,6 +143,7 @@ def test_the_creator_closes_it_for_all_and_others_for_themselves(trio):
 
     trio.run(publish, 1, MIB, on=[0])
     trio.run(lambda rank: pull_value(kept.store, MIB))
+    trio.run(lambda rank: pickle.loads(pickle.dumps(kept.store)).close(), on=[0])
     trio.run(lambda rank: kept.store.close(), on=[2])
     trio.run(refuse, on=[2])
     assert trio.run(lambda rank: pull_value(kept.store, MIB), on=[1]) == [(1, 1)]
@@ -226,7 +232,7 @@ def test_a_state_that_does_not_fit_the_version_is_left_alone(store):
         ("b", torch.zeros(1).expand(2, 3), ValueError, "'b' is an expanded view"),
         ("b", torch.zeros(2, 3, device="meta"), TypeError, "'b' is neither on the CPU nor"),
         ("b", [0.0], TypeError, "'b' is no tensor, but of the type list"),
-        (3, torch.zeros(2), TypeError, "must be strings, and 3 is none"),
+        (3, torch.zeros(2), TypeError, "must be strings, but one is 3"),
     ):
         with pytest.raises(error, match=text):
             store.pull({"module.a": (first := torch.zeros(2)), key: wrong})
@@ -277,3 +283,43 @@ def test_a_version_outlives_its_publisher_on_the_host_of_a_job(job_hosts, store)
         assert values(readers.spawn("readers", Runner).run.call(pull, store)) == [(1, 7)] * 4
     state = make_state(0, MIB)
     assert pickle.loads(pickle.dumps(store)).pull(state) == 1 and value_of(state) == 7
+
+
+def test_closing_a_handle_disturbs_no_other_thread(trio):
+    def use(rank):
+        def loop():
+            for _ in range(40):
+                with pickle.loads(pickled) as handle:
+                    assert pull_value(handle) == (1, 1)
+                time.sleep(0.001)
+
+        pickled = pickle.dumps(kept.store)
+        kept.store.close()
+        sys.setswitchinterval(1e-4)
+        with ThreadPoolExecutor(3) as threads:
+            for future in [threads.submit(loop) for _ in range(3)]:
+                future.result()
+
+    trio.run(publish, 1, on=[0])
+    trio.run(use, on=[1])
+
+
+def test_close_lets_another_threads_pull_finish_its_copy(ranks):
+    def pull_and_close(rank):
+        def slow_run(*arguments, **options):
+            threading.Thread(target=kept.store.close).start()
+            time.sleep(0.5)
+            run(*arguments, **options)
+
+        run, tensors.Copies.run, state = tensors.Copies.run, slow_run, make_state(0)
+        with contextlib.suppress(mon.MeshError):
+            kept.store.pull(state)
+        return value_of(state)
+
+    world = ranks(2, init=False)
+    share_store(world)
+    world.run(publish, 1, on=[0])
+    world.start(pull_and_close, on=[1])
+    assert world.is_busy(1, 0.2)
+    world.run(lambda rank: kept.store.close(), on=[0])
+    assert world.results(on=[1]) == [1]

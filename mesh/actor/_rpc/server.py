@@ -21,7 +21,7 @@ from mesh._errors import MeshError
 from mesh._native import C
 from mesh._runtime import world
 from mesh._runtime.state import process
-from mesh.actor._definition import point_of_call
+from mesh.actor._definition import running_call
 from mesh.actor._rpc.address import Address
 from mesh.actor._rpc.instance import Instance, Method, running_instance
 from mesh.actor._rpc.messages import (
@@ -273,7 +273,7 @@ class Server:
         # The scope opens before the call is taken, so the agent finds the call in one of the two.
         scope = cancellation.open(token, number, envelope.participants) if cancellation else None
         request = Request(connection, kind, key, envelope, scope, self.address.number == 0)
-        point_of_call.set(envelope.point)
+        running_call.set((envelope, key))
         if scope is not None:
             enter(scope)
         try:
