@@ -55,20 +55,22 @@ class Weights:
 
 def start_readers(api, procs, case):
     class Reader(api.Actor):
+        """Monarch wants all endpoints async if one is."""
+
         def __init__(self):
             torch.set_num_threads(1)
             self.weights = Weights(*case)
 
         @api.endpoint
-        def is_right(self, turn):
+        async def is_right(self, turn):
             return self.weights.is_right(turn)
 
         @api.endpoint
-        def pull(self, store):
+        async def pull(self, store):
             store.pull(self.weights.state)
 
         @api.endpoint
-        def load(self, state):
+        async def load(self, state):
             self.weights.load(state)
 
         @api.endpoint
@@ -78,11 +80,11 @@ def start_readers(api, procs, case):
             )
 
         @api.endpoint
-        def connect(self, address):
+        async def connect(self, address):
             self.socket = socket.create_connection(address)
 
         @api.endpoint
-        def receive(self):
+        async def receive(self):
             buffer = memoryview(self.weights.flat.numpy()).cast("B")
             assert self.socket.recv_into(buffer, 0, socket.MSG_WAITALL) == len(buffer)
 
@@ -217,6 +219,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
+    os.environ["TORCHSTORE_LOG_LEVEL"] = "WARNING"  # Or it prints each call.
     torch.set_num_threads(1)
     columns = []
     for *case, with_peers in map(CASES.__getitem__, options.cases):

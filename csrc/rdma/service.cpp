@@ -14,6 +14,11 @@ namespace {
 // Between hosts a spin would only take the core from the kernel's own work on the sockets.
 constexpr Duration kServiceSpin = 50us;
 
+// A frame is a quarter of a ring, and costs two system calls at the sender and one at the receiver.
+// With rings this large, a server of many readers has to give their memory back now and then.
+constexpr size_t kServiceRemoteRingBytes = 4 << 20;
+constexpr Duration kTrimRingsEvery = 1s;
+
 Descriptor make_event() {
   Descriptor event(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!event) fail_system("start one-sided access");
@@ -33,7 +38,7 @@ RdmaService::RdmaService(const Key& key, std::shared_ptr<UcxWorker> ucx)
                                       .id = 0,
                                       .key = key,
                                       .local_ring_bytes = 1 << 20,
-                                      .remote_ring_bytes = 1 << 20,
+                                      .remote_ring_bytes = kServiceRemoteRingBytes,
                                       .ucx = std::move(ucx)},
                     shared_heap());
   thread_ = start_thread("mesh-rdma", [this] { run(); });
@@ -170,6 +175,10 @@ bool RdmaService::take_turn() {
   for (const auto& session : std::vector(busy_.begin(), busy_.end())) {
     has_moved |= advance(*session);
     if (!session->is_busy()) busy_.erase(session);
+  }
+  if (const Instant now = Clock::now(); now >= next_trim_) {
+    next_trim_ = now + kTrimRingsEvery;
+    for (const auto& [connection, session] : sessions_) connection->trim_rings();
   }
   return has_moved;
 }

@@ -66,7 +66,7 @@ class RdmaService {
   Windows windows_;
   std::unordered_map<Connection*, std::shared_ptr<RdmaSession>> sessions_;
   std::unordered_set<std::shared_ptr<RdmaSession>> busy_;
-  Instant last_local_move_{};  // Only the service's thread uses this.
+  Instant last_local_move_{}, next_trim_{};  // Only the service's thread uses these.
 
   std::mutex finished_mutex_;
   std::condition_variable finished_changed_;

@@ -69,6 +69,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
     wake();
   }
 
+  // Gives the memory of empty rings back, where they are private. It needs both directions' turn.
+  virtual void trim_rings() {}
+
   // Tells the peer that this process is leaving, and how.
   virtual void close(PeerState own_state) = 0;
   // Whether what is in the ring no longer depends on this process.

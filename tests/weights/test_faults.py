@@ -307,5 +307,5 @@ def test_memory_stays_flat_over_10000_versions(ranks, hosts):
     for early, late in zip(world.run(run_until, 1000), world.run(run_until, 10_000), strict=True):
         assert all(late[0][kind] <= early[0][kind] + 2 for kind in early[0])
         assert late[1] < early[1] + 1000
-        assert late[2] < early[2] + 8 * MIB  # The connections' rings are touched page by page.
+        assert late[2] < early[2] + 8 * MIB  # The connections' rings are in use.
         assert late[3] < 256 << 10

@@ -9,6 +9,7 @@ import pickle
 import signal
 import weakref
 
+import psutil
 import pytest
 import torch
 from support.actors import Runner
@@ -16,6 +17,7 @@ from support.system import eventually
 from support.weights import MIB, kept
 
 import mesh as mon
+from mesh._rdma import service as rdma_service
 from mesh.rdma import RDMABuffer
 
 
@@ -239,3 +241,19 @@ def test_actors_on_other_hosts_use_the_scripts_buffer(job_hosts):
     buffer.drop().get()
     assert torch.equal(data, torch.arange(1000.0) + 2)
     assert routes == {os.environ.get("MESH_TRANSPORT", "tcp")}
+
+
+def test_idle_connections_between_hosts_give_their_buffers_back(ranks):
+    def connect_and_write(rank):
+        buffer, service = kept.buffer._window, rdma_service.services.own()
+        kept.links = [service.connect(buffer.owner) for _ in range(10)]
+        for link in kept.links:
+            transfer = link.put(buffer.id, torch.ones(2 * MIB), 0)
+            assert transfer.wait(20) and transfer.result() == b""
+
+    pair = ranks(2, {"MESH_TRANSPORT": "tcp"}, hosts=[0, 1], init=False)
+    share(pair, lambda: torch.zeros(2 * MIB))
+    owner = psutil.Process(pair.pid(0))
+    before = owner.memory_info().rss
+    pair.run(connect_and_write, on=[1])
+    eventually(lambda: owner.memory_info().rss < before + 10 * MIB)  # The rings have 40 MiB.

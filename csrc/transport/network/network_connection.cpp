@@ -1,6 +1,7 @@
 #include "transport/network/network_connection.h"
 
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <utility>
@@ -73,6 +74,18 @@ void NetworkConnection::wake() {
   transmit();
   // The endpoint gets no further event for bytes that there was no room for.
   if (waits_for_room_) raise_event();
+}
+
+void NetworkConnection::trim_rings() {
+  const std::lock_guard lock(mutex_);
+  if (outbound_.has_frame() || in.has_frame() || incoming_) return;
+  const uint64_t frames = out.frames_written() + inbound_.frames_written();
+  if (std::exchange(frames_at_trim_, frames) == frames) return;
+  for (const RingWriter* ring : {&out, &inbound_}) {
+    const auto end = reinterpret_cast<uintptr_t>(ring->behind_data());
+    const uintptr_t begin = round_up(end - ring->capacity(), kPage);
+    madvise(reinterpret_cast<void*>(begin), round_down(end, kPage) - begin, MADV_DONTNEED);
+  }
 }
 
 void NetworkConnection::on_sockets_ready(OutOfBand& received, bool until_empty) {

@@ -37,6 +37,7 @@ class NetworkConnection final : public SocketConnection {
   bool place(uint64_t id, Block target) override;
   size_t stop_placing(uint64_t id) override;
   void wake() override;
+  void trim_rings() override;
   void close(PeerState own_state) override;
   bool is_flushed() override;
 
@@ -107,6 +108,7 @@ class NetworkConnection final : public SocketConnection {
   std::unordered_map<uint64_t, Placement> placements_;
   bool waits_for_room_ = false;
 
+  uint64_t frames_at_trim_ = 0;
   SilenceDetector silence_;
 };
 
