@@ -157,6 +157,11 @@ def training_table(*options):
     )
 
 
+def weights_table():
+    lines = run_script("weights.py").splitlines()  # torchstore prints to the same stream.
+    return "\n".join(line for line in lines if line.startswith("|"))
+
+
 def machine_line():
     return (
         "Measured on {cores} cores of {cpu} ({simd}), with Python {python}, torch {torch}, "
@@ -175,7 +180,7 @@ SECTIONS = {
     "ranks": ranks_table,
     "footprint": footprint,
     "actors": lambda: run_script("actors.py"),
-    "weights": lambda: run_script("weights.py"),
+    "weights": weights_table,
     "training memory": lambda: run_script("training_memory.py"),
     # These come last because they need root.
     "system calls": between_hosts.system_calls_table,

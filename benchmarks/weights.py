@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import os
 import socket
+import sys
 import time
 from contextlib import ExitStack
 
@@ -86,7 +87,10 @@ def start_readers(api, procs, case):
         @api.endpoint
         async def receive(self):
             buffer = memoryview(self.weights.flat.numpy()).cast("B")
-            assert self.socket.recv_into(buffer, 0, socket.MSG_WAITALL) == len(buffer)
+            while buffer:  # One call takes at most 2 GiB.
+                received = self.socket.recv_into(buffer, 0, socket.MSG_WAITALL)
+                assert received
+                buffer = buffer[received:]
 
     return procs.spawn("readers", Reader)
 
@@ -216,7 +220,7 @@ def describe(samples, baseline):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=" or ".join(CASES))
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
     os.environ["TORCHSTORE_LOG_LEVEL"] = "WARNING"  # Or it prints each call.
@@ -225,6 +229,7 @@ def main():
     for *case, with_peers in map(CASES.__getitem__, options.cases):
         local = on_one_host(case, with_peers and not options.no_peers, options.rounds)
         columns.append(describe(local, COPY) | describe(to_another_host(case, options.rounds), TCP))
+        print(columns[-1], file=sys.stderr, flush=True)
     names = max(columns, key=len)
     rows = [[name, *(column.get(name, "") for column in columns)] for name in names]
     print(table(["tensors", *options.cases], rows))

@@ -73,6 +73,7 @@ def test_lightning_moco_learns_to_match_its_keys(launcher):
 @pytest.mark.parametrize("options", [[], ["--job"]], ids=["one host", "job"])
 def test_reinforcement_learning_raises_the_reward(options):
     output = run(sys.executable, EXAMPLES / "reinforce_gpt2.py", *options, timeout=1100).stdout
+    print(output)
     rewards = torch.tensor([float(found) for found in re.findall(r"reward (\S+),", output)])
     assert rewards[-8:].mean() > rewards[:4].mean() + 0.1, output
     assert "weights took" in output
