@@ -25,7 +25,7 @@ from mesh.job import ProcessJob
 # Each is a number of float32 tensors and the bytes of one, and says whether the peers take part.
 CASES = {
     "256 of 1 MiB": (256, M, True),
-    "256 of 10 MiB": (256, 10 * M, False),  # The peers' copies would not fit into 23 GiB.
+    "256 of 10 MiB": (256, 10 * M, False),  # The peers' copies might not fit into memory.
     "10,000 of 4 KiB": (10_000, 4096, True),
 }
 WARM_UPS = 3
