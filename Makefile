@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
-	test-benchmarks test-jobs test-ray test-rl test-slurm test-ucx soak scaling fuzz lint format bench bench-gpu clean
+	test-benchmarks test-jobs test-ray test-rl test-slurm test-ucx test-weights soak scaling fuzz lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -57,6 +57,9 @@ test-jobs: setup
 test-ray: setup
 	$(BIN)/pip install --quiet ray==2.61.0
 	$(BIN)/pytest -q -rs -m slow tests/job/test_ray_job.py
+
+test-weights: setup
+	$(BIN)/pytest -q -n 2 -m slow tests/weights
 
 test-rl: setup
 	$(BIN)/pip install --quiet transformers==5.27.1

@@ -75,6 +75,7 @@ def pull(rank):
 
 @pytest.mark.parametrize("hosts", [None, [0, 1]], ids=["local", "hosts"])
 @pytest.mark.parametrize("role", ["publisher", "reader"])
+@pytest.mark.slow
 def test_a_process_is_stopped_at_each_step_and_then_killed_or_resumed(ranks, role, hosts):
     world = ranks(2, hosts=hosts, init=False)
     share_store(world)
@@ -294,6 +295,7 @@ def test_the_limit_of_a_cgroup_counts(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("hosts", [None, [0, 1]], ids=["local", "hosts"])
+@pytest.mark.slow
 def test_memory_stays_flat_over_10000_versions(ranks, hosts):
     def run_until(rank, last):
         state, version = make_state(0, 100), 0

@@ -227,6 +227,7 @@ def test_a_forked_child_reads_its_parents_buffer(ranks):
     assert ranks(1, init=False).run(check) == [(0, [1.0] * 4)]
 
 
+@pytest.mark.slow
 def test_actors_on_other_hosts_use_the_scripts_buffer(job_hosts):
     async def add_one(self, buffer):
         await buffer.read_into(found := torch.empty(1000))

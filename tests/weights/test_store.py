@@ -272,6 +272,7 @@ def test_it_travels_between_ranks_and_to_a_forked_child(ranks):
     assert ranks(3, hosts=[0, 1, 0]).run(use) == [(5, (1, 5))] * 3
 
 
+@pytest.mark.slow
 def test_a_version_outlives_its_publisher_on_the_host_of_a_job(job_hosts, store):
     def pull(self, store):
         return pull_value(store, MIB)
