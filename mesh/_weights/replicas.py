@@ -91,21 +91,21 @@ class Replicas:
         return Mapped(C.SharedFile(), extent), False
 
     def fetch(self, needs: Iterable[tuple[Replica, list[C.ByteRanges]]]) -> None:
-        todo = deque(_Chunk(replica, ranges) for replica, chunks in needs for ranges in chunks)
-        fresh = [chunk for chunk in todo if not chunk.replica.mapped.is_allocated]
+        queued = deque(_Chunk(replica, ranges) for replica, chunks in needs for ranges in chunks)
+        fresh = [chunk for chunk in queued if not chunk.replica.mapped.is_allocated]
         self._require_room(sum(c.replica.mapped.memory.missing(c.wanted).bytes for c in fresh))
         large = {chunk.replica.mapped for chunk in fresh if chunk.wanted.begin >= CHUNK_BYTES}
         wait, patience = self._wait, PATIENCE
         wait.note_progress()
         takes_over, changed_at = False, 0.0
-        while todo or self._flying:
-            for _ in range(len(todo)):
+        while queued or self._flying:
+            for _ in range(len(queued)):
                 if len(self._flying) == _CHUNKS_IN_FLIGHT:
                     break
-                if not self._start(chunk := todo.popleft(), takes_over):
-                    todo.append(chunk)
+                if not self._start(chunk := queued.popleft(), takes_over):
+                    queued.append(chunk)
             if not self._flying:
-                if todo:
+                if queued:
                     takes_over = wait.silence() >= PATIENCE
                     time.sleep(_POLL_SECONDS)
                 continue
@@ -113,14 +113,14 @@ class Replicas:
             assert chunk.transfer is not None
             assert chunk.server is not None
             if chunk.transfer.wait(TICK):
-                self._finish(chunk, todo.appendleft)
+                self._finish(chunk, queued.appendleft)
             elif len(chunk.replica.servers) > 1 and (
                 min(wait.silence(), time.monotonic() - changed_at) >= patience
             ):
                 # That server may have been stopped, or else the network is slow.
                 if all(server in self._silent for server in chunk.replica.servers):
                     patience *= 2
-                self._give_up(chunk.server, todo)
+                self._give_up(chunk.server, queued)
                 changed_at = time.monotonic()
             else:
                 wait.check_answer(chunk.server.address.name)
@@ -177,13 +177,13 @@ class Replicas:
             self._wait.note_progress()
         self._locks.unlock(chunk.lock)
 
-    def _give_up(self, server: Server, todo: deque[_Chunk]) -> None:
+    def _give_up(self, server: Server, queued: deque[_Chunk]) -> None:
         self._silent[server] = time.monotonic()
         for chunk in [chunk for chunk in self._flying if chunk.server == server]:
             assert chunk.transfer is not None
             chunk.transfer.cancel()
             self._flying.remove(chunk)
-            todo.appendleft(chunk)
+            queued.appendleft(chunk)
 
 
 def lost(version: int, publisher: str, why: str) -> PeerDiedError:
