@@ -50,18 +50,25 @@ def two_hosts():
 @needs_namespaces
 def test_under_torchrun_a_reduction_crosses_the_cable_once_per_host(two_hosts, script):
     program = script("""
-        import psutil, torch, mesh as mon
+        import re, subprocess, torch, mesh as mon
+
+        def count_received():
+            # The cable's own counters would include what TCP sends twice.
+            listing = subprocess.check_output(["ss", "-tinH"], text=True)
+            return sum(map(int, re.findall(r"bytes_received:(\\d+)", listing)))
+
         mon.init()
         rank, size = mon.get_rank(), mon.get_world_size()
         data = torch.full((1 << 21,), float(rank))
         mon.send(data, (rank + 1) % size)
         assert mon.recv(data) == data[-1] == (rank - 1) % size
         mon.barrier()
-        before = psutil.net_io_counters(pernic=True)["cable"].bytes_sent
+        before = count_received()
         mon.barrier()
         mon.all_reduce(data)
         mon.barrier()
-        sent = psutil.net_io_counters(pernic=True)["cable"].bytes_sent - before
+        sent = count_received() - before
+        mon.barrier()
         print(f"{data.unique().tolist()} {sent / data.nbytes:.1f}\\n", end="")
     """)
     with ExitStack() as stack:
