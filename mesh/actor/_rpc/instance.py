@@ -44,7 +44,8 @@ class Instance:
         """`stop` begins to stop the actor, for a reason or with an error, and returns that task."""
         self.address = address
         self.loop = loop
-        self.stop = stop
+        self._begin_stop = stop
+        self._causes: list[tuple[str, BaseException | None]] = []  # The first one counts.
         self.point = Point(0, Shape((), ()))  # This is its place among those it was spawned with.
         self.class_name = ""
         self.actor: Any = None
@@ -117,8 +118,14 @@ class Instance:
     def refuses_calls(self) -> bool:
         return self._refusal is not None
 
+    def stop(self, why: str, error: BaseException | None) -> Any:
+        """The loop may take a caller's request before that of a stop_soon() which came first."""
+        self._causes.append((why, error))
+        return self._begin_stop(*self._causes[0])
+
     def stop_soon(self, why: str, error: BaseException | None) -> None:
         """It is for any thread."""
+        self._causes.append((why, error))
         with suppress(RuntimeError):  # The actor has ended.
             self.loop.call_soon_threadsafe(self.stop, why, error)
 
