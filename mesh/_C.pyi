@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 import torch
@@ -31,8 +31,7 @@ class Communicator:
     def me(self) -> int: ...
     @property
     def size(self) -> int: ...
-    @property
-    def timeout(self) -> float: ...
+    timeout: float
     @property
     def spans_hosts(self) -> bool: ...
     @property
@@ -82,8 +81,20 @@ class Engine:
     def shutdown(self, linger: float, crashed: bool, /) -> list[str]: ...
 
 class Backend:
+    @overload
     def __init__(
         self, communicator: Communicator, on_shutdown: Callable[[bool], None], /
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        timeout: float,
+        handle: Callable[[], str],
+        reconfigure: Callable[[list[str], float], Communicator],
+        on_shutdown: Callable[[bool], None],
+        /,
     ) -> None: ...
     @property
     def communicator(self) -> Communicator: ...
@@ -318,7 +329,7 @@ def start_attached(
 ) -> Work: ...
 def put_back_object(members: Communicator, pickle: Bytes, source: int, tag: int, /) -> None: ...
 def set_world(
-    world: Communicator | None, resolve: Callable[[object], Communicator | None] | None
+    world: Communicator | None, resolve: Callable[[Any], Communicator | None] | None
 ) -> None: ...
 def communicator(group: _Group, function: str, /) -> Communicator | None: ...
 def read_status(fd: int, /) -> dict[str, Any] | None: ...

@@ -7,6 +7,7 @@ import torch.distributed as _dist
 from torch.distributed import ReduceOp
 
 from mesh import _portable
+from mesh._elastic.api import elastic
 from mesh._errors import (
     ActorError,
     DeadlockError,
@@ -22,6 +23,7 @@ from mesh._runtime.groups import destroy_group, device_mesh, new_group
 from mesh._runtime.ranks import get_local_rank, get_rank, get_world_size
 from mesh._runtime.world import init, is_initialized, shutdown
 from mesh._train.api import distribute, join, no_sync
+from mesh._train.batch_norm import SyncBatchNorm
 from mesh._train.loader import data_loader
 
 __version__ = "0.1.0"
@@ -93,6 +95,7 @@ __all__ = [
     "P2POp",
     "PeerDiedError",
     "ReduceOp",
+    "SyncBatchNorm",
     "WeightStore",
     "Work",
     "all_gather",
@@ -110,6 +113,7 @@ __all__ = [
     "destroy_group",
     "device_mesh",
     "distribute",
+    "elastic",
     "empty",
     "gather",
     "gather_object",

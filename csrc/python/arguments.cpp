@@ -87,8 +87,12 @@ void set_world(py::object communicator, py::object resolve) {
 }
 
 CommunicatorRef to_communicator(PyObject* group, const char* function) {
-  if (!world.communicator)
-    fail(Failure::other, "mesh is not initialised: call mesh.init() before ", function, "()");
+  if (!world.communicator) [[unlikely]] {
+    if (!world.resolve || world.resolve.is_none())
+      fail(Failure::other, "mesh is not initialised: call mesh.init() before ", function, "()");
+    world.resolve(function);
+    return CommunicatorRef(py::none());
+  }
   if (group == Py_None) return world.communicator;
   return CommunicatorRef(world.resolve(py::handle(group)));
 }

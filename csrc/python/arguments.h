@@ -107,7 +107,8 @@ class CommunicatorRef {
 };
 
 // Makes `world` the communicator of group=None. `resolve` maps any other group to its communicator,
-// or to None if this rank is no member.
+// or to None if this rank is no member. Without a world it is given each call's name instead, and
+// the call does nothing unless that raises.
 void set_world(py::object world, py::object resolve);
 // Null if this rank is no member.
 CommunicatorRef to_communicator(PyObject* group, const char* function);

@@ -1,4 +1,5 @@
 #include <pybind11/functional.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "python/bindings.h"
@@ -12,6 +13,15 @@ void bind_backend(py::module_& module) {
           py::init([](std::shared_ptr<Communicator> communicator, Backend::OnShutdown on_shutdown) {
             return c10::make_intrusive<Backend>(std::move(communicator), std::move(on_shutdown));
           }))
+      .def(py::init([](int rank, int size, double timeout,
+                       decltype(Backend::Reconfiguration::handle) handle,
+                       decltype(Backend::Reconfiguration::reconfigure) reconfigure,
+                       Backend::OnShutdown on_shutdown) {
+        return c10::make_intrusive<Backend>(
+            rank, size, from_seconds(timeout),
+            Backend::Reconfiguration{std::move(handle), std::move(reconfigure)},
+            std::move(on_shutdown));
+      }))
       .def_property_readonly("communicator", &Backend::communicator)
       .def_property_readonly("options", &Backend::getBackendOptions);
 }

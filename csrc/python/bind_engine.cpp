@@ -212,8 +212,9 @@ void bind_engine(py::module_& module) {
            [](const Communicator& self, py::handle rank, py::handle group_rank, const char* name) {
              return to_root(self, rank.ptr(), group_rank.ptr(), name);
            })
-      .def_property_readonly("timeout",
-                             [](const Communicator& self) { return to_seconds(self.timeout()); })
+      .def_property(
+          "timeout", [](const Communicator& self) { return to_seconds(self.timeout()); },
+          [](Communicator& self, double seconds) { self.set_timeout(from_seconds(seconds)); })
       .def("close", [](Communicator& self, double linger) {
         PythonCaller caller(from_seconds(linger));
         self.engine().close(self, caller);

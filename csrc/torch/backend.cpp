@@ -86,20 +86,63 @@ Duration to_duration(std::chrono::milliseconds timeout) {
 }  // namespace
 
 Backend::Backend(std::shared_ptr<Communicator> communicator, OnShutdown on_shutdown)
-    : c10d::Backend(communicator->group().me, communicator->group().size()),
-      communicator_(std::move(communicator)),
+    : Backend(communicator->group().me, communicator->group().size(), communicator->timeout(), {},
+              std::move(on_shutdown)) {
+  reconfiguration_.reset();
+  adopt(std::move(communicator));
+}
+
+Backend::Backend(int rank, int size, Duration timeout, Reconfiguration reconfiguration,
+                 OnShutdown on_shutdown)
+    : c10d::Backend(rank, size),
+      reconfiguration_(std::move(reconfiguration)),
       on_shutdown_(std::move(on_shutdown)),
       options_(c10::make_intrusive<Options>(
-          "mesh",
-          std::chrono::duration_cast<std::chrono::milliseconds>(communicator_->timeout()))) {
+          "mesh", std::chrono::duration_cast<std::chrono::milliseconds>(timeout))) {}
+
+void Backend::adopt(std::shared_ptr<Communicator> communicator) {
+  communicator_ = std::move(communicator);
   const std::vector<int>& ranks = communicator_->group().ranks;
   options_->global_ranks_in_group.assign(ranks.begin(), ranks.end());
 }
 
+Communicator& Backend::members() const {
+  if (!communicator_) [[unlikely]]
+    fail(Failure::other, "this group has no members yet: reconfigure it first");
+  return *communicator_;
+}
+
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
-  communicator_->set_timeout(to_duration(timeout));
+  if (communicator_) communicator_->set_timeout(to_duration(timeout));
 }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+c10d::ReconfigureHandle Backend::get_reconfigure_handle() const {
+  if (!reconfiguration_) {
+    fail(Failure::other,
+         "only the default group can be reconfigured, and only if init_process_group was given "
+         "enable_reconfigure=True");
+  }
+  return reconfiguration_->handle();
+}
+
+Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
+  if (!reconfiguration_) get_reconfigure_handle();  // It raises.
+  std::vector<std::string> handles;
+  std::visit([&](const auto& given) { handles.assign(given.begin(), given.end()); },
+             options.handles);
+  if (!std::holds_alternative<std::vector<std::string>>(options.handles))
+    std::ranges::sort(handles);
+  const auto timeout = options.timeout.value_or(options_->timeout);
+  adopt(reconfiguration_->reconfigure(std::move(handles), timeout.count() / 1e3));
+  communicator_->set_timeout(to_duration(options_->timeout));
+  rank_ = communicator_->group().me;
+  size_ = communicator_->group().size();
+  return c10::make_intrusive<BackendWork>(rank_, OpType::UNKNOWN, "mesh:reconfigure", Tensors{},
+                                          Tensors{}, sequence_.load());
+}
+#endif
 
 void Backend::close(bool aborted) {
   if (const auto callback = std::exchange(on_shutdown_, nullptr)) callback(aborted);
@@ -114,16 +157,16 @@ int Backend::checked_member(int64_t member) const {
 
 Backend::WorkPtr Backend::message(OpType type, const char* title, Tensors& tensors, int member,
                                   int tag) {
-  const Group& group = communicator_->group();
+  const Group& group = members().group();
   const int peer = type == OpType::RECVANYSOURCE ? kAnySource : group.ranks[checked_member(member)];
   const auto direction =
       type == OpType::SEND ? Request::Direction::send : Request::Direction::receive;
   PythonCaller caller;
   const auto request = make_request(caller, direction, group,
                                     make_operand(direction, only(tensors)), peer, checked_tag(tag));
-  request->has_timeout = communicator_->timeout() != kForever;
+  request->has_timeout = members().timeout() != kForever;
   auto work = c10::make_intrusive<BackendWork>(rank_, type, title, tensors, tensors, ++sequence_);
-  work->attach(start_request(*communicator_, caller, request), communicator_->timeout());
+  work->attach(start_request(members(), caller, request), members().timeout());
   return work;
 }
 
@@ -142,14 +185,14 @@ Backend::WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 template <class CallOptions>
 Backend::WorkPtr Backend::submit(CallInfo info, const CallOptions& options,
                                  std::unique_ptr<TensorProcedure> procedure) {
-  PythonCaller caller(options.timeout == c10d::kUnsetTimeout ? communicator_->timeout()
+  PythonCaller caller(options.timeout == c10d::kUnsetTimeout ? members().timeout()
                                                              : to_duration(options.timeout));
   auto work = c10::make_intrusive<BackendWork>(rank_, info.type, info.title, info.inputs,
                                                std::move(info.outputs), ++sequence_);
   if (options.asyncOp) {
-    work->attach(start_procedure(*communicator_, caller, std::move(procedure)));
+    work->attach(start_procedure(members(), caller, std::move(procedure)));
   } else {
-    communicator_->run(caller, *procedure);
+    members().run(caller, *procedure);
     procedure->for_each_operand(&Operand::require_unmoved);
     work->attach(nullptr);
   }
@@ -159,7 +202,7 @@ Backend::WorkPtr Backend::submit(CallInfo info, const CallOptions& options,
 template <class CallOptions, class Describe>
 Backend::WorkPtr Backend::collective(CallInfo info, const CallOptions& options,
                                      Describe describe_call) {
-  auto call = std::make_unique<CollectiveCall>(communicator_->group());
+  auto call = std::make_unique<CollectiveCall>(members().group());
   describe_call(*call);
   return submit(std::move(info), options, std::move(call));
 }
@@ -171,7 +214,7 @@ Backend::WorkPtr Backend::coalesced(CallInfo info, const CallOptions& options,
   if (count == 0) fail(Failure::bad_value, "a coalesced collective needs at least one tensor");
   auto batch = std::make_unique<Batch>();
   for (size_t i = 0; i < count; ++i) {
-    CollectiveCall& call = batch->calls.emplace_back(communicator_->group());
+    CollectiveCall& call = batch->calls.emplace_back(members().group());
     describe_call(call, i);
     if (call.gpu() != batch->gpu())
       fail(Failure::bad_value, "the tensors of a coalesced collective must be on one device");

@@ -17,7 +17,17 @@ class Backend final : public c10d::Backend {
   // This runs once, when torch destroys or aborts the group. An abort must wait for nobody.
   using OnShutdown = std::function<void(bool aborted)>;
 
+  // For a group whose members the user chooses, and changes, by passing handles around.
+  struct Reconfiguration {
+    std::function<std::string()> handle;
+    std::function<std::shared_ptr<Communicator>(std::vector<std::string> handles, double seconds)>
+        reconfigure;
+  };
+
   Backend(std::shared_ptr<Communicator> communicator, OnShutdown on_shutdown);
+  // This one has no members until reconfigure() is called.
+  Backend(int rank, int size, Duration timeout, Reconfiguration reconfiguration,
+          OnShutdown on_shutdown);
 
   const std::string getBackendName() const override { return "mesh"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
@@ -28,6 +38,13 @@ class Backend final : public c10d::Backend {
   }
   void shutdown() override { close(false); }
   void abort() override { close(true); }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return reconfiguration_.has_value(); }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  // No other thread may use the group meanwhile.
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& options) override;
+#endif
 
   const std::shared_ptr<Communicator>& communicator() const { return communicator_; }
 
@@ -87,7 +104,11 @@ class Backend final : public c10d::Backend {
   int checked_member(int64_t member) const;
   void close(bool aborted);
 
-  const std::shared_ptr<Communicator> communicator_;
+  Communicator& members() const;
+  void adopt(std::shared_ptr<Communicator> communicator);
+
+  std::shared_ptr<Communicator> communicator_;
+  std::optional<Reconfiguration> reconfiguration_;
   OnShutdown on_shutdown_;
   c10::intrusive_ptr<Options> options_;
   std::atomic<uint64_t> sequence_{0};

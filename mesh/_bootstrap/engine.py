@@ -5,7 +5,7 @@ from __future__ import annotations
 from mesh import _gpu
 from mesh._bootstrap.deadline import StartupDeadline, ended_early
 from mesh._bootstrap.rendezvous import Bootstrap
-from mesh._bootstrap.store_exchange import await_ready, first_failure, post_ready
+from mesh._bootstrap.store_exchange import Generation, await_ready, first_failure, post_ready
 from mesh._errors import PeerDiedError
 from mesh._native import C
 from mesh._settings import Settings
@@ -30,7 +30,9 @@ def create_engine(bootstrap: Bootstrap, rank: int, settings: Settings) -> C.Engi
     )
 
 
-def join_ring(engine: C.Engine, bootstrap: Bootstrap, rank: int, deadline: StartupDeadline) -> None:
+def join_ring(
+    engine: C.Engine, generation: Generation, rank: int, size: int, deadline: StartupDeadline
+) -> None:
     """Waits for the two neighbours, from whom this rank would hear of any other rank's death.
 
     Rank 0 also waits for everybody else, because it may host the store that they still read. A
@@ -41,11 +43,11 @@ def join_ring(engine: C.Engine, bootstrap: Bootstrap, rank: int, deadline: Start
         while missing := engine.await_neighbours(deadline.nap()):
             deadline.check(missing)
         if rank == 0:
-            await_ready(bootstrap.generation, len(bootstrap.peers), engine.gone, deadline)
+            await_ready(generation, size, engine.gone, deadline)
         else:
-            post_ready(bootstrap.generation, rank)
+            post_ready(generation, rank)
     except PeerDiedError as error:
         # The rank that is gone may only have given up, because of the one that users need to know.
-        if (first := first_failure(bootstrap.generation, error.rank)) not in (error.rank, rank):
+        if (first := first_failure(generation, error.rank)) not in (error.rank, rank):
             raise ended_early([first]) from None
         raise

@@ -95,6 +95,16 @@ def bind_everywhere(port: int) -> socket.socket:
     return bound
 
 
+def notice_silence(connection: socket.socket, seconds: int) -> None:
+    """Makes a TCP connection fail once the peer's host has not answered for this long."""
+    # The kernels exchange the heartbeats, so a process that is merely stopped still answers.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_NODELAY):
+        connection.setsockopt(socket.IPPROTO_TCP, option, 1)
+    with suppress(OSError):  # A sandbox may lack this option, and then counts the keepalives.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
+
+
 def is_own(host: str) -> bool:
     """Whether the name or address means this host."""
     with suppress(OSError):

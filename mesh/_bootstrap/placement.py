@@ -91,6 +91,12 @@ def own_job() -> str | None:
     return f"{_text(JOB_VARIABLE)}:{_text('MASTER_PORT')}" if _is_set(JOB_VARIABLE) else None
 
 
+def slurm_step() -> str:
+    """A name for the job, if this process is a task of srun and has no other launcher."""
+    is_task = _is_set("SLURM_PROCID") and not _is_set("TORCHELASTIC_RUN_ID")
+    return _slurm_job() if is_task and _is_set(_first_set("SLURM_STEP_ID", "SLURM_STEPID")) else ""
+
+
 def own_local_job() -> str | None:
     """As own_job(), but only if the job has no other hosts."""
     return own_job() if _text("GROUP_WORLD_SIZE") in ("", "1") else None

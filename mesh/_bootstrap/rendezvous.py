@@ -41,9 +41,9 @@ class PeerInfo:
     terms: dict[str, Any]
 
     @property
-    def host(self) -> tuple[object, ...]:
+    def host(self) -> str:
         """Equal exactly where two ranks can pass each other a descriptor, whatever their names."""
-        return self.machine, self.network, self.host_id
+        return f"{self.machine}/{self.network}/{self.host_id}"
 
     @property
     def key(self) -> bytes:
@@ -55,12 +55,24 @@ class PeerInfo:
 class Bootstrap:
     """All that a rank needs to start its engine. The lists of peers are by rank."""
 
-    generation: Generation  # No earlier init() has used this part of the store.
     peers: list[PeerInfo]
     hosts: list[int]  # A host goes by its lowest rank.
     tcp_addresses: list[tuple[str, int]]
     listeners: list[socket.socket]
     cores_per_rank: float  # This counts the ranks of this machine, whatever their hosts.
+
+    @staticmethod
+    def of(
+        own: PeerInfo,
+        peers: list[PeerInfo],
+        addresses: list[tuple[str, int]],
+        listeners: list[socket.socket],
+    ) -> Bootstrap:
+        first_of_host: dict[str, int] = {}
+        hosts = [first_of_host.setdefault(peer.host, other) for other, peer in enumerate(peers)]
+        on_machine = [(peer.cpus, peer.cpu_quotas) for peer in peers if peer.machine == own.machine]
+        cores = cores_per_rank(own.cpu_quotas, on_machine)
+        return Bootstrap(peers, hosts, addresses, listeners, cores)
 
 
 @contextmanager
@@ -71,36 +83,33 @@ def rendezvous(
     process: int | None,
     settings: Settings,
     deadline: StartupDeadline,
-) -> Iterator[Bootstrap]:
+) -> Iterator[tuple[Generation, Bootstrap]]:
     """Listeners that the caller does not detach are closed at the end of the block."""
     master = network.store_host(store)
-    own = _own_info(master, world_size, process, settings)
+    routed = None if settings.address else network.address_towards([master])
+    own = own_info(routed.address if routed else settings.address, process, settings)
+    own.terms["the world size"] = world_size
     with ExitStack() as stack:
         listeners = [stack.enter_context(sockets.listen(own.socket_name))]
         generation, by_rank = exchange_peer_info(
             store, rank, world_size, dataclasses.asdict(own), deadline
         )
         for other, fields in by_rank.items():
-            _require_same_terms(rank, own, other, fields["terms"])
+            require_same_terms(rank, own, other, fields["terms"])
         peers = [PeerInfo(**by_rank[other]) for other in range(world_size)]
-        first_of_host: dict[tuple[object, ...], int] = {}
-        hosts = [first_of_host.setdefault(peer.host, other) for other, peer in enumerate(peers)]
         addresses = [("", 0)] * world_size
         # A job on one host opens no port, so the ports can only be exchanged in a second round.
-        if len(first_of_host) > 1:
+        if any(peer.host != own.host for peer in peers):
             choice = _choose_address(own, peers, settings, master)
             listeners.append(stack.enter_context(network.listen(choice)))
             ip, _, scope = network.local_address(listeners[-1]).partition("%")
             address = (ip, listeners[-1].getsockname()[1])
             gathered = all_gather(generation, "address", rank, world_size, address, deadline)
             addresses = [(network.with_scope(ip, scope), port) for ip, port in gathered]
-        on_machine = [(peer.cpus, peer.cpu_quotas) for peer in peers if peer.machine == own.machine]
-        cores = cores_per_rank(own.cpu_quotas, on_machine)
-        yield Bootstrap(generation, peers, hosts, addresses, listeners, cores)
+        yield generation, Bootstrap.of(own, peers, addresses, listeners)
 
 
-def _own_info(master: str, world_size: int, process: int | None, settings: Settings) -> PeerInfo:
-    routed = None if settings.address else network.address_towards([master])
+def own_info(address: str | None, process: int | None, settings: Settings) -> PeerInfo:
     return PeerInfo(
         machine=boot_id(),
         network=os.stat("/proc/self/ns/net").st_ino,
@@ -108,19 +117,26 @@ def _own_info(master: str, world_size: int, process: int | None, settings: Setti
         process=secrets.randbits(64) if process is None else process,
         generation=secrets.randbits(64),
         socket_name=f"mesh-rank-{secrets.token_hex(16)}",
-        address=network.without_scope(routed.address if routed else settings.address) or None,
+        address=network.without_scope(address or "") or None,
         salt=secrets.token_hex(32),
         cpus=sorted(os.sched_getaffinity(0)),
         cpu_quotas=cpu_quotas(),
-        terms={
-            "the version of mesh": source_hash(),
-            "the world size": world_size,
-            "MESH_AGREE": settings.agree_between_hosts,
-            "MESH_CUDA_IPC": settings.cuda_ipc,
-            "MESH_TRANSPORT": settings.transport,
-            "MESH_TUNING": dataclasses.asdict(settings.tuning),
-        },
+        terms=shared_terms(settings),
     )
+
+
+def own_host(settings: Settings) -> str:
+    return own_info(None, None, settings).host
+
+
+def shared_terms(settings: Settings) -> dict[str, Any]:
+    return {
+        "the version of mesh": source_hash(),
+        "MESH_AGREE": settings.agree_between_hosts,
+        "MESH_CUDA_IPC": settings.cuda_ipc,
+        "MESH_TRANSPORT": settings.transport,
+        "MESH_TUNING": dataclasses.asdict(settings.tuning),
+    }
 
 
 def _choose_address(
@@ -143,7 +159,7 @@ def _choose_address(
     raise MeshError("cannot tell at which address the other hosts reach this one; set MESH_ADDRESS")
 
 
-def _require_same_terms(rank: int, own: PeerInfo, other: int, theirs: dict[str, Any]) -> None:
+def require_same_terms(rank: int, own: PeerInfo, other: int, theirs: dict[str, Any]) -> None:
     for name, value in own.terms.items():
         if theirs.get(name) != value:
             raise MeshError(

@@ -9,6 +9,7 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from typing import NoReturn
 
 import torch.distributed as dist
 
@@ -18,6 +19,18 @@ from mesh._bootstrap.placement import Placement, master_address
 from mesh._errors import MeshError, PeerDiedError
 
 _TIMEOUT = timedelta(seconds=300)
+
+
+class NoStore(dist.Store):
+    """torch's store in a world that was formed without one. Other backends would wait on it."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise MeshError(
+            "the ranks have changed inside elastic(), and this world has no store in which another "
+            "backend could meet. Make the group with the backend 'mesh'"
+        )
+
+    set = get = add = wait = check = compare_set = _refuse  # type: ignore[assignment]
 
 
 def open_store(placement: Placement, deadline: StartupDeadline) -> dist.Store:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from mesh._bootstrap import network, sockets
 from mesh._bootstrap.cores import usable_cores
+from mesh._bootstrap.job_log import LAUNCHER_VARIABLE, JobLog
 from mesh._bootstrap.placement import JOB_VARIABLE, end_marker
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
@@ -56,6 +57,8 @@ class JobEnvironment:
             port = self._reservation.getsockname()[1]
             place = NodePlace(secrets.token_hex(16), 0, 1, 0, size, "127.0.0.1", port)
         self._place = place
+        self._log_file = os.memfd_create("mesh-job-log")
+        self.log = JobLog(f"/proc/{os.readlink('/proc/self')}/fd/{self._log_file}")
         self.ranks = range(place.first_rank, place.first_rank + size)
 
     def of_rank(self, rank: int) -> dict[str, str]:
@@ -82,6 +85,7 @@ class JobEnvironment:
             "TORCHELASTIC_RESTART_COUNT": "0",
             "TORCHELASTIC_MAX_RESTARTS": "0",
             JOB_VARIABLE: place.job,
+            LAUNCHER_VARIABLE: self.log.path,
         }
         return env | self._overrides
 
@@ -94,6 +98,9 @@ class JobEnvironment:
                 self._markers.append(sockets.listen(name))
 
     def close(self) -> None:
+        if self._log_file >= 0:
+            os.close(self._log_file)
+            self._log_file = -1
         for marker in self._markers:
             marker.close()
         if self._reservation is not None:

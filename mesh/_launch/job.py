@@ -48,7 +48,7 @@ class Job(Generic[Failure]):
         self._first: dict[Role, Failure] = {}
         self._failed_before_signal = False
         self._stop_at = math.inf
-        self._has_stopped = False
+        self.has_stopped = False
 
     @property
     def failure(self) -> Failure | None:
@@ -58,7 +58,7 @@ class Job(Generic[Failure]):
 
     def note(self, role: Role, failure: Failure) -> bool:
         """Returns whether the exit counts: only the first of each role does, until the stop."""
-        if self._has_stopped or role in self._first:
+        if self.has_stopped or role in self._first:
             return False
         self._first[role] = failure
         if role is Role.CONSEQUENCE:
@@ -76,7 +76,7 @@ class Job(Generic[Failure]):
             self._stop_at = math.inf
             # Ranks that were already told to stop keep their time to clean up.
             if not (self._keep_going or self._supervisor.is_stopping):
-                self._has_stopped = True
+                self.has_stopped = True
                 self._supervisor.stop(signal.SIGTERM, _STOP_SECONDS)
 
 

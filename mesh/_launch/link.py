@@ -24,7 +24,7 @@ import select
 import socket
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,13 +68,7 @@ class Link:
         self._roles = ("listener", "caller") if hello is None else ("caller", "listener")
         self._sent = self._received = 0
         self._buffer = bytearray()
-        # The kernels exchange the heartbeats, so a launcher that is merely stopped still answers.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_NODELAY):
-            connection.setsockopt(socket.IPPROTO_TCP, option, 1)
-        with suppress(OSError):  # A sandbox may lack this option, and then counts the keepalives.
-            limit = _SILENCE_SECONDS * 1000
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+        network.notice_silence(connection, _SILENCE_SECONDS)
         connection.setblocking(False)
         if hello is None:
             self._write(_GREETING + self._challenge)
@@ -210,14 +204,20 @@ class Links:
     def fileno(self) -> int:
         return self._events.fileno()
 
+    @property
+    def is_listening(self) -> bool:
+        return self._listener is not None
+
     def listen(self, host: str, port: int) -> None:
         """Listens where the others may mean by `host`, which need not be an address of this one."""
         if network.is_loopback(host):
             family, _, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self._listener = socket.create_server(where, family=family, backlog=4096)
         else:
-            self._listener = network.bind_everywhere(port)
-            self._listener.listen(4096)
+            with ExitStack() as stack:
+                stack.enter_context(bound := network.bind_everywhere(port)).listen(4096)
+                stack.pop_all()
+            self._listener = bound
         self.port = self._listener.getsockname()[1]
         self._listener.setblocking(False)
         self._events.register(self._listener, select.EPOLLIN)

@@ -1,23 +1,34 @@
 """Runs one node's ranks for `mesh run`, and ends the job together with the other nodes.
 
 Each launcher applies job.py's rules to the exits of all ranks. It passes on only what was news to
-it, so a link carries a few messages however large the job is. Node 0 relays them, and once all
-nodes have finished it says which failure came first. A job on one host is a node without links.
+it, so a link carries a few messages however large the job is. The links form a tree: node 0 is the
+parent of the nodes that started with it, and a latecomer's is the node that took it in. Once all
+have finished, the root says which failure came first. A job on one host is a node without links.
+
+Inside elastic() the ranks see to deaths themselves (losses.py), and a node that loses its parent
+goes on as a root.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import signal
+import sys
 import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 from mesh._launch.job import Job, Role, role_of
+from mesh._launch.latecomers import Latecomers
 from mesh._launch.link import Link, LinkEnded, Links, Message
-from mesh._launch.meeting import Meeting, refuse_latecomer
+from mesh._launch.losses import Losses, Restarts
+from mesh._launch.meeting import Meeting, NodeFlags
 from mesh._launch.process import describe_exit, name_signal
+from mesh._launch.report import Outcome, Report, describe_failure, exit_code, follows_another
 from mesh._launch.supervisor import CLEANUP_SECONDS, Exit, Supervisor
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -25,68 +36,96 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SAME_SIGNAL_SECONDS = 2.0
 # Once all ranks should have been killed, the other launchers have this long to say so.
 _FAREWELL_SECONDS = 10.0
-_LONGEST_REPORT = 16_000
-
-
-@dataclass(frozen=True)
-class Report:
-    """How a job failed: what each launcher prints, and its exit code."""
-
-    text: str
-    code: int = 1
 
 
 class Node:
     def __init__(
-        self, supervisor: Supervisor, links: Links, meeting: Meeting, keep_going: bool
+        self,
+        supervisor: Supervisor,
+        links: Links,
+        meeting: Meeting,
+        flags: NodeFlags,
+        restarts: Restarts,
     ) -> None:
         self._supervisor = supervisor
         self._links = links
-        self._place = meeting.place
+        self._flags = flags
+        self._restarts = restarts
         self._name = meeting.name
         self._peers = dict(meeting.peers)
-        self._job: Job[Report] = Job(supervisor, keep_going)
-        self._awaited = set(self._peers)  # Node 0 awaits all others, and they await node 0.
+        self._parent = next(iter(self._peers)) if meeting.place.node != 0 else None
+        self._awaited = set(self._peers)  # A node awaits its children, and then its parent.
+        self._job: Job[Report] = Job(supervisor, flags.keep_going)
+        self._losses = Losses(supervisor, restarts, flags.most_nodes > 1)
+        # This is the latest exit that the job outlived, and how many calls had returned before.
+        self._last_loss: tuple[int, Report] | None = None
+        self._latecomers = Latecomers(links, flags, meeting, supervisor.log)
+        self._is_orphan = self._is_leaving = self._is_elastic = False
+        self._may_restart = True
         self._last_signals: dict[int, tuple[str, float]] = {}  # Each has its node and its time.
         self._unsent: deque[Message] = deque()  # A signal handler must not write to a link.
-        self._outcome: Message | None = None
+        self._outcome: Outcome | None = None
 
-    def run(self) -> Report | None:
+    def run(self) -> Outcome:
         """Returns when the job has ended on all nodes. Only the main thread can call this."""
-        self._handle_signals()
+        with ExitStack() as stack:
+            for number, handler in self._signal_handlers().items():
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+            self._wait_for_all_nodes()
+            return self._conclude()
+
+    def _wait_for_all_nodes(self) -> None:
         has_finished = False
         while True:
             self._exchange()
             self._job.stop_if_due()
-            if self._supervisor.is_running:
-                timeout = self._job.seconds_until_stop()
-            elif not has_finished:
-                has_finished, timeout = True, 0
-                if self._place.node != 0:
-                    self._send({"type": "finished"})
-            elif not self._awaited or (left := self._seconds_for_farewell()) <= 0:
-                return self._conclude()
-            else:
-                timeout = min(left, self._job.seconds_until_stop())
+            timeout = min(self._job.seconds_until_stop(), self._losses.end_stragglers())
+            if self._supervisor.is_running or self._awaited - {self._parent}:
+                timeout = min(timeout, self._take_latecomers())
+            elif not has_finished and not self._is_leaving:
+                has_finished = True
+                if self._parent is not None:
+                    self._parent.send({"type": "finished"})
+            if not self._supervisor.is_running:
+                left = self._supervisor.kill_time + _FAREWELL_SECONDS - time.monotonic()
+                if self._is_leaving or not self._awaited or left <= 0:
+                    return
+                timeout = min(timeout, left)
             for ended in self._supervisor.wait(timeout, [self._links.fileno()]):
-                role = role_of(ended, _follows_another)
-                self._note_exit(ended.rank, role, self._describe(ended))
+                self._note_own_exit(ended)
 
-    def _seconds_for_farewell(self) -> float:
-        return self._supervisor.kill_time + _FAREWELL_SECONDS - time.monotonic()
+    def _take_latecomers(self) -> float:
+        if self._supervisor.is_stopping:
+            return math.inf
+        if admitted := self._latecomers.admit(len(self._peers)):
+            link, self._peers[link] = admitted
+            self._awaited.add(link)
+            _say(f"{self._peers[link]} joins the job")
+        return self._latecomers.tend(self._is_orphan)
 
-    def _conclude(self) -> Report | None:
-        if self._outcome is not None:
-            return self._outcome["report"] and Report(**self._outcome["report"])
+    def _conclude(self) -> Outcome:
+        outcome = self._outcome or self._decide()
+        # A launcher that has exited may be started again at once, for the next job.
+        self._links.stop_listening()
+        if not self._is_leaving:
+            self._send({"type": "outcome", **outcome.to_json()}, but=self._parent)
+        if not outcome.restarts:
+            self._latecomers.refuse_all()
+        return outcome
+
+    def _decide(self) -> Outcome:
         report = self._job.failure
-        if report is None and self._awaited:
+        if (
+            report is None
+            and self._last_loss
+            and self._last_loss[0] >= self._losses.completed_calls
+        ):
+            report = self._last_loss[1]
+        if report is None and self._awaited and not self._is_leaving:
             silent = ", ".join(sorted(self._peers[link] for link in self._awaited))
             report = Report(f"the job was told to stop, but {silent} did not confirm its end")
-        if self._place.node == 0:
-            # A launcher that has exited may be started again at once, for the next job.
-            self._links.stop_listening()
-            self._send({"type": "outcome", "report": report and dataclasses.asdict(report)})
-        return report
+        may_restart = self._may_restart and self._restarts.are_left and not self._is_told_to_stop
+        return Outcome(report, may_restart and report is not None and not report.is_final)
 
     def _send(self, message: Message, but: Link | None = None) -> None:
         for link in self._peers:
@@ -96,49 +135,100 @@ class Node:
     def _exchange(self) -> None:
         while self._unsent:
             self._send(self._unsent.popleft())
+        self._note_completions()
+        self._is_elastic = self._losses.is_elastic  # A signal handler must not read the log.
         while event := self._links.next_event():
             link, message = event
             if isinstance(message, LinkEnded):
                 self._lose(link, message.reason)
             elif link not in self._peers:
-                refuse_latecomer(self._links, link, message, self._place.nnodes)
+                self._latecomers.hear(link, message)
             elif message["type"] == "exit":
                 report = Report(**message["report"])
                 self._note_exit(message["rank"], Role(message["role"]), report, link)
+            elif message["type"] == "loss":
+                self._note_loss(message["calls"], Report(**message["report"]), link)
+            elif message["type"] == "completed":
+                self._note_completions(message["calls"], link)
             elif message["type"] == "signal":
                 if self._deliver(message["number"], message["node"], message["is_repeated"]):
                     self._send(message, but=link)
             else:
                 self._awaited.discard(link)
                 if message["type"] == "outcome":
-                    self._outcome = message
+                    self._outcome = Outcome.from_json(message)
 
     def _lose(self, link: Link, reason: str) -> None:
         name = self._peers.pop(link, None)
-        if link in self._awaited:
-            self._awaited.remove(link)
-            text = (
-                f"{self._name} lost {name} ({reason}): that launcher was killed, its host is "
-                "down, or the network is cut"
-            )
+        self._latecomers.forget(link)
+        if link not in self._awaited:
+            return
+        self._awaited.remove(link)
+        text = (
+            f"{self._name} lost {name} ({reason}): that launcher was killed, its host is down, or "
+            "the network is cut"
+        )
+        if link is self._parent:
+            self._parent = None
+            self._is_orphan = self._losses.has_been_elastic
+        if self._losses.has_been_elastic:
+            self._may_restart = False  # The ranks on the other side may still be training.
+            _say(text)
+        else:
             self._note_exit(None, Role.CAUSE, Report(text))
+
+    def _note_own_exit(self, ended: Exit) -> None:
+        losses, rank = self._losses, ended.rank
+        where = f", on {self._name}" * (self._flags.most_nodes > 1)
+        is_ending = self._is_told_to_stop or self._job.has_stopped
+        if not losses.outlives(ended) or is_ending:
+            how = "was the last inside elastic()" if losses.is_inside(rank) else "failed first"
+            report = self._describe(ended, f"rank {rank} {how}{where}")
+            is_final = losses.has_failed_inside(rank)
+            role = role_of(ended, follows_another)
+            return self._note_exit(rank, role, dataclasses.replace(report, is_final=is_final))
+        report = describe_failure(ended, f"no rank finished elastic(). Rank {rank} was lost{where}")
+        self._note_loss(losses.calls_completed_by(rank), report)
+        is_replaced = losses.replace(rank)
+        count = f" (restart {self._restarts.used} of {self._restarts.most})"
+        then = f"a replacement starts{count}" if is_replaced else "the job goes on without it"
+        return _say(f"rank {rank}{where + ',' * bool(where)} {describe_exit(ended.status)}; {then}")
+
+    @property
+    def _is_told_to_stop(self) -> bool:
+        return not self._last_signals.keys().isdisjoint(_ENDING_SIGNALS)
 
     def _note_exit(
         self, rank: int | None, role: Role, report: Report, source: Link | None = None
     ) -> None:
         if rank is not None:
             self._supervisor.mark_ended(rank)
-        if self._job.note(role, report):
+        if self._job.note(role, report) and not self._is_leaving:
             message = {"rank": rank, "role": role.value, "report": dataclasses.asdict(report)}
             self._send({"type": "exit", **message}, but=source)
 
-    def _handle_signals(self) -> None:
+    def _note_loss(self, calls: int, report: Report, source: Link | None = None) -> None:
+        if self._last_loss is None or calls >= self._last_loss[0]:
+            self._last_loss = calls, report
+        if self._parent not in (None, source):
+            self._parent.send(
+                {"type": "loss", "calls": calls, "report": dataclasses.asdict(report)}
+            )
+
+    def _note_completions(self, elsewhere: int = 0, source: Link | None = None) -> None:
+        if self._losses.note_completions(elsewhere):
+            self._send({"type": "completed", "calls": self._losses.completed_calls}, but=source)
+
+    def _signal_handlers(self) -> dict[int, Callable[[int, Any], None]]:
         received = set()
 
         def forward(number: int, _: object) -> None:
             is_repeated = number in received and number in _ENDING_SIGNALS
             received.add(number)
-            if self._deliver(number, self._name, is_repeated):
+            # A host of such a job that is preempted takes only its own ranks with it.
+            if self._flags.is_range and number in (signal.SIGTERM, signal.SIGHUP):
+                self._is_leaving = self._is_leaving or self._is_elastic
+            if self._deliver(number, self._name, is_repeated) and not self._is_leaving:
                 fields = {"number": number, "node": self._name, "is_repeated": is_repeated}
                 self._unsent.append({"type": "signal", **fields})
 
@@ -146,14 +236,12 @@ class Node:
             self._supervisor.signal(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
 
-        for number in _ENDING_SIGNALS:
-            # An ignored signal stays so, as under nohup.
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, forward)
-        for number in (signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, forward)
-        signal.signal(signal.SIGCONT, lambda number, _: self._supervisor.signal(number))
-        signal.signal(signal.SIGTSTP, suspend)
+        # An ignored signal stays so, as under nohup.
+        ending = [n for n in _ENDING_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
+        return dict.fromkeys([*ending, signal.SIGUSR1, signal.SIGUSR2], forward) | {
+            signal.SIGCONT: lambda number, _: self._supervisor.signal(number),
+            signal.SIGTSTP: suspend,
+        }
 
     def _deliver(self, number: int, node: str, is_repeated: bool) -> bool:
         """Signals the ranks and returns True, unless another node has had them signalled."""
@@ -169,33 +257,19 @@ class Node:
             self._supervisor.signal(number)
         return True
 
-    def _describe(self, ended: Exit) -> Report:
-        code = ended.status if ended.status >= 0 else 128 - ended.status
-        has_others = self._place.nnodes > 1
-        if ended.by_supervisor and -ended.status == signal.SIGKILL:
+    def _describe(self, ended: Exit, headline: str) -> Report:
+        if not ended.by_supervisor:
+            return describe_failure(ended, headline)
+        has_others = self._flags.most_nodes > 1
+        if -ended.status == signal.SIGKILL:
             who = f"{self._name} " * has_others
             text = "was told to stop, and has killed the ranks that were still running"
-            return Report(who + text, code)
-        if ended.by_supervisor:
+        else:
             who = f"{self._last_signals.get(-ended.status, (self._name,))[0]} " * has_others
-            text = f"received {name_signal(-ended.status)} and forwarded it, which ended the job"
-            return Report(who + text, code)
-        where = f", on {self._name}" * has_others
-        text = f"rank {ended.rank} failed first{where}: it {describe_exit(ended.status)}"
-        lines = _last_traceback(ended) or ended.stderr[-5:]
-        if ended.status != 0 and any(map(str.strip, lines)):
-            output = "\n".join(f"  {line.rstrip()}" for line in lines)[-_LONGEST_REPORT:]
-            text += f". Its last output:\n{output.encode(errors='replace').decode()}"
-        return Report(text, code)
+            text = f"received {name_signal(-ended.status)} and forwarded it, which ended "
+            text += "its part in the job" if self._is_leaving else "the job"
+        return Report(who + text, exit_code(ended))
 
 
-def _last_traceback(failure: Exit) -> list[str]:
-    starts = [
-        i for i, line in enumerate(failure.stderr) if "Traceback (most recent call last)" in line
-    ]
-    # A rank that was killed, or that chose its exit code, may have survived an earlier traceback.
-    return failure.stderr[starts[-1] :] if starts and failure.status == 1 else []
-
-
-def _follows_another(failure: Exit) -> bool:
-    return any("mesh.PeerDiedError: " in line for line in _last_traceback(failure))
+def _say(text: str) -> None:
+    print(f"mesh run: {text}", file=sys.stderr, flush=True)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
+from mesh._bootstrap.job_log import JobLog
 from mesh._bootstrap.procfs import read_process
 from mesh._launch.environment import JobEnvironment, NodePlace
 from mesh._launch.output import Output, Relay
@@ -88,6 +89,10 @@ class Supervisor:
         return self._environment.ranks
 
     @property
+    def log(self) -> JobLog:
+        return self._environment.log
+
+    @property
     def can_start(self) -> bool:
         return self._starter.is_open
 
@@ -114,10 +119,12 @@ class Supervisor:
         """Whether the rank's process exists yet. A fork server must import torch first."""
         return self._ranks[rank].child.pid is not None
 
-    def start(self, rank: int, files: Sequence[int] = ()) -> None:
+    def start(
+        self, rank: int, files: Sequence[int] = (), env: Mapping[str, str] | None = None
+    ) -> None:
         """Starts a process for the rank, in place of any earlier one, and does not wait for it."""
         self.remove(rank)
-        child = self._starter.start(rank, self._environment.of_rank(rank), files)
+        child = self._starter.start(rank, self._environment.of_rank(rank) | dict(env or {}), files)
         stderr = self.output.add(child, f"[{rank}] " if self._tag_output else "")
         self._ranks[rank] = _Rank(child, stderr)
 

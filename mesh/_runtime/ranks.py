@@ -85,11 +85,21 @@ def choose_placement(rank: int | None, world_size: int | None) -> Placement:
 def current_placement() -> Placement:
     if process.session is not None:
         return process.session.placement
+    if process.replacement is not None:
+        return process.replacement.placement
     if dist.is_initialized():
         return Placement(
             dist.get_rank(), dist.get_world_size(), launcher_local_rank(dist.get_rank())
         )
     return read_placement()
+
+
+def launched_rank() -> int:
+    """The number by which the launcher knows this process, whatever its rank is by now."""
+    try:
+        return read_placement().rank
+    except ValueError:
+        return 0
 
 
 def launcher_local_rank(rank: int) -> int | None:

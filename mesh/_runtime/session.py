@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from mesh._bootstrap.placement import Placement
 from mesh._bootstrap.rendezvous import Bootstrap
+from mesh._bootstrap.store import NoStore
 from mesh._errors import MeshError
 from mesh._native import C
 from mesh._runtime import c10d
@@ -27,6 +28,7 @@ class Session:
         self,
         engine: C.Engine,
         bootstrap: Bootstrap,
+        store: dist.Store,
         placement: Placement,
         settings: Settings,
         timeout: float,
@@ -34,7 +36,7 @@ class Session:
         self.engine = engine
         self.settings = settings
         self.timeout = timeout
-        self.store = bootstrap.generation.store
+        self.store = store
         self.hosts = bootstrap.hosts
         self.tcp_addresses = bootstrap.tcp_addresses
         self.cores_per_rank = bootstrap.cores_per_rank
@@ -58,6 +60,15 @@ class Session:
         self._communicators: dict[dist.ProcessGroup, C.Communicator] = {}
         self._orphans: list[C.Communicator] = []
         C.set_world(self.world, self.communicator)
+
+    @property
+    def is_launched_world(self) -> bool:
+        """False once elastic() has formed the world anew."""
+        return not isinstance(self.store, NoStore)
+
+    def set_timeout(self, seconds: float) -> None:
+        """For the world, and for the groups that are made from now on."""
+        self.timeout = self.world.timeout = seconds
 
     def is_own_process(self) -> bool:
         return self._pid == os.getpid()

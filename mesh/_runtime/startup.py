@@ -5,15 +5,17 @@ from __future__ import annotations
 import errno
 import multiprocessing
 import os
-from typing import TYPE_CHECKING
+import time
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from mesh._bootstrap.deadline import StartupDeadline
+from mesh._bootstrap.deadline import StartupDeadline, ended_early, name_ranks
+from mesh._bootstrap.offer import Offer
 from mesh._bootstrap.placement import Placement, launched_process_key, master_address
 from mesh._bootstrap.rendezvous import rendezvous
-from mesh._bootstrap.store import open_store
-from mesh._errors import MeshError
+from mesh._bootstrap.store import NoStore, open_store
+from mesh._errors import MeshError, MeshTimeoutError
 from mesh._runtime.state import process
 from mesh._settings import read_settings
 
@@ -26,7 +28,7 @@ def start_session(
 ) -> Session:
     """`timeout` bounds the session's waits, and `startup` this call's."""
     settings = read_settings()
-    _refuse_while_importing_script(placement)
+    refuse_while_importing_script(placement)
     process.await_wind_down()
     if startup is None:
         startup = min(timeout, settings.startup_timeout)
@@ -41,13 +43,12 @@ def start_session(
             C.ucx_version()  # This raises if UCX is missing, before any rank is waited for.
         deadline = StartupDeadline(startup, placement, process.check_cancelled)
         store = store or _find_store(placement, deadline)
-        # An endpoint may have changed the variables from which the key is otherwise made.
-        key = process.scopes.process_key if process.scopes else launched_process_key()
-        with rendezvous(store, rank, placement.world_size, key, settings, deadline) as bootstrap:
+        size, key = placement.world_size, own_process_key()
+        with rendezvous(store, rank, size, key, settings, deadline) as (generation, bootstrap):
             engine = create_engine(bootstrap, rank, settings)
         try:
-            join_ring(engine, bootstrap, rank, deadline)
-            return Session(engine, bootstrap, placement, settings, timeout)
+            join_ring(engine, generation, rank, size, deadline)
+            return Session(engine, bootstrap, generation.store, placement, settings, timeout)
         except BaseException:
             engine.shutdown(0, True)
             raise
@@ -60,7 +61,39 @@ def start_session(
         ) from error
 
 
-def _refuse_while_importing_script(placement: Placement) -> None:
+def start_session_from(
+    offer: Offer, descriptions: list[Any], local_rank: int | None, timeout: float, startup: float
+) -> Session:
+    """Needs no store, since each process has the descriptions of all their offers, by rank."""
+    from mesh._bootstrap.engine import create_engine
+    from mesh._runtime.session import Session
+
+    rank, bootstrap = offer.rank_in(descriptions), offer.bootstrap(descriptions)
+    assert rank is not None
+    placement = Placement(rank, len(descriptions), local_rank)
+    engine = create_engine(bootstrap, rank, offer.settings)
+    try:
+        deadline = time.monotonic() + startup
+        while missing := engine.await_neighbours(0.02):
+            if gone := engine.gone():
+                raise ended_early(gone)
+            if time.monotonic() >= deadline:
+                raise MeshTimeoutError(
+                    f"rank {rank} gave up the new world after {startup:g} s: "
+                    f"{name_ranks(missing)} never came"
+                )
+        return Session(engine, bootstrap, NoStore(), placement, offer.settings, timeout)
+    except BaseException:
+        engine.shutdown(0, True)
+        raise
+
+
+def own_process_key() -> int | None:
+    # An endpoint may have changed the variables from which the key is otherwise made.
+    return process.scopes.process_key if process.scopes else launched_process_key()
+
+
+def refuse_while_importing_script(placement: Placement) -> None:
     is_importing_script = getattr(multiprocessing.current_process(), "_inheriting", False)
     if is_importing_script and placement.world_size > 1 and placement.local_job is not None:
         # It has its parent's variables, and would wait for peers that have long since started.

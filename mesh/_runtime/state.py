@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import torch
     import torch.distributed as dist
 
+    from mesh._runtime.replacement import Replacement
     from mesh._runtime.session import Session
     from mesh._train.sync import Sync
     from mesh._train.watch import Watcher
@@ -33,6 +34,16 @@ class CancelScopes(Protocol):
         """Waits until no rank is still inside a cancelled call."""
 
 
+class BatchObserver(Protocol):
+    """elastic() learns from the loaders where one step ends and the next begins."""
+
+    def before_batch(self, loader: Any, starts_pass: bool) -> None:
+        """The loop asks for a batch, though the epoch may have none left."""
+
+    def after_batch(self, loader: Any) -> None:
+        """The loop is about to get a batch."""
+
+
 class TrainingState:
     """The distributed models of this process. None of them is kept alive from here."""
 
@@ -40,6 +51,7 @@ class TrainingState:
         # A model that has a group to itself has nothing to sync, and so maps to None.
         self.models: weakref.WeakKeyDictionary[torch.nn.Module, Sync | None]
         self.models = weakref.WeakKeyDictionary()
+        self.models_on_groups: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.syncs: weakref.WeakSet[Sync] = weakref.WeakSet()
         self.serials = itertools.count()
         self.watchers: list[weakref.ref[Watcher]] = []
@@ -48,6 +60,9 @@ class TrainingState:
         self.global_hooks: list[object] = []
         # Gradient sync compares the epoch of the shuffled batch that was handed out last.
         self.shuffled_epoch: int | None = None
+        self.batch_observer: BatchObserver | None = None
+        self.elastic_calls = 0  # This many have returned.
+        self.changes_of_ranks = 0  # This counts the worlds that elastic() has left.
 
 
 class ScriptState:
@@ -71,6 +86,7 @@ class ProcessState:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # This is held while a session starts or ends.
         self.session: Session | None = None
+        self.replacement: Replacement | None = None  # Such a process has no session of its own.
         self.scopes: CancelScopes | None = None  # Only the process of an actor has these.
         self.has_joined = False  # Whether it has had a session.
         # While this is set, shutdown() only hides the session, and init() brings it back.
@@ -90,8 +106,13 @@ class ProcessState:
         self.groups_lock = threading.RLock()  # torch's tables of groups are not thread-safe.
         self.object_numbers = itertools.count()  # A number pairs an object with its GPU tensors.
         self.private_descriptors: set[int] = set()  # A forked child closes these.
+        self._private_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self.training = TrainingState()
         self.script = ScriptState()
+
+    def close_in_forks(self, connection: socket.socket) -> socket.socket:
+        self._private_sockets.add(connection)
+        return connection
 
     def check_cancelled(self) -> None:
         if self.scopes is not None:
@@ -109,7 +130,9 @@ class ProcessState:
         self.script.lock = threading.RLock()
         if self.script.listener is not None:
             self.script.listener.close()
-        self.scopes = None
+        self.scopes = self.training.batch_observer = None
+        for connection in list(self._private_sockets):
+            connection.close()
         while self.private_descriptors:
             os.close(self.private_descriptors.pop())
 

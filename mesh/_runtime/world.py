@@ -12,16 +12,22 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from mesh import _gpu, _portable
+from mesh._bootstrap.offer import Offer
 from mesh._bootstrap.placement import Placement
 from mesh._errors import MeshError
-from mesh._runtime import c10d
+from mesh._runtime import c10d, replacement
 from mesh._runtime.devices import Device, resolve_device
 from mesh._runtime.ranks import choose_placement, launcher_local_rank
-from mesh._runtime.startup import start_session
+from mesh._runtime.reconfigure import Reconfiguration
+from mesh._runtime.replacement import Replacement
+from mesh._runtime.startup import refuse_while_importing_script, start_session, start_session_from
 from mesh._runtime.state import process
 from mesh._settings import Timeout, to_seconds
 
 if TYPE_CHECKING:
+    import torch
+
+    from mesh._native import C
     from mesh._runtime.session import Session
 
 BACKEND = "mesh"
@@ -42,7 +48,7 @@ def init(
     """
     process.await_wind_down()
     with process.lock:
-        if process.is_alone_on_gloo:
+        if process.is_alone_on_gloo or process.replacement is not None:
             return
         _reveal_session()
         if process.session is not None and process.session.is_stale():
@@ -67,28 +73,74 @@ def init(
                 process.own_gloo_world = dist.group.WORLD
             process.device, process.is_alone_on_gloo = chosen, True
             return
+        is_launched = store is None and rank is None and world_size is None
+        if is_launched and not dist.is_initialized() and _replaces_a_rank(placement):
+            return _start_as_replacement(Replacement(placement, seconds), chosen)
         if store is None and dist.is_initialized():
             store = c10d.default_store()
-        session = _start(placement, store, seconds, None if timeout is None else seconds)
-        process.device = chosen
-        session.adopted_group = dist.group.WORLD if dist.is_initialized() else None
-        hook = sys.excepthook
-        try:
-            if chosen is not None and _gpu.is_gpu(chosen):
-                session.engine.use_gpu(chosen.index)
-            if dist.is_initialized():
-                return
-            dist.init_process_group(
-                BACKEND,
-                store=session.store,
-                rank=placement.rank,
-                world_size=placement.world_size,
-                timeout=c10d.to_timedelta(seconds),
-            )
-        except BaseException:
-            shutdown()
-            raise
-        session.excepthooks = (hook, sys.excepthook)
+        _start(start_session(placement, store, seconds, None if timeout is None else seconds))
+        _introduce_to_torch(chosen)
+
+
+def _introduce_to_torch(device: torch.device | None) -> None:
+    """Makes the new session torch's default group, unless torch has one."""
+    session = current_session("init")
+    process.device = device
+    session.adopted_group = dist.group.WORLD if dist.is_initialized() else None
+    hook = sys.excepthook
+    try:
+        if device is not None and _gpu.is_gpu(device):
+            session.engine.use_gpu(device.index)
+        if dist.is_initialized():
+            return
+        _init_torch(session.store, session.placement, session.timeout)
+    except BaseException:
+        shutdown()
+        raise
+    session.excepthooks = (hook, sys.excepthook)
+
+
+def _init_torch(store: dist.Store, placement: Placement, timeout: float) -> None:
+    rank, size, duration = placement.rank, placement.world_size, c10d.to_timedelta(timeout)
+    dist.init_process_group(BACKEND, store=store, rank=rank, world_size=size, timeout=duration)
+
+
+def _replaces_a_rank(placement: Placement) -> bool:
+    refuse_while_importing_script(placement)
+    return not process.has_joined and replacement.is_job_running(placement.rank)
+
+
+def _start_as_replacement(waiting: Replacement, device: torch.device | None) -> None:
+    from mesh._native import C
+
+    process.replacement, process.device, hook = waiting, device, sys.excepthook
+    C.set_world(None, replacement.answer_without_world)
+    _init_torch(dist.HashStore(), waiting.placement, waiting.timeout)
+    sys.excepthook = hook  # torch's would put the launcher's rank before each line for good.
+
+
+def leave() -> None:
+    """Ends this rank's part in the world at once, and keeps its device for form()."""
+    with process.lock:
+        device, waiting = process.device, process.replacement
+        if process.session is not None:
+            session = process.session
+            try:
+                _stop_engine(session, crashed=False, aborted=True)
+            finally:
+                session.destroy_torch_groups()
+        elif waiting is not None and dist.is_initialized():
+            dist.destroy_process_group()
+        process.device = device
+
+
+def form(offer: Offer, descriptions: list[Any], local_rank: int | None, timeout: float) -> None:
+    """As init(), for processes that have each other's offers."""
+    with process.lock:
+        leave()
+        device = process.device
+        _start(start_session_from(offer, descriptions, local_rank, timeout, timeout))
+        _introduce_to_torch(device)
 
 
 def shutdown() -> None:
@@ -131,6 +183,12 @@ def end_session(crashed: bool) -> None:
             process.device, process.is_alone_on_gloo = None, False
             if dist.is_initialized() and dist.group.WORLD is process.own_gloo_world:
                 dist.destroy_process_group()
+        if process.replacement is not None:
+            from mesh._native import C
+
+            leave()
+            C.set_world(None, None)
+            process.replacement = process.device = None
         session = process.session
         if session is None or not session.is_own_process():
             return
@@ -142,11 +200,14 @@ def end_session(crashed: bool) -> None:
 
 def is_initialized() -> bool:
     """Whether init(), or init_process_group("mesh"), has run and shutdown() has not."""
-    return process.session is not None or process.is_alone_on_gloo
+    has_no_engine = process.is_alone_on_gloo or process.replacement is not None
+    return process.session is not None or has_no_engine
 
 
 def current_session(call: str) -> Session:
     require_initialized(call)
+    if process.session is None and process.replacement is not None:
+        replacement.refuse(call)
     if process.session is None:
         raise _portable.refusal(f"mesh.{call}")
     return process.session
@@ -164,6 +225,12 @@ def create_backend(options: Any, name: object) -> Any:
         seconds = options.timeout.total_seconds()
         if not ranks and process.session is not None and process.session.is_stale():
             shutdown()
+        if process.session is None and process.replacement is not None:
+            if ranks:
+                replacement.refuse("new_group")
+            return replacement.StandInGroup(options.group_rank, options.group_size)  # type: ignore[call-arg, arg-type]
+        if process.session is None and getattr(options, "enable_reconfigure", False):
+            return _reconfigurable_backend(options.group_rank, options.group_size, seconds)
         if process.session is None:
             if ranks and len(ranks) != dist.get_world_size():
                 raise MeshError(
@@ -172,7 +239,7 @@ def create_backend(options: Any, name: object) -> Any:
                 )
             rank = ranks[options.group_rank] if ranks else options.group_rank
             placement = Placement(rank, options.group_size, launcher_local_rank(rank))
-            started = _start(placement, options.store, seconds, None)
+            started = _start(start_session(placement, options.store, seconds, None))
             started.adopted_group = dist.group.WORLD
         session = current_session("init_process_group")
         if ranks:
@@ -180,10 +247,33 @@ def create_backend(options: Any, name: object) -> Any:
         return session.world_backend(lambda aborted: _stop_engine(session, False, aborted))
 
 
-def _start(
-    placement: Placement, store: dist.Store | None, timeout: float, startup: float | None
-) -> Session:
-    process.session = start_session(placement, store, timeout, startup)
+def _reconfigurable_backend(rank: int, size: int, timeout: float) -> C.Backend:
+    """There is a session only from the first reconfiguration on."""
+    from mesh._native import C
+
+    local_rank = launcher_local_rank(rank)
+
+    def stop(aborted: bool) -> None:
+        if process.session is not None:
+            _stop_engine(process.session, False, aborted)
+
+    def replace(offer: Offer, descriptions: list[Any], startup: float) -> C.Communicator:
+        with process.lock:
+            stop(aborted=True)
+            return _start(
+                start_session_from(offer, descriptions, local_rank, timeout, startup)
+            ).world
+
+    def close(aborted: bool) -> None:
+        changes.close()
+        stop(aborted)
+
+    changes = Reconfiguration(replace)
+    return C.Backend(rank, size, timeout, changes.handle, changes.reconfigure, close)
+
+
+def _start(session: Session) -> Session:
+    process.session = session
     process.has_joined = True
     # This is registered last, so that it runs before the exit handlers of torch.
     atexit.unregister(_at_exit)

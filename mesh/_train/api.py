@@ -13,7 +13,7 @@ from torch import nn
 from mesh._runtime.devices import Device, resolve_device
 from mesh._runtime.ranks import get_world_size
 from mesh._runtime.state import process
-from mesh._runtime.world import current_session, require_initialized
+from mesh._runtime.world import require_initialized
 from mesh._train.inputs import move_inputs_of
 
 if TYPE_CHECKING:
@@ -38,21 +38,29 @@ def distribute(
         raise ValueError("this rank is not in the group; only its members call distribute")
     if target is not None:
         model.to(target)
-    if earlier := process.training.models.pop(model, None):
-        earlier.detach()
-    sync = None
-    if get_world_size(group) > 1:
-        from mesh._train.sync import Sync
-
-        session = current_session("distribute")
-        members = session.communicator(group)
-        assert members is not None
-        sync = Sync(model, session, members)
-    process.training.models[model] = sync
+    if group is None or group is dist.group.WORLD:
+        process.training.models_on_groups.discard(model)
+    else:
+        process.training.models_on_groups.add(model)
+    attach(model, 0, group)
     # Where there are only CPUs, a forward pass should not pay for a hook.
     if target is not None or torch.accelerator.is_available():
         move_inputs_of(model)
     return model
+
+
+def attach(model: nn.Module, source: int, group: dist.ProcessGroup | None = None) -> None:
+    """Syncs the model in the present world from now on. A replacement has no world yet."""
+    if earlier := process.training.models.pop(model, None):
+        earlier.detach()
+    sync = None
+    if process.session is not None and get_world_size(group) > 1:
+        from mesh._train.sync import Sync
+
+        members = process.session.communicator(group)
+        assert members is not None
+        sync = Sync(model, process.session, members, source)
+    process.training.models[model] = sync
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from mesh._runtime.ranks import place_in
-from mesh._runtime.world import is_initialized
+from mesh._runtime.state import process
 
 Draw = Sequence[Any]  # These are indices, or for a batch sampler lists of them.
 
@@ -47,7 +47,7 @@ class UserSampler:
     def draw(self, seed: int, epoch: int) -> Draw:
         """The group's first rank draws for all, so their own seeds do not matter."""
         rank, ranks = place_in(self._group)
-        shares = ranks > 1 and is_initialized()
+        shares = ranks > 1 and process.session is not None
         drawn: list[Any] = [None, None]
         if rank == 0 or not shares:
             drawn = [self._draw_here(seed, epoch), self.generator_states()]

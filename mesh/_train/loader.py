@@ -21,6 +21,8 @@ from mesh._train.preemption import protect_workers
 from mesh._train.shares import Shares, Step
 from mesh._train.stream import StreamShare
 
+Bookmark = tuple[dict[str, Any], list[str]]  # This has a position's fields, and generators' states.
+
 
 def data_loader(
     dataset: Any,
@@ -57,6 +59,8 @@ def data_loader(
         raise ValueError(
             "a 'batch_sampler' makes the batches, so 'sampler' and 'drop_last' do not go with it"
         )
+    if group is dist.group.WORLD:
+        group = None  # The object does not outlast a change of ranks.
     drawn = None
     if sampler is not None:
         drawn = UserSampler(sampler, "sampler", group)
@@ -70,6 +74,7 @@ def data_loader(
             "even=False and train inside `with mesh.join(model, optimizer):`"
         )
     shares = Shares(rank, ranks, *sizes, bool(even), drop_last)
+    shares.spans_world = group is None
     shares.may_grow = group is None and ranks == 1
     shares.require_enough(length or 0)
     return ShareLoader(dataset, shares, bool(shuffle), operator.index(seed), drawn, loader_options)
@@ -158,10 +163,11 @@ class ShareLoader(DataLoader[Any]):
     def __iter__(self) -> Any:
         # A generator, so that nothing is settled before the first batch: Lightning takes its
         # iterator first, and sets the epoch afterwards.
-        position = self._position
-        if position.begun:  # The last pass was left half-way.
-            position.go_to(position.epoch + 1)
-        epoch, shares = position.epoch, self._shares
+        position, training = self._position, process.training
+        self._leave_open_pass()
+        if training.batch_observer is not None:
+            training.batch_observer.before_batch(self, True)
+        epoch, shares, changes = position.epoch, self._shares, training.changes_of_ranks
         shares.follow_world()
         in_step = self._shuffle and shares.ranks > 1 and (shares.even or shares.drop_last)
         # Steps are counted here, and not where the workers prefetch.
@@ -170,12 +176,35 @@ class ShareLoader(DataLoader[Any]):
                 position.begun = True
                 position.step += 1
                 position.done = step.end
-            process.training.shuffled_epoch = epoch if in_step else None
+            training.shuffled_epoch = epoch if in_step else None
             self._weight = shares.weight(step)
+            if training.batch_observer is not None:
+                training.batch_observer.after_batch(self)
             yield step.batch if step.own else _emptied(step.batch)
-        process.training.shuffled_epoch = None
+            if changes != training.changes_of_ranks:
+                raise RuntimeError(
+                    "this pass over the loader began before the ranks changed. Start it inside the "
+                    "function 'train' of elastic(), so that each call starts a new one"
+                )
+            if training.batch_observer is not None:
+                training.batch_observer.before_batch(self, False)
+        training.shuffled_epoch = None
         if position.epoch == epoch:
             position.go_to(epoch + 1)
+
+    def _leave_open_pass(self) -> None:
+        if self._position.begun:  # The last pass was left half-way.
+            self._position.go_to(self._position.epoch + 1)
+
+    def _bookmark(self) -> Bookmark:
+        """As state_dict(), but cheap enough for every step."""
+        generators = [] if self._user_sampler is None else self._user_sampler.generator_states()
+        return vars(self._position).copy(), generators
+
+    def _return_to(self, bookmark: Bookmark) -> None:
+        vars(self._position).update(bookmark[0], begun=False)
+        if self._user_sampler is not None:
+            self._user_sampler.load_generator_states(bookmark[1])
 
     def _load(self, done: int) -> Iterator[Step]:
         if self._order is None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from mesh._runtime.ranks import place_in
+from mesh._runtime.state import process
 from mesh._runtime.world import is_initialized
 
 Sample = TypeVar("Sample")
@@ -32,10 +33,12 @@ class Shares:
     global_batch_size: int | None
     even: bool
     drop_last: bool
+    spans_world: bool = False
     may_grow: bool = False  # Made in a world of one, which Lightning may be about to enlarge.
 
     def follow_world(self) -> None:
-        if self.may_grow and is_initialized():
+        has_changed = process.session is not None and not process.session.is_launched_world
+        if self.spans_world and (has_changed or (self.may_grow and is_initialized())):
             self.rank, self.ranks = place_in(None)
 
     @property

@@ -27,7 +27,10 @@ _AVERAGED_ACROSS_EPOCHS, _CHANGED = 1, 2  # Of C++'s Reducer::Outcome.
 
 
 class Sync:
-    def __init__(self, model: nn.Module, session: Session, members: C.Communicator) -> None:
+    def __init__(
+        self, model: nn.Module, session: Session, members: C.Communicator, source: int
+    ) -> None:
+        """All members start with the parameters and buffers of the member `source`."""
         self.members = members
         self.paused = 0  # The depth of no_sync blocks.
         self.announce: Callable[[Sync], Participation] | None = None  # Set inside a join block.
@@ -45,7 +48,7 @@ class Sync:
         if background is not None:
             weakref.finalize(self, session.close_later, background)
         self._reducer = C.Reducer(members, background, model_id)
-        self._take_stock(source=0, copy_everything=True)
+        self._take_stock(source, copy_everything=True)
 
     def detach(self) -> None:
         self._hooks.remove_all()
@@ -115,7 +118,7 @@ class Sync:
             explained._left_in_order = True
             raise explained from None
         finally:
-            self._forget_backward()
+            self.forget_backward()
 
     def copy_from(self, source: int) -> None:
         """Makes every member's parameters, buffers and gradients those of the member `source`."""
@@ -164,9 +167,9 @@ class Sync:
         elif succeeded:
             _end_backward(ended.task)
         else:
-            self._forget_backward()
+            self.forget_backward()
 
-    def _forget_backward(self) -> None:
+    def forget_backward(self) -> None:
         self._last_pass_failed |= self._pass_syncs
         self._thread = self._pass = None
         self._pass_syncs = False
@@ -243,4 +246,4 @@ def _end_backward(task: int) -> None:
             waiting.pop(0).synchronize()
     finally:
         for sync in waiting:
-            sync._forget_backward()
+            sync.forget_backward()

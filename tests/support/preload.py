@@ -6,6 +6,7 @@ for name in (
     "hypothesis",
     "pytest",
     "torch._dynamo",
+    "mesh._elastic.run",
     "mesh._runtime.session",
     "mesh._train.sync",
     "support.ranks",

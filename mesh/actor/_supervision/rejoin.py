@@ -79,7 +79,9 @@ def _describe_world(called: int) -> _View:
         is_missing = state.is_out_of_world and not process.has_joined
         return _View(incarnation, is_whole, is_missing, None, state.timeout_of_lost_world)
     place = (session.placement.rank, session.placement.world_size)
-    is_of_mesh = is_whole and place == (point.rank, called) and session.adopted_group is None
+    # elastic() renumbers the ranks that are left.
+    is_same_place = place == (point.rank, called) or not session.is_launched_world
+    is_of_mesh = is_whole and is_same_place and session.adopted_group is None
     return _View(incarnation, is_of_mesh, False, session.engine.generation, session.timeout)
 
 

@@ -1,0 +1,181 @@
+"""Follows the training loop, so that it can be put back to a point between two steps.
+
+A *commit* is such a point: the loop has taken an optimizer step, and asks for its next batch. The
+start of an epoch is one too, unless gradients of the last epoch are still being accumulated.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from mesh._elastic.snapshot import Buffers, Snapshot
+from mesh._elastic.states import States
+from mesh._runtime.state import process
+
+# A look for replacements is a system call, which a very short step would notice.
+_LOOK_SECONDS = 0.02
+
+
+class Progress(NamedTuple):
+    """The greater one is further ahead."""
+
+    steps: int
+    commits: int  # These have come since the last step.
+
+
+class Commits:
+    def __init__(self, states: States, between_steps: Callable[[], None]) -> None:
+        """`between_steps` is called now and then where it may raise without a step being lost."""
+        self._states = states
+        self._between_steps = between_steps
+        self._steps = self._commits = 0
+        self.moved_at = time.monotonic()  # The loop last committed or stepped then.
+        self._next_look = 0.0
+        self._has_loader = bool(states.loaders)
+        self._has_optimizer = bool(states.optimizers)
+        self._schedulers = [
+            other
+            for other in states.others
+            if isinstance(other, LRScheduler) and not isinstance(other, ReduceLROnPlateau)
+        ]
+        # For each scheduler: whether it has been stepped in every iteration, or None before any.
+        self._follows_steps: list[bool | None] = [None] * len(self._schedulers)
+        self.restart(self.progress)
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self._steps, self._commits)
+
+    def restart(self, progress: Progress) -> None:
+        """The states are now those of a rank that had come this far."""
+        self._steps, self._commits = progress
+        self._steps_at_restart = self._steps
+        self._buffers = Buffers(self._states)
+        self._save()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        self.moved_at = time.monotonic()
+        process.training.batch_observer = self
+        try:
+            with (
+                register_optimizer_step_pre_hook(self._before_step),
+                register_optimizer_step_post_hook(self._after_step),
+            ):
+                yield
+        finally:
+            process.training.batch_observer = None
+
+    def before_batch(self, loader: Any, starts_pass: bool) -> None:
+        if not self._follows(loader):
+            return
+        self._has_loader = True
+        # Without an optimizer, nothing says where a step ends but the next batch.
+        if not self._has_optimizer and self._has_batches:
+            self._note_step()
+        if self._has_stepped:
+            self._learn_schedulers()
+        elif self._has_batches or not starts_pass:
+            return
+        self._commits += 1
+        self._save()
+        self._look()
+
+    def after_batch(self, loader: Any) -> None:
+        self._has_batches |= self._follows(loader)
+
+    def roll_back(self, has_returned: bool) -> list[str]:
+        """Puts the states back to the last commit, unless a step has counted since.
+
+        Returns the kinds of states that may have missed an update which belongs to that step.
+        """
+        missed = []
+        if self._has_loader and not self._has_stepped:
+            self._snapshot.restore()
+            self._buffers.restore()
+        elif self._has_loader and not has_returned:
+            missed = self._finish_iteration()
+        elif not has_returned:
+            self._buffers.restore()
+        for scaler in self._scalers():
+            scaler._per_optimizer_states.clear()  # It would refuse a second unscale_().
+        self._states.clear_gradients()
+        self._save()
+        self._snapshot.restore()  # Otherwise a loader would take its open pass for abandoned.
+        return sorted({type(state).__name__ for state in missed})
+
+    def _follows(self, loader: Any) -> bool:
+        return not self._states.loaders or loader in self._states.loaders
+
+    def _counts(self, optimizer: Optimizer) -> bool:
+        is_ours = not self._states.optimizers or optimizer in self._states.optimizers
+        return is_ours and not torch.compiler.is_compiling()
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        # Leaving here is like a failure of the gradient sync, which any loop must stand.
+        first = next(iter(self._states.optimizers), optimizer)
+        if not self._has_loader and optimizer is first and self._counts(optimizer):
+            self._look()
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if self._counts(optimizer):
+            self._has_optimizer = True
+            self._note_step()
+            if self._has_loader:
+                self._stepped_optimizers.add(optimizer)
+            else:
+                self.moved_at = time.monotonic()
+                self._buffers.save()
+
+    def _note_step(self) -> None:
+        self._steps += 1
+        self._commits, self._has_stepped = 0, True
+
+    def _save(self) -> None:
+        self._has_stepped = self._has_batches = False
+        self._stepped_optimizers: set[Optimizer] = set()
+        self._snapshot = Snapshot(self._states)
+        self._schedules = [scheduler.last_epoch for scheduler in self._schedulers]
+        self._buffers.save()
+        self.moved_at = time.monotonic()
+
+    def _look(self) -> None:
+        """Takes at least one step first, so that no stream of replacements can stall the job."""
+        if self.moved_at >= self._next_look and self._steps > self._steps_at_restart:
+            self._next_look = self.moved_at + _LOOK_SECONDS
+            self._between_steps()
+
+    def _learn_schedulers(self) -> None:
+        for index, scheduler in enumerate(self._schedulers):
+            if self._follows_steps[index] is not False:
+                self._follows_steps[index] = scheduler.last_epoch == self._schedules[index] + 1
+
+    def _scalers(self) -> list[Any]:
+        scalers = (s for s in self._states.others if isinstance(s, torch.amp.GradScaler))
+        return [scaler for scaler in scalers if scaler.is_enabled()]
+
+    def _finish_iteration(self) -> list[Any]:
+        """A collective has failed after the step, so the rest of the loop's body has not run."""
+        known = self._scalers()
+        for scaler in known:
+            if scaler._per_optimizer_states:
+                scaler.update()
+        for scheduler, saved, follows in zip(
+            self._schedulers, self._schedules, self._follows_steps, strict=True
+        ):
+            if follows and scheduler.last_epoch == saved:
+                scheduler.step()
+            known += [scheduler] * (follows is not None)
+        idle = [one for one in self._states.optimizers if one not in self._stepped_optimizers]
+        return idle + [s for s in self._snapshot.unchanged() if all(s is not k for k in known)]
