@@ -2,7 +2,10 @@
 
     mesh run -n 2 examples/finetune_gpt2.py book.txt --checkpoint run.pt
 
-Run it again with the same checkpoint, and it goes on where that was saved.
+Run it again with the same checkpoint, and it goes on where that was saved. It also goes on when a
+rank or a host dies, and takes new ones in. Run this on each host:
+
+    mesh run -n 2 --nnodes 1:4 --master-addr first-host examples/finetune_gpt2.py book.txt
 """
 
 import argparse
@@ -20,7 +23,9 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("text", type=Path)
 parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--steps", type=int, default=100)
-parser.add_argument("--batch-size", type=int, default=2, help="per rank")
+sizes = parser.add_mutually_exclusive_group()
+sizes.add_argument("--global-batch-size", type=int, default=4, help="of all ranks together")
+sizes.add_argument("--batch-size", type=int, help="per rank; the losses then depend on the ranks")
 parser.add_argument("--context", type=int, default=64, help="tokens per sample")
 parser.add_argument("--checkpoint", type=Path)
 parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
@@ -40,7 +45,6 @@ def read_text(path: Path) -> str:
 
 text = read_text(options.text)
 mon.init()
-rank = mon.get_rank()
 
 tokens = AutoTokenizer.from_pretrained(options.model)(text, verbose=False).input_ids
 samples = torch.tensor(tokens[: len(tokens) // options.context * options.context]).view(
@@ -48,9 +52,13 @@ samples = torch.tensor(tokens[: len(tokens) // options.context * options.context
 )
 if len(samples) < mon.get_world_size():
     raise SystemExit(f"{options.text} has {len(tokens)} tokens; each rank needs {options.context}")
-loader = mon.data_loader(samples, options.batch_size, shuffle=True)
-
-model = AutoModelForCausalLM.from_pretrained(options.model).train()
+model = AutoModelForCausalLM.from_pretrained(options.model)
+if options.batch_size:
+    loader = mon.data_loader(samples, options.batch_size, shuffle=True)
+    model.train()
+else:
+    loader = mon.data_loader(samples, global_batch_size=options.global_batch_size, shuffle=True)
+    model.eval()  # Dropout's masks would depend on how the ranks share a batch.
 if options.ddp:
     trained = torch.nn.parallel.DistributedDataParallel(
         model, process_group=dist.new_group(backend="gloo")
@@ -59,41 +67,60 @@ else:
     trained = mon.distribute(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
-losses: list[float] = []
-parts = {"model": model, "optimizer": optimizer, "loader": loader}
+
+class Losses(list[float]):
+    def state_dict(self) -> list[float]:
+        return list(self)
+
+    def load_state_dict(self, state: list[float]) -> None:
+        self[:] = state
+
+
+losses = Losses()
+parts = {"model": model, "optimizer": optimizer, "loader": loader, "losses": losses}
 if options.checkpoint and options.checkpoint.exists():
     saved = torch.load(options.checkpoint)
     for name, part in parts.items():
         part.load_state_dict(saved[name])
-    losses = saved["losses"]
 
 
 def save(path: Path) -> None:
     # Renamed into place, so that a crash cannot leave half a checkpoint.
     partial = path.with_name(path.name + ".partial")
-    torch.save(
-        {"losses": losses} | {name: part.state_dict() for name, part in parts.items()}, partial
-    )
+    torch.save({name: part.state_dict() for name, part in parts.items()}, partial)
     partial.replace(path)
 
 
-with tqdm(total=options.steps, initial=len(losses), disable=rank != 0) as progress:
-    while len(losses) < options.steps:
-        for batch in loader:
-            torch.manual_seed(len(losses) * mon.get_world_size() + rank)  # For resumable dropout.
-            loss = trained(batch, labels=batch).loss
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            mon.all_reduce(loss := loss.detach(), "avg")
-            losses.append(loss.item())
-            progress.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
-            progress.update()
-            done = len(losses) == options.steps
-            if rank == 0 and options.checkpoint and (done or len(losses) % options.save_every == 0):
-                save(options.checkpoint)
-            if done:
-                break
+def train() -> None:
+    rank, ranks = mon.get_rank(), mon.get_world_size()
+    with tqdm(
+        desc=f"{ranks} rank(s)", total=options.steps, initial=len(losses), disable=rank != 0
+    ) as progress:
+        while len(losses) < options.steps:
+            for batch in loader:
+                torch.manual_seed(len(losses) * ranks + rank)  # For resumable dropout.
+                # The model cannot take an empty batch, whose weight is zero.
+                batch = batch if len(batch) else samples[:1]
+                loss = trained(batch, labels=batch).loss * loader.weight
+                optimizer.zero_grad()
+                loss.backward()
+                mon.all_reduce(loss := loss.detach(), "avg")
+                optimizer.step()
+                losses.append(loss.item())
+                progress.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
+                progress.update()
+                done = len(losses) == options.steps
+                is_due = done or len(losses) % options.save_every == 0
+                if rank == 0 and options.checkpoint and is_due:
+                    save(options.checkpoint)
+                if done:
+                    break
 
-if rank == 0 and options.losses:
+
+if options.ddp:
+    train()
+else:
+    mon.elastic(train, *parts.values())
+
+if mon.get_rank() == 0 and options.losses:
     options.losses.write_text(json.dumps(losses))

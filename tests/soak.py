@@ -1,7 +1,8 @@
 """Seeded random programs under faults, with every payload checked in full. `make soak` runs this.
 
 The part `signals` stops, kills and interrupts ranks. The part `namespaces` needs root: it puts them
-on hosts that are network namespaces, and also cuts links and loses hosts.
+on hosts that are network namespaces, and also cuts links and loses hosts. The two parts `training`
+do the same to ranks inside elastic(), and start replacements.
 """
 
 import argparse
@@ -18,11 +19,16 @@ from pathlib import Path
 
 from support.namespaces import can_make_namespaces
 from support.ranks import start_server
-from support.soak import namespaces, signals
+from support.soak import namespaces, signals, training
 from support.soak.record import Record
 
 # Each part's function, and its worlds at a time. Those with a cut link mostly sleep.
-PARTS = {"signals": (signals.run_world, 1), "namespaces": (namespaces.run_world, 4)}
+PARTS = {
+    "signals": (signals.run_world, 1),
+    "namespaces": (namespaces.run_world, 4),
+    "training": (training.run_on_one_host, 1),
+    "training-namespaces": (training.run_across_namespaces, 1),
+}
 
 
 def soak(part, seeds, seconds=math.inf, at_once=None):
@@ -70,7 +76,7 @@ def main():
     parser.add_argument("--at-once", type=int, help="how many worlds run side by side")
     options = parser.parse_args()
     parts = [options.only] if options.only else list(PARTS)
-    if "namespaces" in parts and not can_make_namespaces():
+    if any("namespaces" in part for part in parts) and not can_make_namespaces():
         parser.error("network namespaces need root and iproute2; --only signals does without")
     # torch's store warns of each host that has no name.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -22,10 +22,11 @@ _NOTICE_SECONDS = 1.0
 
 
 class NoWayOn(Exception):
-    """This rank cannot go on. elastic() raises `error`, which is no fault of the user's code."""
+    """This rank cannot go on. elastic() raises `error`, which is no fault of its own code."""
 
-    def __init__(self, error: MeshError) -> None:
+    def __init__(self, error: MeshError, ends_job: bool = False) -> None:
         self.error = error
+        self.ends_job = ends_job
 
 
 @dataclass(frozen=True)
@@ -143,9 +144,10 @@ class Member:
         )
 
 
-def failure_of_another(message: Message) -> PeerDiedError:
-    return PeerDiedError(
+def failure_of_another(message: Message) -> NoWayOn:
+    error = PeerDiedError(
         f"rank {message['rank']} raised {message['reason']} inside elastic(). That is no change of "
         "ranks, so it ends the job; see that rank's traceback",
         message["rank"],
     )
+    return NoWayOn(error, ends_job=True)

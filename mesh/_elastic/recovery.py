@@ -74,6 +74,9 @@ class Recovery:
 
     def is_change_of_ranks(self, error: BaseException | None) -> bool:
         """Whether the error may come from a rank that is gone or late, or has left the world."""
+        # An error that passes through autograd, as DDP's does, loses its class.
+        if type(error) is RuntimeError and process.session and process.session.engine.gone():
+            return True
         while error is not None and not isinstance(error, (MeshError, ChangeIsDue)):
             error = error.__cause__
         if isinstance(error, MeshTimeoutError):

@@ -55,6 +55,8 @@ def run(train: Callable[[], Result], states: States, min_ranks: int, timeout: fl
         result = _train_to_the_end(train, recovery)
     except NoWayOn as stop:
         world.leave()
+        if stop.ends_job:
+            note(Stage.FAILED)
         if isinstance(stop.error, TooLate) and process.scopes is None:
             print(f"mesh: {stop.error}", file=sys.stderr)
             raise SystemExit(0) from None

@@ -51,6 +51,7 @@ class States:
         ]
         return {
             "the list of states": [type(state).__name__ for state in self.all],
+            "what the loaders were given": [_describe_loader(loader) for loader in self.loaders],
             "the number of distributed models": len(self.distributed),
             "the digest of the parameters' names, shapes and dtypes": hashlib.sha256(
                 repr(shapes).encode()
@@ -68,6 +69,11 @@ _ON_A_GROUP = (
     "elastic() cannot take a {} that was made with group=, because a group does not outlast a "
     "change of ranks. Make it for the whole world"
 )
+
+
+def _describe_loader(loader: ShareLoader) -> dict[str, Any]:
+    terms = loader._terms()
+    return {name: terms[name] for name in terms if name != "world_size" and terms[name] is not None}
 
 
 def _require_state(state: Any) -> None:

@@ -23,8 +23,10 @@ from mesh._elastic.views import View
 from mesh._errors import MeshError, MeshTimeoutError
 
 _TICK_SECONDS = 0.05
-# Ranks notice a fault at slightly different times, so nothing is given up any sooner than this.
-_GRACE_SECONDS = 2.0
+# Ranks notice a fault at slightly different times, so none is late any sooner than this.
+_GRACE_SECONDS = 1.0
+# Until the others have had their grace, a rank may wrongly find itself in a minority.
+_MINORITY_SECONDS = 2 * _GRACE_SECONDS
 _JOINER_SECONDS = 1.0  # The members wait this long for a replacement that has asked to join.
 # If a candidate's host does not answer in this time, the next candidates' may not either.
 _DIAL_ALL_SECONDS = 0.2
@@ -54,7 +56,7 @@ class ViewChange:
         self._has_decided = False
 
     def run(self) -> Proposal:
-        """Raises NoWayOn, or PeerDiedError if the user's code has failed on another rank."""
+        """Raises NoWayOn if this rank is in no next view."""
         try:
             seconds = 0.0
             while (proposal := self._read(self._member.receive(seconds))) is None:
@@ -169,7 +171,7 @@ class ViewChange:
             return None
         dead = set(filter(self._mailbox.is_known_dead, absent))
         if not views.has_quorum(set(present), dead):
-            if self._has_been_stuck("quorum", _GRACE_SECONDS):
+            if self._has_been_stuck("quorum", _MINORITY_SECONDS):
                 self._stop(present, self._explain_minority(absent - dead), is_timeout=False)
         elif all(self._reports[member].get("has_finished") for member in present):
             self._propose(present)

@@ -27,7 +27,9 @@ class Net(nn.Module):
     def __init__(self, norm):
         super().__init__()
         torch.manual_seed(0)
-        self.body = nn.Sequential(nn.Linear(4, 8, bias=False), norm(8), nn.Tanh(), nn.Linear(8, 1))
+        # With the usual eps, a batch of two would amplify rounding errors from step to step.
+        layers = nn.Linear(4, 8, bias=False), norm(8, eps=1.0), nn.Tanh(), nn.Linear(8, 1)
+        self.body = nn.Sequential(*layers)
         # Each step adds to a sample's entry how often the sample was in it.
         self.tally = nn.Parameter(torch.zeros(SAMPLES))
         self.double()

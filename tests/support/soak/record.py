@@ -31,7 +31,9 @@ class Record:
         counts = {"worlds": self.worlds, **self.checked}
         lines = [", ".join(f"{count:,} {name}" for name, count in counts.items())]
         lines += [f"  {count:>5} x {fault}" for fault, count in sorted(self.faults.items())]
-        lines.append("seconds from a fault to a rank's error (median, p99, most):")
+        lines.append(
+            "seconds from a fault to a rank's error, or to the next step (median, p99, most):"
+        )
         for fault, seconds in sorted(self.delays.items()):
             figures = "".join(f"{value:8.3f}" for value in np.percentile(seconds, [50, 99, 100]))
             lines.append(f"{figures}  {fault}")
