@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
+# Otherwise each of the many processes that the tests start would compile mesh's sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
-	test-benchmarks test-jobs test-ray test-rl test-slurm test-ucx test-weights soak scaling fuzz lint format bench bench-gpu clean
+	test-benchmarks test-elastic test-jobs test-newest test-programs test-ray test-rl test-slurm \
+	test-ucx test-weights soak scaling fuzz lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -58,6 +62,13 @@ test-ray: setup
 	$(BIN)/pip install --quiet ray==2.61.0
 	$(BIN)/pytest -q -rs -m slow tests/job/test_ray_job.py
 
+test-programs: setup
+	$(BIN)/pytest -q -n 2 -m programs
+
+test-elastic: setup
+	$(BIN)/pip install --quiet transformers==5.27.1
+	$(BIN)/pytest -q -rs -m slow tests/elastic
+
 test-weights: setup
 	$(BIN)/pytest -q -n 2 -m slow tests/weights
 
@@ -71,16 +82,21 @@ test-benchmarks: setup
 test-torch: setup
 	$(BIN)/python tests/torch_suite.py
 
-# The CPU tests, against the oldest torch that mesh supports, in its CUDA build.
-.venv-compat/installed: requirements-dev.txt pyproject.toml
-	$(PYTHON) -m venv .venv-compat
-	grep -v -e '^torch==' -e '^nvidia-' requirements-dev.txt > .venv-compat/requirements.txt
-	.venv-compat/bin/pip install --quiet torch==2.11.0 -r .venv-compat/requirements.txt
-	.venv-compat/bin/pip install --quiet --no-build-isolation --no-deps -e .
+# The oldest and the newest torch that mesh supports, in their CUDA builds.
+.venv-compat/installed: TORCH = 2.11.0
+.venv-newest/installed: TORCH = 2.14.1
+.venv-%/installed: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	grep -v -e '^torch==' -e '^nvidia-' requirements-dev.txt > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet torch==$(TORCH) -r $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --no-build-isolation --no-deps -e .
 	touch $@
 
 test-compat: .venv-compat/installed
 	.venv-compat/bin/pytest -q -n 2 --dist loadfile
+
+test-newest: .venv-newest/installed
+	.venv-newest/bin/pytest -q -n 2 --dist loadfile tests/elastic tests/runtime/test_backend.py
 
 # These two use the Python and the packages that are installed, and need no network.
 test-gpu:
@@ -122,7 +138,8 @@ format: .venv/installed
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
 bench: setup
-	$(BIN)/pip install --quiet torchmonarch==0.7.0 ray==2.61.0
+	$(BIN)/pip install --quiet torchmonarch==0.7.0 ray==2.61.0 torchft==0.2.0 \
+		opentelemetry-sdk==1.39.0  # torchft fails to import beside the newest.
 	$(BIN)/python benchmarks/run_all.py
 
 clean:

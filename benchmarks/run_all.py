@@ -181,6 +181,8 @@ SECTIONS = {
     "footprint": footprint,
     "actors": lambda: run_script("actors.py"),
     "weights": weights_table,
+    "elastic recovery": lambda: run_script("elastic_recovery.py"),
+    "elastic step": lambda: run_script("elastic_step.py", ranks=2),
     "training memory": lambda: run_script("training_memory.py"),
     # These come last because they need root.
     "system calls": between_hosts.system_calls_table,

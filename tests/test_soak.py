@@ -1,6 +1,9 @@
+import pytest
 from soak import soak
 from support.namespaces import needs_namespaces
 from support.soak.namespaces import FAULTS, Scene
+from support.soak.record import Record
+from support.soak.training import run_on_one_host
 
 
 def test_a_short_soak():
@@ -10,6 +13,12 @@ def test_a_short_soak():
     assert min(record.checked[name] for name in ("messages", "collectives")) > 0
 
 
+def test_a_short_soak_of_training():
+    run_on_one_host(1, record := Record(), faults=10)
+    assert min(record.faults["kill"], record.faults["join"], record.checked["samples"]) > 0
+
+
+@pytest.mark.programs
 @needs_namespaces
 def test_a_short_soak_across_namespaces():
     faults = [

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ from mesh._elastic.states import States
 from mesh._runtime.state import process
 
 # A look for replacements is a system call, which a very short step would notice.
-_LOOK_SECONDS = 0.02
+_LOOK_SECONDS = 0.1
 
 
 class Progress(NamedTuple):
@@ -32,6 +33,13 @@ class Progress(NamedTuple):
 
     steps: int
     commits: int  # These have come since the last step.
+
+
+@dataclass
+class _Schedule:
+    scheduler: LRScheduler
+    saved: int = 0  # This is its count at the last commit.
+    follows_steps: bool | None = None  # Whether every iteration so far has stepped it.
 
 
 class Commits:
@@ -44,13 +52,11 @@ class Commits:
         self._next_look = 0.0
         self._has_loader = bool(states.loaders)
         self._has_optimizer = bool(states.optimizers)
-        self._schedulers = [
-            other
+        self._schedules = [
+            _Schedule(other)
             for other in states.others
             if isinstance(other, LRScheduler) and not isinstance(other, ReduceLROnPlateau)
         ]
-        # For each scheduler: whether it has been stepped in every iteration, or None before any.
-        self._follows_steps: list[bool | None] = [None] * len(self._schedulers)
         self.restart(self.progress)
 
     @property
@@ -61,39 +67,45 @@ class Commits:
         """The states are now those of a rank that had come this far."""
         self._steps, self._commits = progress
         self._steps_at_restart = self._steps
-        self._buffers = Buffers(self._states)
+        self._buffers, self._snapshot = Buffers(self._states), Snapshot(self._states)
         self._save()
 
     @contextmanager
     def following(self) -> Iterator[None]:
         self.moved_at = time.monotonic()
         process.training.batch_observer = self
-        try:
-            with (
-                register_optimizer_step_pre_hook(self._before_step),
-                register_optimizer_step_post_hook(self._after_step),
-            ):
-                yield
-        finally:
-            process.training.batch_observer = None
+        with ExitStack() as stack:
+            stack.callback(setattr, process.training, "batch_observer", None)
+            # Optimizers that were not passed may be inside one of the other states.
+            for one in self._states.optimizers:
+                stack.enter_context(one.register_step_post_hook(self._after_step))
+            if not self._states.optimizers:
+                stack.enter_context(register_optimizer_step_post_hook(self._after_step))
+            if not self._states.loaders:
+                stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            yield
 
     def before_batch(self, loader: Any, starts_pass: bool) -> None:
-        if not self._follows(loader):
+        if self._states.loaders and loader not in self._states.loaders:
             return
         self._has_loader = True
         # Without an optimizer, nothing says where a step ends but the next batch.
         if not self._has_optimizer and self._has_batches:
-            self._note_step()
+            self._steps, self._commits, self._has_stepped = self._steps + 1, 0, True
         if self._has_stepped:
-            self._learn_schedulers()
+            for schedule in self._schedules:
+                if schedule.follows_steps is not False:
+                    schedule.follows_steps = schedule.scheduler.last_epoch == schedule.saved + 1
         elif self._has_batches or not starts_pass:
             return
         self._commits += 1
         self._save()
-        self._look()
+        if self.moved_at >= self._next_look:
+            self._look()
 
     def after_batch(self, loader: Any) -> None:
-        self._has_batches |= self._follows(loader)
+        if not self._states.loaders or loader in self._states.loaders:
+            self._has_batches = True
 
     def roll_back(self, has_returned: bool) -> list[str]:
         """Puts the states back to the last commit, unless a step has counted since.
@@ -115,51 +127,42 @@ class Commits:
         self._snapshot.restore()  # Otherwise a loader would take its open pass for abandoned.
         return sorted({type(state).__name__ for state in missed})
 
-    def _follows(self, loader: Any) -> bool:
-        return not self._states.loaders or loader in self._states.loaders
-
-    def _counts(self, optimizer: Optimizer) -> bool:
-        is_ours = not self._states.optimizers or optimizer in self._states.optimizers
-        return is_ours and not torch.compiler.is_compiling()
-
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        # Leaving here is like a failure of the gradient sync, which any loop must stand.
-        first = next(iter(self._states.optimizers), optimizer)
-        if not self._has_loader and optimizer is first and self._counts(optimizer):
+        """Without a loader, a rank leaves here. That is like a failure of the gradient sync."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._before_step)(optimizer)  # type: ignore[no-any-return]
+        is_first = optimizer is next(iter(self._states.optimizers), optimizer)
+        if is_first and not self._has_loader and self.moved_at >= self._next_look:
             self._look()
+        return None
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if self._counts(optimizer):
-            self._has_optimizer = True
-            self._note_step()
-            if self._has_loader:
-                self._stepped_optimizers.add(optimizer)
-            else:
-                self.moved_at = time.monotonic()
-                self._buffers.save()
-
-    def _note_step(self) -> None:
-        self._steps += 1
-        self._commits, self._has_stepped = 0, True
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._after_step)(optimizer)  # type: ignore[no-any-return]
+        self._steps, self._commits = self._steps + 1, 0
+        self._has_optimizer = self._has_stepped = True
+        if self._has_loader:
+            self._stepped_optimizers.append(optimizer)
+        else:
+            self.moved_at = time.monotonic()
+            self._buffers.save()
+        return None
 
     def _save(self) -> None:
         self._has_stepped = self._has_batches = False
-        self._stepped_optimizers: set[Optimizer] = set()
-        self._snapshot = Snapshot(self._states)
-        self._schedules = [scheduler.last_epoch for scheduler in self._schedulers]
-        self._buffers.save()
+        self._stepped_optimizers: list[Optimizer] = []
+        self._snapshot.save()
+        for schedule in self._schedules:
+            schedule.saved = schedule.scheduler.last_epoch
+        if self._buffers.exist:
+            self._buffers.save()
         self.moved_at = time.monotonic()
 
     def _look(self) -> None:
         """Takes at least one step first, so that no stream of replacements can stall the job."""
-        if self.moved_at >= self._next_look and self._steps > self._steps_at_restart:
+        if self._steps > self._steps_at_restart:
             self._next_look = self.moved_at + _LOOK_SECONDS
             self._between_steps()
-
-    def _learn_schedulers(self) -> None:
-        for index, scheduler in enumerate(self._schedulers):
-            if self._follows_steps[index] is not False:
-                self._follows_steps[index] = scheduler.last_epoch == self._schedules[index] + 1
 
     def _scalers(self) -> list[Any]:
         scalers = (s for s in self._states.others if isinstance(s, torch.amp.GradScaler))
@@ -171,11 +174,10 @@ class Commits:
         for scaler in known:
             if scaler._per_optimizer_states:
                 scaler.update()
-        for scheduler, saved, follows in zip(
-            self._schedulers, self._schedules, self._follows_steps, strict=True
-        ):
-            if follows and scheduler.last_epoch == saved:
-                scheduler.step()
-            known += [scheduler] * (follows is not None)
+        for schedule in self._schedules:
+            if schedule.follows_steps and schedule.scheduler.last_epoch == schedule.saved:
+                schedule.scheduler.step()
+            if schedule.follows_steps is not None:
+                known.append(schedule.scheduler)
         idle = [one for one in self._states.optimizers if one not in self._stepped_optimizers]
         return idle + [s for s in self._snapshot.unchanged() if all(s is not k for k in known)]

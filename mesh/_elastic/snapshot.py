@@ -6,11 +6,14 @@ Parameters and the optimizers' moments change only in the step itself, so they a
 from __future__ import annotations
 
 import copy
+import operator
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from mesh._elastic.states import States
+from mesh._train.loader import ShareLoader
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -21,8 +24,7 @@ def _copy(value: Any) -> Any:
     if kind is dict:
         return {k: v if type(v) in _IMMUTABLE else _copy(v) for k, v in value.items()}
     if kind is list or kind is tuple:
-        is_flat = _IMMUTABLE.issuperset(map(type, value))
-        return kind(value if is_flat else map(_copy, value))
+        return kind(value if _IMMUTABLE.issuperset(map(type, value)) else map(_copy, value))
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     return value if kind in _IMMUTABLE else copy.deepcopy(value)
@@ -42,20 +44,20 @@ class Buffers:
             and buffer.layout == torch.strided
             and not torch.nn.parameter.is_lazy(buffer)
         ]
+        self._buffers: list[Any] = []
         self._saved: list[torch.Tensor] = []
-        self._forms: list[object] = []
+        self.exist = bool(self._places)
 
     def save(self) -> None:
-        if not self._places:
-            return
-        self._places = [place for place in self._places if place[0].get(place[1]) is not None]
-        buffers: list[Any] = [table[name] for table, name in self._places]
-        forms: list[object] = [(buffer.shape, buffer.dtype) for buffer in buffers]
-        with torch.no_grad():
-            if buffers and forms == self._forms:
+        buffers: list[Any] = [table.get(name) for table, name in self._places]
+        if self._buffers and all(map(operator.is_, buffers, self._buffers)):
+            with suppress(RuntimeError):  # One has been resized in place.
                 torch._foreach_copy_(self._saved, buffers)
-            else:
-                self._saved, self._forms = [buffer.clone() for buffer in buffers], forms
+                return
+        self._places = [place for place in self._places if place[0].get(place[1]) is not None]
+        buffers = [buffer for buffer in buffers if buffer is not None]
+        self._saved = [buffer.detach().clone() for buffer in buffers]
+        self._buffers = [] if any(buffer.requires_grad for buffer in buffers) else buffers
 
     def restore(self) -> None:
         for (table, name), saved in zip(self._places, self._saved, strict=True):
@@ -72,12 +74,23 @@ class Snapshot:
 
     def __init__(self, states: States) -> None:
         self._states = states
-        self._positions = [loader._bookmark() for loader in states.loaders]
-        self._options = [
-            [_copy({**group, "params": None}) for group in optimizer.param_groups]
-            for optimizer in states.optimizers
-        ]
-        self._others = [_copy(other.state_dict()) for other in states.others]
+        self.save()
+
+    def save(self) -> None:
+        """This runs at every step, with cold caches, where each Python call counts."""
+        states = self._states
+        self._positions = list(map(ShareLoader._bookmark, states.loaders))
+        self._options = []
+        for optimizer in states.optimizers:
+            for group in optimizer.param_groups:
+                self._options.append((group, options := group.copy()))
+                if type(options.get("lr")) not in _IMMUTABLE:  # Schedulers change it in place.
+                    options["lr"] = _copy(options["lr"])
+        self._others = []
+        for other in states.others:
+            # torch's own schedulers make a new dict, and never change a value of it in place.
+            is_copy = type(other).__module__ == "torch.optim.lr_scheduler"
+            self._others.append(other.state_dict() if is_copy else _copy(other.state_dict()))
 
     def unchanged(self) -> list[Any]:
         """Those of the other states that look as they did. This only decides on a warning."""
@@ -92,6 +105,5 @@ class Snapshot:
             loader._return_to(bookmark)
         for other, saved in zip(states.others, self._others, strict=True):
             other.load_state_dict(_copy(saved))
-        for optimizer, groups in zip(states.optimizers, self._options, strict=True):
-            for group, options in zip(optimizer.param_groups, groups, strict=False):
-                group.update(_copy(options) | {"params": group["params"]})
+        for group, options in self._options:
+            group.update({name: _copy(options[name]) for name in options.keys() - {"params"}})

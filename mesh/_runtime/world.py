@@ -228,7 +228,7 @@ def create_backend(options: Any, name: object) -> Any:
         if process.session is None and process.replacement is not None:
             if ranks:
                 replacement.refuse("new_group")
-            return replacement.StandInGroup(options.group_rank, options.group_size)  # type: ignore[call-arg, arg-type]
+            return replacement.StandInGroup(options.group_rank, options.group_size)  # type: ignore[call-arg]
         if process.session is None and getattr(options, "enable_reconfigure", False):
             return _reconfigurable_backend(options.group_rank, options.group_size, seconds)
         if process.session is None:

@@ -208,6 +208,29 @@ def test_a_sampler_goes_on_with_the_draw_of_a_dead_first_rank(ranks):
     torch.testing.assert_close(world.results([2])[0], expected)
 
 
+def test_the_steps_of_a_compiled_optimizer_count(ranks):
+    def body(rank):
+        model = mon.distribute(nn.Embedding.from_pretrained(torch.zeros(12, 1), freeze=False))
+        optimizer = torch.optim.SGD(model.parameters(), lr=torch.tensor(2.0))
+        loader = mon.data_loader(range(12), global_batch_size=2)
+        step = torch.compile(lambda: optimizer.step(), backend="eager")
+
+        def train():
+            for batch in loader:
+                if (rank, batch[0]) == (1, 7):
+                    die()
+                optimizer.zero_grad()
+                (-model(batch).mean()).backward()
+                step()
+
+        mon.elastic(train, model, optimizer, loader)
+        return model.weight.flatten().tolist()
+
+    world = ranks(2)
+    world.start(body)
+    assert world.results([0]) == [[1] * 12]
+
+
 def test_a_state_that_may_have_missed_its_update_is_named(ranks):
     def body(rank):
         model, seen = mon.distribute(nn.Linear(1, 1)), Counter()

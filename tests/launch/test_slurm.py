@@ -165,3 +165,45 @@ def test_ranks_name_a_node_that_is_cut_off(slurm, script, tmp_path):
         finally:
             slurm.set_link("node2", "up")
         job.communicate(timeout=100)
+
+
+ELASTIC = """
+    import os, pathlib, sys, time, torch, mesh as mon
+    folder = pathlib.Path(__file__).parent
+    mon.init()
+    tally = torch.nn.Module()
+    tally.register_buffer("seen", torch.zeros(12))
+    loader = mon.data_loader(range(12), global_batch_size=4)
+
+    def train():
+        while mon.get_world_size() < 3 or not (folder / "died").exists() or loader.epoch < 3:
+            for batch in loader:
+                mon.all_reduce(seen := torch.bincount(batch, minlength=12))
+                tally.seen += seen
+                if os.environ["SLURM_PROCID"] == "0" and not (folder / "died").exists():
+                    (folder / "died").touch()
+                    os.kill(os.getpid(), 9)
+                time.sleep(0.01)
+
+    mon.elastic(train, tally, loader)
+    os.write(1, f"{mon.get_world_size()} {tally.seen.tolist() == [loader.epoch] * 12}\\n".encode())
+"""
+
+
+def test_a_task_that_starts_its_program_again_replaces_its_rank(slurm, script):
+    command = shlex.join([sys.executable, str(script(ELASTIC))])
+    srun = ["srun", "-N2", "-n3", "--no-kill", "sh", "-c", f"{command} || {command}"]
+    assert run(*slurm.login, *srun).stdout == "3 True\n" * 3
+
+
+def test_a_further_step_joins_through_a_shared_file(batch, script, tmp_path):
+    command = shlex.join([sys.executable, str(script(ELASTIC))])
+    output = batch(
+        f"export MESH_ELASTIC_FILE={tmp_path}/ranks\n"
+        f"srun -n3 --overlap --no-kill --kill-on-bad-exit=0 {command} &\n"
+        f"until test -e {tmp_path}/died; do sleep 0.1; done\n"
+        f"srun -N1 -n1 --overlap -w node2 {command}\n"
+        "wait",
+        "-n3",
+    )
+    assert output.count("3 True\n") == 3, output
