@@ -18,6 +18,7 @@ def test_ring(size):
     ]
 
 
+@pytest.mark.programs
 def test_digits_ends_with_the_weights_of_one_process(tmp_path):
     from sklearn.datasets import load_digits
 
@@ -43,6 +44,7 @@ def test_digits_ends_with_the_weights_of_one_process(tmp_path):
     )
 
 
+@pytest.mark.programs
 def test_survivors_go_on_training():
     result = run(*MESH_RUN, "-n", 3, "--keep-going", EXAMPLES / "survivors.py", status=137)
     assert result.stdout.count("lost rank 2 in step 100") == 2
@@ -50,6 +52,7 @@ def test_survivors_go_on_training():
     assert len(errors) == 2 and errors[0] == errors[1] and float(errors[0]) < 1e-3
 
 
+@pytest.mark.programs
 def test_producers_are_held_back_by_their_trainers():
     result = run(*MESH_RUN, "-n", 4, EXAMPLES / "producers_and_trainers.py")
     assert result.stderr == "" and result.stdout.count("ends with the weights of step 200") == 2
@@ -63,6 +66,7 @@ def test_producers_are_held_back_by_their_trainers():
 @pytest.mark.parametrize(
     "launcher", [[*MESH_RUN, "-n", 2], [sys.executable]], ids=["two ranks", "one device"]
 )
+@pytest.mark.programs
 def test_lightning_moco_learns_to_match_its_keys(launcher):
     losses = re.findall(r"loss (.*)", run(*launcher, EXAMPLES / "lightning_moco.py").stdout)
     assert len(losses) == 3 and float(losses[-1]) < 0.5  # Chance is log(32), about 3.5.

@@ -6,6 +6,7 @@ import re
 import select
 import sys
 
+import pytest
 from support.system import run, started
 
 PROGRAM = """
@@ -32,6 +33,7 @@ def read_until(terminal, pattern):
     return found
 
 
+@pytest.mark.programs
 def test_actors_of_two_hosts_take_turns_at_the_terminal(script):
     program = script(PROGRAM.format(procs='ProcessJob({"x": 2}).state().x.spawn_procs()'))
     ours, theirs = pty.openpty()
@@ -51,6 +53,7 @@ def test_actors_of_two_hosts_take_turns_at_the_terminal(script):
         os.close(ours), os.close(theirs)
 
 
+@pytest.mark.programs
 def test_without_a_terminal_mesh_debug_attaches(script):
     program = script(PROGRAM.format(procs="this_host().spawn_procs()"))
     commands = script("p secret + 5\nc\n", "commands")

@@ -169,6 +169,7 @@ STUCK = """
 
 
 @pytest.mark.parametrize("end", ["exit", "SIGINT", "SIGKILL"])
+@pytest.mark.programs
 def test_no_process_outlives_the_script(script, end):
     with started(sys.executable, script(STUCK), end, env={"MESH_LINGER": "0.2"}) as process:
         pids = [int(word) for _ in range(2) for word in process.stdout.readline().split()]
@@ -201,6 +202,7 @@ def test_async_with_stops_the_processes_and_env_comes_before_torch():
     assert levels == (logging.ERROR,) * 2 and all(map(is_gone, pids))
 
 
+@pytest.mark.programs
 def test_a_repl_defines_actors_and_shows_their_output():
     typed = """
 from mesh.actor import Actor, current_rank, endpoint, proc_mesh
@@ -217,6 +219,7 @@ proc_mesh(gpus=2).spawn("greeter", Greeter).greet.call().get().values()
     assert sorted(printed.splitlines()) == ["[1, 2]", "hello from 0", "hello from 1"], errors
 
 
+@pytest.mark.programs
 def test_a_notebook_defines_actors_and_shows_their_output():
     cells = [
         """
@@ -249,12 +252,14 @@ actors = await procs.spawn("greeter", Greeter)
 
 
 @pytest.mark.parametrize("backend", ["gloo", "mesh", "mon"])
+@pytest.mark.programs
 def test_the_ddp_example_matches_one_process(backend):
     result = run(sys.executable, DDP_EXAMPLE, backend, env={"CUDA_VISIBLE_DEVICES": ""})
     check_ddp_example(result.stdout)
     assert result.stderr == ""
 
 
+@pytest.mark.programs
 def test_the_learner_example_learns():
     lines = run(sys.executable, EXAMPLES / "generators_and_learner.py").stdout.splitlines()
     first, *_, last = (float(line.split()[-1]) for line in lines)

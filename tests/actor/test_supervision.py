@@ -168,6 +168,7 @@ def test_a_failure_that_is_not_handled_goes_to_the_next_owner(procs):
     top.stop().get(30)
 
 
+@pytest.mark.programs
 def test_bootstrap_runs_before_any_actor_and_again_after_a_restart(job_hosts):
     async def bootstrap():
         await asyncio.sleep(0.1)
@@ -203,6 +204,7 @@ class Member(Runner):
 
 @pytest.mark.parametrize("where", ["constructor", "endpoint"])
 @pytest.mark.parametrize("place", ["one host", "three hosts"])
+@pytest.mark.programs
 def test_a_restarted_actor_is_in_its_world_by_the_next_call(job_hosts, where, place):
     def join(self):
         mon.init()

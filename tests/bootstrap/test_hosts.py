@@ -48,6 +48,7 @@ def two_hosts():
 
 
 @needs_namespaces
+@pytest.mark.programs
 def test_under_torchrun_a_reduction_crosses_the_cable_once_per_host(two_hosts, script):
     program = script("""
         import re, subprocess, torch, mesh as mon

@@ -177,6 +177,7 @@ def test_ranks_meet_under(ranks, launcher, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["python", "torchrun", "mpirun"])
+@pytest.mark.programs
 def test_the_ring_runs_under(launcher):
     if launcher == "mpirun" and not find_open_mpi():
         pytest.skip("Open MPI is not installed")

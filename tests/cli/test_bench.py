@@ -13,6 +13,7 @@ from mesh._cli import main
 BENCH = [sys.executable, "-m", "mesh", "bench"]
 
 
+@pytest.mark.programs
 def test_bench_checks_every_operation_of_every_contender(tmp_path):
     options = [
         "--ops",
@@ -45,6 +46,7 @@ def cases_of(path):
     return report["plan"], [(row["operation"], row["contender"]) for row in report["results"]]
 
 
+@pytest.mark.programs
 def test_between_hosts_the_peers_and_a_bare_socket_take_part(tmp_path):
     options = "-n 3 --hosts 2 --ops message,reduce,gather,scatter --sizes 1K --rounds 1"
     notes = run(*BENCH, *options.split(), "--json", tmp_path / "out.json").stderr

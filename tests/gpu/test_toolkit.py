@@ -27,6 +27,7 @@ def test_our_declarations_match_the_header(library):
 
 @needs_toolkit
 @pytest.mark.timeout(300)
+@pytest.mark.programs
 def test_nvcc_compiles_the_kernel_for_sm_80_and_sm_90():
     kernel = _build.ensure_kernel().read_bytes()
     assert b"mesh_reduce" in kernel and b"sm_80" in kernel and b"sm_90" in kernel

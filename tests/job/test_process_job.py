@@ -154,6 +154,7 @@ def test_a_stranger_at_a_gateway_gets_nothing_and_holds_nothing_up(procs, actors
         assert is_gone(process.pid) or state.secret.decode() not in " ".join(process.cmdline())
 
 
+@pytest.mark.programs
 def test_spmd_makes_a_slice_a_world_and_runs_a_script(job_hosts, script, capfd):
     program = script("""
         import sys, torch, torch.distributed as dist
@@ -195,6 +196,7 @@ def test_a_host_that_dies_fails_its_calls_and_the_others_go_on():
         hosts.slice(hosts=0).spawn_procs()
 
 
+@pytest.mark.programs
 def test_an_actor_supervises_and_owns_what_it_starts_on_a_jobs_hosts(job_hosts):
     class Boss(Runner):
         def __supervise__(self, failure):
@@ -237,6 +239,7 @@ def test_a_host_with_another_version_is_named(tmp_path):
         ProcessJob({"hosts": 0})
 
 
+@pytest.mark.programs
 def test_the_status_names_the_command_and_a_killed_script_leaves_nothing(script):
     program = script("""
         import time, mesh as mon
@@ -263,6 +266,7 @@ def test_the_status_names_the_command_and_a_killed_script_leaves_nothing(script)
         eventually(lambda: all(map(is_gone, children)))
 
 
+@pytest.mark.programs
 def test_the_scripts_classes_reach_hosts_that_cannot_read_its_folder(tmp_path, script):
     (tmp_path / "gone").mkdir()
     source = """
@@ -288,6 +292,7 @@ def test_the_scripts_classes_reach_hosts_that_cannot_read_its_folder(tmp_path, s
     assert run(sys.executable, script(source, "gone/script.py")).stdout == "True\n"
 
 
+@pytest.mark.programs
 def test_the_ddp_example_under_torchrun_matches_one_process():
     torchrun = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     check_ddp_example(run(*torchrun, DDP_EXAMPLE, "mon", "torchrun").stdout)

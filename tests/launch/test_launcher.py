@@ -20,6 +20,7 @@ IDLE = """
 """
 
 
+@pytest.mark.programs
 def test_variables_arguments_and_thread_counts(script, monkeypatch):
     program = script("import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
@@ -66,6 +67,7 @@ def test_lines_stay_whole_and_can_be_tagged(script):
     ]
 
 
+@pytest.mark.programs
 def test_two_jobs_run_side_by_side_and_listen_on_no_port(script):
     program = script("""
         import sys, psutil, torch, mesh as mon

@@ -3,6 +3,7 @@
 import functools
 import sys
 
+import pytest
 from support.system import MESH_RUN, run
 
 import mesh as mon
@@ -75,11 +76,13 @@ with proc_mesh(gpus=2) as procs:
 """
 
 
+@pytest.mark.programs
 def test_a_ranks_loaders_and_pools_get_them_by_any_start_method():
     lines = run(sys.executable, "-c", RANK).stdout.splitlines()
     assert lines == ["True [0, 3, 6, 9]"] * 2 + ["True Sample(value=11)"] * 3
 
 
+@pytest.mark.programs
 def test_an_actors_running_pool_gets_each_version_and_a_peer_what_it_never_saw():
     lines = run(sys.executable, "-c", ACTOR).stdout.splitlines()
     assert lines == ["[2] times", "[2, 3] times", "True"]

@@ -33,6 +33,7 @@ TRAINER = """
 
 
 @pytest.mark.parametrize("launcher", ["run", "spawn"])
+@pytest.mark.programs
 def test_ranks_keep_their_loader_workers_while_they_handle_a_signal(script, launcher):
     if launcher == "run":
         names, status = ["SIGUSR1", "SIGINT", "SIGHUP", "SIGTERM"], 0

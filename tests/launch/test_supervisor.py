@@ -15,6 +15,7 @@ IDLE = "print('ready', flush=True); __import__('time').sleep(100)"
 
 
 @pytest.mark.parametrize("owner", ["run", "spawn"])
+@pytest.mark.programs
 def test_an_idle_supervisor_never_wakes(script, owner):
     def sleeps():
         return psutil.Process(job.pid).num_ctx_switches().voluntary

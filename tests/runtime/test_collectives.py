@@ -281,6 +281,7 @@ def test_32_ranks_pass_a_ring_and_reduce(ranks):
 
 
 @pytest.mark.skipif(not may_unshare("--mount"), reason="this user may not make a mount namespace")
+@pytest.mark.programs
 def test_four_ranks_reduce_256_mib_with_a_64_mb_dev_shm(script):
     program = script("""
         import shutil, torch, mesh as mon

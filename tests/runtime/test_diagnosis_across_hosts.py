@@ -244,6 +244,7 @@ def test_status_passes_over_ranks_and_hosts_that_do_not_answer(ranks):
     not (shutil.which("nsenter") and may_unshare("--pid")),
     reason="this user may not make namespaces",
 )
+@pytest.mark.programs
 def test_the_status_command_shows_hosts_whose_processes_it_cannot_see(script):
     program = script("""
         import os, socket, torch, mesh as mon

@@ -9,6 +9,7 @@ import mesh as mon
 pytest.importorskip("lightning_utilities", reason="Lightning is not installed")
 
 
+@pytest.mark.programs
 def test_lightning_starts_the_ranks_and_matches_one_process(script, tmp_path):
     program = script("""
         import lightning, torch, mesh as mon

@@ -49,6 +49,7 @@ def test_the_payload_does_not_take_meshs_own_socket(ranks):
 
 
 @needs_ucx
+@pytest.mark.programs
 def test_ucx_prints_nothing_when_ranks_leave_with_messages_unread(script):
     program = script("""
         import os, torch, mesh as mon
@@ -62,11 +63,13 @@ def test_ucx_prints_nothing_when_ranks_leave_with_messages_unread(script):
 
 
 @needs_ucx
+@pytest.mark.programs
 def test_doctor_shows_the_library_and_its_devices():
     report = run(*DOCTOR, env=UCX).stdout
     assert "UCX 1." in report and "over tcp/lo" in report
 
 
+@pytest.mark.programs
 def test_a_library_that_cannot_be_loaded_is_named_and_tcp_does_not_stand_in(tmp_path, script):
     (tmp_path / "libucp.so.0").touch()
     env = UCX | {"LD_LIBRARY_PATH": str(tmp_path)}

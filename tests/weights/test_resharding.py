@@ -189,6 +189,7 @@ def test_a_call_that_fails_on_one_rank_mixes_no_versions(ranks):
 
 
 @pytest.mark.parametrize("backend", ["mesh", "gloo"])
+@pytest.mark.programs
 def test_a_failed_actor_call_mixes_no_versions(own_procs, backend):
     def step(self, store, value, failing_rank):
         kept.store = store
