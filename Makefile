@@ -6,7 +6,7 @@ CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu'
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
-	test-benchmarks test-elastic test-jobs test-newest test-programs test-ray test-rl test-slurm \
+	test-arm test-benchmarks test-elastic test-jobs test-newest test-programs test-ray test-rl test-slurm \
 	test-ucx test-weights soak scaling fuzz lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
@@ -38,6 +38,14 @@ sanitize-%: .venv/installed
 	$(BIN)/cmake --build build/$@ -- --quiet
 	setarch -R build/$@/tests/cpp/core_tests
 
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/installed
+	$(BIN)/cmake -S . -B build/arm -GNinja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DMESH_TESTS=ON \
+		-DMESH_WERROR=ON -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ >/dev/null
+	$(BIN)/cmake --build build/arm -- --quiet
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/core_tests
+
 # Checks that the C++ tests catch faults, by making some.
 test-mutations:
 	$(PYTHON) tests/cpp/mutate.py
@@ -63,6 +71,7 @@ test-ray: setup
 	$(BIN)/pytest -q -rs -m slow tests/job/test_ray_job.py
 
 test-programs: setup
+	$(BIN)/pip install --quiet transformers==5.27.1 accelerate
 	$(BIN)/pytest -q -n 2 -m programs
 
 test-elastic: setup
@@ -96,7 +105,8 @@ test-compat: .venv-compat/installed
 	.venv-compat/bin/pytest -q -n 2 --dist loadfile
 
 test-newest: .venv-newest/installed
-	.venv-newest/bin/pytest -q -n 2 --dist loadfile tests/elastic tests/runtime/test_backend.py
+	.venv-newest/bin/pytest -q -n 2 --dist loadfile tests/elastic tests/integrations \
+		tests/runtime/test_backend.py
 
 # These two use the Python and the packages that are installed, and need no network.
 test-gpu:

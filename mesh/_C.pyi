@@ -83,7 +83,11 @@ class Engine:
 class Backend:
     @overload
     def __init__(
-        self, communicator: Communicator, on_shutdown: Callable[[bool], None], /
+        self,
+        communicator: Communicator,
+        on_shutdown: Callable[[bool], None],
+        make_group: Callable[[list[int], None, float], Backend],
+        /,
     ) -> None: ...
     @overload
     def __init__(

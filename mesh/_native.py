@@ -12,6 +12,8 @@ import torch.distributed
 from mesh import _gpu, _portable
 from mesh._build import BuildError, ensure_built
 from mesh._errors import MeshError
+from mesh._integrations.after_import import after_import
+from mesh._integrations.dynamo import make_traceable
 
 
 def _load() -> ModuleType:
@@ -40,5 +42,6 @@ if TYPE_CHECKING:
 else:
     C = _load()
     _gpu.kernel_file()  # So that a launcher compiles it before any rank starts.
+    after_import("torch._dynamo", lambda: make_traceable(C))
 
 __all__ = ["C"]

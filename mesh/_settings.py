@@ -70,6 +70,11 @@ def read_settings() -> Settings:
     )
 
 
+def wants_drop_in() -> bool:
+    """Unlike the other settings, this one is read when mesh is imported."""
+    return _switch("MESH_DROP_IN", "0")
+
+
 def to_seconds(timeout: Timeout, otherwise: float = math.inf) -> float:
     if timeout is None:
         return otherwise
@@ -100,8 +105,8 @@ def _seconds(name: str, default: float) -> float:
         raise ValueError(f"{name} must be a number of seconds, not {text!r}") from None
 
 
-def _switch(name: str) -> bool:
-    text = _text(name, "1")
+def _switch(name: str, default: str = "1") -> bool:
+    text = _text(name, default)
     if text not in ("0", "1"):
         raise ValueError(f"{name} must be 0 or 1, not {text!r}")
     return text == "1"

@@ -22,6 +22,7 @@ namespace mesh {
   _(float32, "float32", 4)                   \
   _(float64, "float64", 8)                   \
   _(complex32, "complex32", 4)               \
+  _(bcomplex32, "bcomplex32", 4)             \
   _(complex64, "complex64", 8)               \
   _(complex128, "complex128", 16)            \
   _(float8_e5m2, "float8_e5m2", 1)           \

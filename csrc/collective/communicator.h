@@ -44,6 +44,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     return calls_->start(caller, std::move(procedure));
   }
 
+  // Throws what has ended this group's collectives for good, if anything has.
+  void require_usable() const { calls_->runner().require_usable(); }
+  bool has_timed_out() const { return calls_->runner().has_timed_out(); }
   // Throws if the GPU's part of an earlier collective was cut short.
   void require_gpu_results() const { calls_->runner().gpu_group().require_intact(); }
   // Returns how many cancelled scopes have left the members with different histories. It first

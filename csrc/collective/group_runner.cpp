@@ -157,6 +157,11 @@ Error GroupRunner::out_of_step_error() const {
   return out_of_step_.value_or(Error(Failure::other, "this collective was interrupted"));
 }
 
+bool GroupRunner::has_timed_out() const {
+  const std::lock_guard lock(mutex_);
+  return out_of_step_ && reason_out_of_step_.cause == Departure::timed_out;
+}
+
 void GroupRunner::note_scope(uint64_t scope) {
   constexpr size_t kScopesKept = 1024;
   const std::lock_guard lock(mutex_);

@@ -31,6 +31,7 @@ class GroupRunner {
   // This rank has left a collective half-way, or will never begin it. `error` is null for Ctrl-C.
   void give_up(const Signature& call, const Error* error);
   Error out_of_step_error() const;
+  bool has_timed_out() const;
 
   // A scope has been cancelled on this rank. `was_latest` says that the collective which began last
   // was the scope's. Returns whether to act as if one of the scope's collectives had been skipped.

@@ -4,6 +4,8 @@
 
 #ifdef __F16C__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "kernels/number_formats.h"
@@ -56,7 +58,7 @@ struct Lanes<Boolean> : Lanes<Plain<uint8_t>> {
 
 template <class T>
 struct Halves {
-  T evens, odds;
+  T first, second;
 };
 
 // Each 32-bit lane holds two elements. Taken as evens and odds, they need no shuffling.
@@ -70,7 +72,7 @@ struct Lanes<BFloat16> {
     return {Vector<float>(both << 16), Vector<float>(both & 0xffff0000)};
   }
   static void store(uint16_t* to, Values values) {
-    store_unaligned(to, round(values.evens) >> 16 | (round(values.odds) & 0xffff0000));
+    store_unaligned(to, round(values.first) >> 16 | (round(values.second) & 0xffff0000));
   }
   static Bits round(Vector<float> values) {
     const auto bits = Bits(values);
@@ -87,6 +89,19 @@ struct Lanes<Float16> {
   }
   static void store(uint16_t* to, Values values) {
     store_unaligned<Vector<long long, 16>>(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+#elif defined(__aarch64__)
+// The compiler makes NEON of the vectors above. Only this conversion needs intrinsics.
+template <>
+struct Lanes<Float16> {
+  using Values = Halves<Vector<float>>;
+  static Values load(const uint16_t* from) {
+    const auto all = load_unaligned<float16x8_t>(from);
+    return {vcvt_f32_f16(vget_low_f16(all)), vcvt_high_f32_f16(all)};
+  }
+  static void store(uint16_t* to, Values values) {
+    store_unaligned(to, vcvt_high_f16_f32(vcvt_f16_f32(values.first), values.second));
   }
 };
 #endif

@@ -137,6 +137,7 @@ MESH_ANYWHERE auto choose_operator(DType dtype, Reduction reduction, Choice choi
     case DType::bfloat16: return floating<BFloat16>(reduction, choice);
     case DType::float32: return floating<Plain<float>>(reduction, choice);
     case DType::float64: return floating<Plain<double>>(reduction, choice);
+    case DType::bcomplex32: return complex<BFloat16>(reduction, choice);
     case DType::complex32: return complex<Float16>(reduction, choice);
     case DType::complex64: return complex<Plain<float>>(reduction, choice);
     case DType::complex128: return complex<Plain<double>>(reduction, choice);

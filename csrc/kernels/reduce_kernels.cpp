@@ -13,7 +13,7 @@ T reduce(T a, T b) {
 
 template <class Op, class T>
 Halves<T> reduce(Halves<T> a, Halves<T> b) {
-  return {Op::apply(a.evens, b.evens), Op::apply(a.odds, b.odds)};
+  return {Op::apply(a.first, b.first), Op::apply(a.second, b.second)};
 }
 
 template <class T, class Divisor>
@@ -23,7 +23,7 @@ T divide(T total, Divisor divisor) {
 
 template <class T>
 Halves<T> divide(Halves<T> total, float divisor) {
-  return {total.evens / divisor, total.odds / divisor};
+  return {total.first / divisor, total.second / divisor};
 }
 
 // One element at a time, for what is left over.

@@ -1,3 +1,4 @@
+#include <pybind11/chrono.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
@@ -9,10 +10,11 @@ namespace mesh {
 
 void bind_backend(py::module_& module) {
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
-      .def(
-          py::init([](std::shared_ptr<Communicator> communicator, Backend::OnShutdown on_shutdown) {
-            return c10::make_intrusive<Backend>(std::move(communicator), std::move(on_shutdown));
-          }))
+      .def(py::init([](std::shared_ptr<Communicator> communicator, Backend::OnShutdown on_shutdown,
+                       Backend::MakeGroup make_group) {
+        return c10::make_intrusive<Backend>(std::move(communicator), std::move(on_shutdown),
+                                            std::move(make_group));
+      }))
       .def(py::init([](int rank, int size, double timeout,
                        decltype(Backend::Reconfiguration::handle) handle,
                        decltype(Backend::Reconfiguration::reconfigure) reconfigure,
@@ -22,6 +24,10 @@ void bind_backend(py::module_& module) {
             Backend::Reconfiguration{std::move(handle), std::move(reconfigure)},
             std::move(on_shutdown));
       }))
+      // torch calls this on the ranks that are not in a new group. They have nothing to do here.
+      .def("perform_nocolor_split", [](Backend&, py::handle) {})
+      .def("_set_default_timeout", &Backend::setTimeout)
+      .def("get_error", &Backend::getError)
       .def_property_readonly("communicator", &Backend::communicator)
       .def_property_readonly("options", &Backend::getBackendOptions);
 }

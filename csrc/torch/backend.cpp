@@ -52,9 +52,42 @@ class Batch final : public TensorProcedure {
 Reduction reduction_of(const c10d::ReduceOp& op) {
   static_assert(int{c10d::ReduceOp::AVG} == static_cast<int>(Reduction::avg) &&
                 int{c10d::ReduceOp::BXOR} == static_cast<int>(Reduction::bxor));
-  if (op.op_ > c10d::ReduceOp::BXOR)
-    fail(Failure::bad_value, "PREMUL_SUM is NCCL's own; multiply first, and then sum");
+  if (op.op_ == c10d::ReduceOp::PREMUL_SUM) return Reduction::sum;
+  if (op.op_ > c10d::ReduceOp::BXOR) fail(Failure::bad_value, "this reduction is unknown");
   return static_cast<Reduction>(op.op_);
+}
+
+// What a rank contributes: for PREMUL_SUM a multiple of the tensor, and else the tensor itself.
+at::Tensor premultiplied(const at::Tensor& tensor, const c10d::ReduceOp& op, bool in_place) {
+  if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return tensor;
+  if (!op.supplement_) fail(Failure::bad_value, "PREMUL_SUM needs a factor");
+  if (!tensor.is_floating_point() && !tensor.is_complex())
+    fail(Failure::bad_value, "PREMUL_SUM needs a tensor of floating-point numbers");
+  const auto& given = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
+  const at::Tensor plain = tensor.detach(), result = in_place ? plain : plain.clone();
+  return given.tensor_factor.defined() ? result.mul_(given.tensor_factor.detach().reshape({}))
+                                       : result.mul_(given.double_factor);
+}
+
+// Gloo reduces over all tensors of all ranks. This gives each tensor the result over this rank's.
+void reduce_locally(const Backend::Tensors& tensors, Reduction reduction) {
+  at::Tensor total = tensors[0].detach().clone();
+  for (const at::Tensor& tensor : c10::ArrayRef(tensors).slice(1)) {
+    if (tensor.sizes() != total.sizes() || tensor.scalar_type() != total.scalar_type())
+      fail(Failure::bad_value, "the tensors of one rank must have one shape and dtype");
+    const at::Tensor other = tensor.detach();
+    switch (reduction) {
+      case Reduction::product: total.mul_(other); break;
+      case Reduction::min: total = total.minimum(other); break;
+      case Reduction::max: total = total.maximum(other); break;
+      case Reduction::band: total.bitwise_and_(other); break;
+      case Reduction::bor: total.bitwise_or_(other); break;
+      case Reduction::bxor: total.bitwise_xor_(other); break;
+      default: total.add_(other);
+    }
+  }
+  if (reduction == Reduction::avg) total.div_(std::ssize(tensors));
+  for (const at::Tensor& tensor : tensors) tensor.detach().copy_(total);
 }
 
 template <class Item>
@@ -85,10 +118,12 @@ Duration to_duration(std::chrono::milliseconds timeout) {
 
 }  // namespace
 
-Backend::Backend(std::shared_ptr<Communicator> communicator, OnShutdown on_shutdown)
+Backend::Backend(std::shared_ptr<Communicator> communicator, OnShutdown on_shutdown,
+                 MakeGroup make_group)
     : Backend(communicator->group().me, communicator->group().size(), communicator->timeout(), {},
               std::move(on_shutdown)) {
   reconfiguration_.reset();
+  make_group_ = std::move(make_group);
   adopt(std::move(communicator));
 }
 
@@ -143,6 +178,32 @@ Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
                                           Tensors{}, sequence_.load());
 }
 #endif
+
+c10d::ErrorType Backend::getError() try {
+  if (communicator_) communicator_->require_usable();
+  return c10d::ErrorType::SUCCESS;
+} catch (const Error&) {
+  return communicator_->has_timed_out() ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
+}
+
+void Backend::eagerConnectSingleDevice(at::Device device) {
+  if (is_gpu(device)) members().engine().gpu().use(device.index());
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>&,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& options) {
+  if (!make_group_) fail(Failure::other, "a group that can be reconfigured cannot be split");
+  if (std::ranges::count(ranks, rank_) == 0) return nullptr;
+  // torch names a group only after all its splits.
+  if (latest_split_ && latest_split_->getGroupUid().empty() &&
+      latest_split_name_ == options->group_name)
+    return latest_split_;
+  std::vector<int> global;
+  for (const int member : ranks) global.push_back(members().group().ranks[checked_member(member)]);
+  latest_split_name_ = options->group_name;
+  return latest_split_ = make_group_(std::move(global), nullptr, options->timeout.count() / 1e3);
+}
 
 void Backend::close(bool aborted) {
   if (const auto callback = std::exchange(on_shutdown_, nullptr)) callback(aborted);
@@ -237,21 +298,39 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
 }
 
 Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return collective({OpType::BROADCAST, "mesh:broadcast", tensors, tensors}, options,
-                    [&](CollectiveCall& call) {
-                      call.broadcast(only(tensors), checked_member(options.rootRank));
-                    });
+  const int root = checked_member(options.rootRank);
+  CallInfo info{OpType::BROADCAST, "mesh:broadcast", tensors, tensors};
+  if (tensors.size() == 1) {
+    return collective(std::move(info), options,
+                      [&](CollectiveCall& call) { call.broadcast(tensors[0], root); });
+  }
+  if (options.rootTensor < 0 || options.rootTensor >= std::ssize(tensors))
+    fail(Failure::bad_value, "the root's tensor is not in the list");
+  if (root == rank_) {
+    for (at::Tensor& tensor : tensors) tensor.detach().copy_(tensors[options.rootTensor].detach());
+  }
+  return coalesced(std::move(info), options,
+                   [&](CollectiveCall& call, size_t i) { call.broadcast(tensors[i], root); });
 }
 
 Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  if (only(tensors).is_sparse()) return allreduce_sparse(tensors, options);
-  return collective(
-      {OpType::ALLREDUCE, "mesh:all_reduce", tensors, tensors}, options,
-      [&](CollectiveCall& call) { call.all_reduce(tensors[0], reduction_of(options.reduceOp)); });
+  if (tensors.empty() || tensors[0].is_sparse()) return allreduce_sparse(tensors, options);
+  const Reduction reduction = reduction_of(options.reduceOp);
+  for (const at::Tensor& tensor : tensors) premultiplied(tensor, options.reduceOp, true);
+  CallInfo info{OpType::ALLREDUCE, "mesh:all_reduce", tensors, tensors};
+  if (tensors.size() == 1) {
+    return collective(std::move(info), options,
+                      [&](CollectiveCall& call) { call.all_reduce(tensors[0], reduction); });
+  }
+  reduce_locally(tensors, reduction);
+  return coalesced(std::move(info), options,
+                   [&](CollectiveCall& call, size_t i) { call.all_reduce(tensors[i], reduction); });
 }
 
 Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
                                            const c10d::AllreduceOptions& options) {
+  if (options.reduceOp.op_ == c10d::ReduceOp::PREMUL_SUM)
+    fail(Failure::bad_value, "PREMUL_SUM is not for sparse tensors");
   return submit({OpType::_ALLREDUCE_SPARSE, "mesh:sparse_all_reduce", tensors, tensors}, options,
                 make_sparse_all_reduce(only(tensors), reduction_of(options.reduceOp)));
 }
@@ -260,6 +339,7 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
   return coalesced({OpType::ALLREDUCE_COALESCED, "mesh:all_reduce", tensors, tensors}, options,
                    [&](CollectiveCall& call, size_t i) {
+                     premultiplied(tensors[i], options.reduceOp, true);
                      call.all_reduce(tensors[i], reduction_of(options.reduceOp));
                    });
 }
@@ -267,13 +347,31 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
 Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   return collective({OpType::REDUCE, "mesh:reduce", tensors, tensors}, options,
                     [&](CollectiveCall& call) {
-                      call.reduce(only(tensors), checked_member(options.rootRank),
-                                  reduction_of(options.reduceOp));
+                      const int root = checked_member(options.rootRank);
+                      call.reduce(premultiplied(only(tensors), options.reduceOp, root == rank_),
+                                  root, reduction_of(options.reduceOp));
                     });
 }
 
 Backend::WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
+  if (inputs.size() > 1) {
+    // As in Gloo, each list gets all tensors of the first rank, then of the second, and so on.
+    const size_t count = inputs.size();
+    require_same_length(outputs.size(), count);
+    Tensors repeated;
+    for (const Tensors& list : outputs) {
+      require_same_length(list.size(), count * size_);
+      repeated.insert(repeated.end(), inputs.begin(), inputs.end());
+    }
+    return coalesced({OpType::ALLGATHER, "mesh:all_gather", repeated, flatten(outputs)}, options,
+                     [&](CollectiveCall& call, size_t i) {
+                       Arrays column;
+                       for (int member = 0; member < size_; ++member)
+                         column.emplace_back(outputs[i / count][member * count + i % count]);
+                       call.all_gather(column, repeated[i]);
+                     });
+  }
   return collective(
       {OpType::ALLGATHER, "mesh:all_gather", inputs, only(outputs)}, options,
       [&](CollectiveCall& call) { call.all_gather(arrays_of(outputs[0]), only(inputs)); });
@@ -314,6 +412,23 @@ Backend::WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs,
                     });
 }
 
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+Backend::WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
+                                        const c10d::GatherOptions& options) {
+  const int root = checked_member(options.rootRank);
+  Tensors parts;
+  if (root == rank_) {
+    if (!output.is_contiguous() || output.numel() != size_ * input.numel()) {
+      fail(Failure::bad_value, "on the root, the output must be contiguous with ",
+           size_ * input.numel(), " elements");
+    }
+    parts = output.detach().view({size_, input.numel()}).unbind();
+  }
+  return collective({OpType::GATHER, "mesh:gather", {input}, {output}}, options,
+                    [&](CollectiveCall& call) { call.gather(input, arrays_of(parts), root); });
+}
+#endif
+
 Backend::WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
                                   const c10d::ScatterOptions& options) {
   const Tensors list = flatten(inputs);
@@ -327,7 +442,10 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                          const c10d::ReduceScatterOptions& options) {
   return collective({OpType::REDUCE_SCATTER, "mesh:reduce_scatter", only(inputs), outputs}, options,
                     [&](CollectiveCall& call) {
-                      call.reduce_scatter(only(outputs), arrays_of(inputs[0]),
+                      Tensors parts = inputs[0];
+                      for (at::Tensor& part : parts)
+                        part = premultiplied(part, options.reduceOp, false);
+                      call.reduce_scatter(only(outputs), arrays_of(parts),
                                           reduction_of(options.reduceOp));
                     });
 }
@@ -336,7 +454,9 @@ Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& i
                                                const c10d::ReduceScatterOptions& options) {
   return collective({OpType::_REDUCE_SCATTER_BASE, "mesh:reduce_scatter", {input}, {output}},
                     options, [&](CollectiveCall& call) {
-                      call.reduce_scatter_single(output, input, reduction_of(options.reduceOp));
+                      call.reduce_scatter_single(output,
+                                                 premultiplied(input, options.reduceOp, false),
+                                                 reduction_of(options.reduceOp));
                     });
 }
 
@@ -345,7 +465,8 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
   require_same_length(outputs.size(), inputs.size());
   return coalesced({OpType::COALESCED, "mesh:reduce_scatter", inputs, outputs}, options,
                    [&](CollectiveCall& call, size_t i) {
-                     call.reduce_scatter_single(outputs[i], inputs[i],
+                     call.reduce_scatter_single(outputs[i],
+                                                premultiplied(inputs[i], options.reduceOp, false),
                                                 reduction_of(options.reduceOp));
                    });
 }

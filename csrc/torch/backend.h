@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/version.h>
+
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "torch/collective_call.h"
@@ -24,7 +26,11 @@ class Backend final : public c10d::Backend {
         reconfigure;
   };
 
-  Backend(std::shared_ptr<Communicator> communicator, OnShutdown on_shutdown);
+  // This makes the backend of another group, from global ranks, no name, and a timeout.
+  using MakeGroup =
+      std::function<c10::intrusive_ptr<Backend>(std::vector<int>, std::nullptr_t, double)>;
+
+  Backend(std::shared_ptr<Communicator> communicator, OnShutdown on_shutdown, MakeGroup make_group);
   // This one has no members until reconfigure() is called.
   Backend(int rank, int size, Duration timeout, Reconfiguration reconfiguration,
           OnShutdown on_shutdown);
@@ -38,6 +44,12 @@ class Backend final : public c10d::Backend {
   }
   void shutdown() override { close(false); }
   void abort() override { close(true); }
+  c10d::ErrorType getError() override;
+  void eagerConnectSingleDevice(at::Device device) override;
+  bool supportsSplitting() const override { return make_group_ != nullptr; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
   bool supportsReconfigure() const override { return reconfiguration_.has_value(); }
@@ -70,6 +82,10 @@ class Backend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override;
   WorkPtr gather(TensorLists& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override;
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& options) override;
+#endif
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
                   const c10d::ScatterOptions& options) override;
   WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
@@ -110,6 +126,10 @@ class Backend final : public c10d::Backend {
   std::shared_ptr<Communicator> communicator_;
   std::optional<Reconfiguration> reconfiguration_;
   OnShutdown on_shutdown_;
+  MakeGroup make_group_;
+  // torch asks for the same split once for each kind of device.
+  std::string latest_split_name_;
+  c10::intrusive_ptr<c10d::Backend> latest_split_;
   c10::intrusive_ptr<Options> options_;
   std::atomic<uint64_t> sequence_{0};
 };

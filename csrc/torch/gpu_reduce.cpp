@@ -26,6 +26,9 @@ TorchFormat format_of(DType dtype, Reduction reduction) {
     case DType::complex32:
       return in_parts ? TorchFormat{at::kHalf, at::kFloat}
                       : TorchFormat{at::kComplexHalf, at::kComplexFloat};
+    case DType::bcomplex32:
+      return {in_parts ? at::kBFloat16 : torch_type_of(dtype),
+              in_parts ? at::kFloat : at::kComplexFloat};
     case DType::complex64:
       if (in_parts) return {at::kFloat, at::kFloat};
       break;

@@ -31,7 +31,7 @@ class Stage(enum.Enum):
 
     REPLACEMENT = "replacement"  # It was started to join, and has not yet done so.
     INSIDE = "inside"
-    OUTSIDE = "outside"  # It called elastic(), but not all the others did.
+    OUTSIDE = "outside"  # It called elastic(), but there were not enough ranks.
     COMPLETED = "completed"
     FAILED = "failed"  # The user's code has raised, on this rank or another.
 
@@ -83,6 +83,7 @@ class JobLog:
 
     def refresh(self) -> JobLog:
         if not os.path.exists(self.path):
+            self.is_completed |= self._is_temporary and self._offset > 0  # The job has removed it.
             return self
         with open(self._open(os.O_RDONLY), "rb") as file:
             file.seek(self._offset)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import secrets
 import socket
@@ -129,9 +130,15 @@ def own_host(settings: Settings) -> str:
     return own_info(None, None, settings).host
 
 
+@functools.cache
+def _running_version() -> str:
+    """This reads all sources, which may also change on disk while a job runs."""
+    return source_hash()
+
+
 def shared_terms(settings: Settings) -> dict[str, Any]:
     return {
-        "the version of mesh": source_hash(),
+        "the version of mesh": _running_version(),
         "MESH_AGREE": settings.agree_between_hosts,
         "MESH_CUDA_IPC": settings.cuda_ipc,
         "MESH_TRANSPORT": settings.transport,

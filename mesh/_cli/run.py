@@ -17,6 +17,7 @@ from mesh._bootstrap import network
 from mesh._bootstrap.job_log import Stage
 from mesh._cli.options import positive_integer
 from mesh._errors import MeshError
+from mesh._integrations import drop_in
 from mesh._launch.environment import NodePlace, reserve_port
 from mesh._launch.link import Links
 from mesh._launch.losses import Restarts
@@ -69,6 +70,9 @@ def add_parser(commands: Any) -> None:
         default=0,
         metavar="N",
         help="replace up to N ranks that die inside mesh.elastic(); outside it, restart the job",
+    )
+    parser.add_argument(
+        "--drop-in", action="store_true", help="use mesh where the program asks torch for Gloo"
     )
     parser.add_argument(
         "--tag-output", action="store_true", help="start each line of output with its rank"
@@ -176,6 +180,7 @@ def _run(
         supervisor = Supervisor(
             flags.nprocs,
             lambda _: CommandStarter(command),
+            drop_in.variables() if arguments.drop_in else None,
             tag_output=arguments.tag_output,
             place=meeting.place,
         )

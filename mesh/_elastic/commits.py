@@ -20,12 +20,16 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from mesh._elastic.snapshot import Buffers, Snapshot
+from mesh._elastic.snapshot import Buffers, Followers, Snapshot
 from mesh._elastic.states import States
 from mesh._runtime.state import process
 
 # A look for replacements is a system call, which a very short step would notice.
 _LOOK_SECONDS = 0.1
+_REOPENED = (
+    "the ranks changed after a pass over the loader was left early, so the next pass goes on with "
+    "the rest of that epoch"
+)
 
 
 class Progress(NamedTuple):
@@ -68,6 +72,7 @@ class Commits:
         self._steps, self._commits = progress
         self._steps_at_restart = self._steps
         self._buffers, self._snapshot = Buffers(self._states), Snapshot(self._states)
+        self._followers = Followers(self._states)
         self._save()
 
     @contextmanager
@@ -107,15 +112,22 @@ class Commits:
         if not self._states.loaders or loader in self._states.loaders:
             self._has_batches = True
 
+    def after_leaving(self, loader: Any) -> None:
+        # An error that unwinds the loop closes the pass too, but only once a rank is gone.
+        if loader in self._states.loaders and process.session is not None:
+            self.has_left_pass = not process.session.engine.gone()
+
     def roll_back(self, has_returned: bool) -> list[str]:
         """Puts the states back to the last commit, unless a step has counted since.
 
-        Returns the kinds of states that may have missed an update which belongs to that step.
+        Returns a warning for each way in which the run may now differ from an undisturbed one.
         """
-        missed = []
+        missed, doubts = [], [_REOPENED] * (self.has_left_pass and not has_returned)
+        self._snapshot.restore_modes()
         if self._has_loader and not self._has_stepped:
             self._snapshot.restore()
             self._buffers.restore()
+            self._followers.restore()
         elif self._has_loader and not has_returned:
             missed = self._finish_iteration()
         elif not has_returned:
@@ -125,7 +137,7 @@ class Commits:
         self._states.clear_gradients()
         self._save()
         self._snapshot.restore()  # Otherwise a loader would take its open pass for abandoned.
-        return sorted({type(state).__name__ for state in missed})
+        return doubts + ([_explain_missed(missed, self._states)] if missed else [])
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         """Without a loader, a rank leaves here. That is like a failure of the gradient sync."""
@@ -149,13 +161,15 @@ class Commits:
         return None
 
     def _save(self) -> None:
-        self._has_stepped = self._has_batches = False
+        self._has_stepped = self._has_batches = self.has_left_pass = False
         self._stepped_optimizers: list[Optimizer] = []
         self._snapshot.save()
         for schedule in self._schedules:
             schedule.saved = schedule.scheduler.last_epoch
         if self._buffers.exist:
             self._buffers.save()
+        if self._followers.exist:
+            self._followers.save()
         self.moved_at = time.monotonic()
 
     def _look(self) -> None:
@@ -180,4 +194,17 @@ class Commits:
             if schedule.follows_steps is not None:
                 known.append(schedule.scheduler)
         idle = [one for one in self._states.optimizers if one not in self._stepped_optimizers]
-        return idle + [s for s in self._snapshot.unchanged() if all(s is not k for k in known)]
+        return [
+            *idle,
+            *self._followers.models,
+            *(s for s in self._states.others if all(s is not k for k in known)),
+        ]
+
+
+def _explain_missed(missed: list[Any], states: States) -> str:
+    places = {id(state): place for place, state in enumerate(states.all, 1)}
+    names = ", ".join(f"{type(state).__name__} (state {places[id(state)]})" for state in missed)
+    return (
+        "the ranks changed in a collective after an optimizer's step. That step counts, but the "
+        f"rest of its iteration did not run, so these may have missed an update: {names}"
+    )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from mesh._bootstrap import network
 from mesh._bootstrap.contact import Contact
+from mesh._bootstrap.job_log import Stage
 from mesh._bootstrap.offer import Offer
 from mesh._bootstrap.rendezvous import own_host
 from mesh._elastic.mailbox import Mailbox, Message
@@ -24,9 +25,10 @@ _NOTICE_SECONDS = 1.0
 class NoWayOn(Exception):
     """This rank cannot go on. elastic() raises `error`, which is no fault of its own code."""
 
-    def __init__(self, error: MeshError, ends_job: bool = False) -> None:
+    def __init__(self, error: MeshError, stage: Stage = Stage.INSIDE) -> None:
+        """The launcher takes this rank's exit for a mere loss, unless `stage` says otherwise."""
         self.error = error
-        self.ends_job = ends_job
+        self.stage = stage
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Member:
         self.mailbox = Mailbox(own_host(rules.settings), rules.address)
         self.contact = self.mailbox.contact
         self.views = Views(View(-1, ()))
+        self._left_out: set[Contact] = set()
         self._kept: list[Message] = []
 
     @property
@@ -98,12 +101,23 @@ class Member:
         self.keep(messages)
         return any(message["kind"] in ("join", "call", "report") for message in messages)
 
+    def is_left_out(self) -> bool:
+        try:
+            self.keep(self.receive())
+        except NoWayOn:
+            return True
+        return False
+
+    def close(self) -> None:
+        self.mailbox.flush(self._left_out, _NOTICE_SECONDS)
+        self.mailbox.close()
+
     def establish(self, view: View) -> None:
-        left_out = set(self.views.members()).difference(view.members)
+        self._left_out = set(self.views.members()).difference(view.members)
         self.views.establish(view)
         self.mailbox.hang_up()
         # A rank that is stopped must find this when it wakes, even if all others are gone by then.
-        for member in left_out:
+        for member in self._left_out:
             self.send(member, "left out")
 
     def announce_failure(self, reason: str) -> None:
@@ -147,7 +161,7 @@ class Member:
 def failure_of_another(message: Message) -> NoWayOn:
     error = PeerDiedError(
         f"rank {message['rank']} raised {message['reason']} inside elastic(). That is no change of "
-        "ranks, so it ends the job; see that rank's traceback",
+        "ranks, so it ends the job; see that rank's output",
         message["rank"],
     )
-    return NoWayOn(error, ends_job=True)
+    return NoWayOn(error, Stage.FAILED)

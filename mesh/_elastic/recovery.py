@@ -16,7 +16,7 @@ from mesh._elastic.states import States
 from mesh._elastic.transfer import copy_states
 from mesh._elastic.view_change import ViewChange
 from mesh._elastic.views import View
-from mesh._errors import DeadlockError, MeshError, MeshTimeoutError, MismatchError
+from mesh._errors import ActorError, DeadlockError, MeshError, MeshTimeoutError, MismatchError
 from mesh._runtime import collectives, world
 from mesh._runtime.ranks import current_placement
 from mesh._runtime.state import process
@@ -24,6 +24,7 @@ from mesh._train.api import attach
 
 # If the same ranks meet this often in a row without a step, no change of ranks is the cause.
 _MOST_MEETINGS = 4
+_USERS_ERRORS = (ActorError, DeadlockError, MismatchError)
 
 
 class ChangeIsDue(BaseException):
@@ -35,7 +36,7 @@ class _Standing(NamedTuple):
 
     progress: Progress | None  # A replacement has none.
     has_returned: bool
-    was_held_up: bool
+    has_reason: bool  # It was held up, had a replacement to take in, or has lost a new world.
 
 
 class Recovery:
@@ -75,40 +76,44 @@ class Recovery:
     def is_change_of_ranks(self, error: BaseException | None) -> bool:
         """Whether the error may come from a rank that is gone or late, or has left the world."""
         # An error that passes through autograd, as DDP's does, loses its class.
-        if type(error) is RuntimeError and process.session and process.session.engine.gone():
+        if type(error) is RuntimeError and _is_any_rank_gone():
             return True
         while error is not None and not isinstance(error, (MeshError, ChangeIsDue)):
             error = error.__cause__
         if isinstance(error, MeshTimeoutError):
             return self._rules.timeout < math.inf
-        return error is not None and not isinstance(error, (MismatchError, DeadlockError))
+        return error is not None and not isinstance(error, _USERS_ERRORS)
 
     def recover(self, cause: BaseException | None) -> None:
         """Returns once this rank is in a new world. Raises `cause` if no change explains it."""
-        held_since = self.commits.moved_at
+        moved_at, before = self.commits.moved_at, self.member.views.established.members
+        # Unless the others give a reason, this is a misuse, or a call's own timeout.
+        suspect = None if _is_any_rank_gone() else cause
+        has_reason = cause is None
+        if isinstance(cause, MeshTimeoutError):
+            self.commits.has_left_pass = False  # The error itself may have closed the pass.
         while True:
             if cause is not None and not self.is_change_of_ranks(cause):
                 raise cause
-            is_timeout, now = isinstance(cause, MeshTimeoutError), time.monotonic()
-            held_since = held_since if is_timeout else now
-            was_held_up = now - held_since >= self._rules.timeout
+            now = time.monotonic()
+            held_since = moved_at if isinstance(cause, MeshTimeoutError) else now
+            has_reason |= now - held_since >= self._rules.timeout
             self._leave_world()
-            before = self.member.views.established.members
             proposal = ViewChange(self.member, held_since, self.has_returned).run()
-            held_since = time.monotonic()
+            moved_at = time.monotonic()
             try:
-                standings = self._enter(proposal, self.commits.progress, was_held_up)
+                standings = self._enter(proposal, self.commits.progress, has_reason)
             except MeshError as error:
-                cause = error
+                cause, has_reason = error, True
                 self._count_meeting(proposal.view, cause)
                 continue
-            is_explained = before != proposal.view.members or any(s.was_held_up for s in standings)
-            if isinstance(cause, MeshTimeoutError) and not is_explained:
-                raise cause  # The user's own call had a shorter timeout.
+            is_same = before == proposal.view.members
+            if suspect is not None and is_same and not any(s.has_reason for s in standings):
+                raise suspect
             return self._count_meeting(proposal.view, cause)
 
     def end(self) -> None:
-        self.member.mailbox.close()
+        self.member.close()
         if process.session is not None:
             process.session.set_timeout(self._own_timeout)
 
@@ -125,7 +130,7 @@ class Recovery:
                 self._count_meeting(View(0, proposal.view.members[:-1]), error)
             # Under a new name it counts as dead in that view, which it has no state to serve.
             self._leave_world()
-            self.member.mailbox.close()
+            self.member.close()
             self.member = Member(self._rules)
 
     def _count_meeting(self, view: View, cause: BaseException | None) -> None:
@@ -147,30 +152,28 @@ class Recovery:
         for sync in list(process.training.syncs):
             sync.forget_backward()
 
-    def _enter(
-        self, proposal: Proposal, own: Progress | None, was_held_up: bool
-    ) -> list[_Standing]:
+    def _enter(self, proposal: Proposal, own: Progress | None, has_reason: bool) -> list[_Standing]:
         rules, view = self._rules, proposal.view
         timeout = min(self._own_timeout, rules.timeout)
         try:
             world.form(proposal.offer, proposal.descriptions, self._local_rank, timeout)
         finally:
             proposal.offer.close()
-        standings = [_Standing(own, self.has_returned, was_held_up)] * len(view.members)
+        standings = [_Standing(own, self.has_returned, has_reason)] * len(view.members)
         collectives.all_gather_object(standings, standings[0])
         if all(standing.has_returned for standing in standings):
             for model in self._states.distributed:
                 attach(model, 0)
         else:
-            missed = [] if own is None else self.commits.roll_back(self.has_returned)
+            doubts = [] if own is None else self.commits.roll_back(self.has_returned)
             self.has_returned = False
             ranked = [
                 (s.progress, s.has_returned, -r) for r, s in enumerate(standings) if s.progress
             ]
             progress, _, source = max(ranked)
             self._share_states(-source, progress)
-            if missed and view.members[-source] == self.member.contact:
-                _warn_of_missed_updates(missed)
+            for doubt in doubts if view.members[-source] == self.member.contact else ():
+                warnings.warn(f"mesh: {doubt}", RuntimeWarning, stacklevel=2)
         self._establish(view)
         return standings
 
@@ -192,11 +195,5 @@ class Recovery:
             self._log.note_members(view.members)
 
 
-def _warn_of_missed_updates(missed: list[str]) -> None:
-    warnings.warn(
-        "mesh: the ranks changed in a collective after optimizer.step(). That step counts, but the "
-        f"rest of its iteration did not run, so {', '.join(missed)} may have missed an update. "
-        "Update all states before you communicate",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+def _is_any_rank_gone() -> bool:
+    return process.session is not None and bool(process.session.engine.gone())

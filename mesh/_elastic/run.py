@@ -25,7 +25,8 @@ Result = TypeVar("Result")
 
 
 def run(train: Callable[[], Result], states: States, min_ranks: int, timeout: float) -> Result:
-    session, log, rank = process.session, JobLog.of_this_process(), launched_rank()
+    session, rank = process.session, launched_rank()
+    log = process.replacement.log if process.replacement else JobLog.of_this_process()
     if session is not None and session.adopted_group is not None:
         raise MeshError(
             "elastic() cannot form torch's default group anew on another backend. Start with "
@@ -53,10 +54,11 @@ def run(train: Callable[[], Result], states: States, min_ranks: int, timeout: fl
         recovery.begin()
         note(Stage.INSIDE)
         result = _train_to_the_end(train, recovery)
+        note(Stage.COMPLETED)
     except NoWayOn as stop:
         world.leave()
-        if stop.ends_job:
-            note(Stage.FAILED)
+        if stop.stage is not Stage.INSIDE:
+            note(stop.stage)
         if isinstance(stop.error, TooLate) and process.scopes is None:
             print(f"mesh: {stop.error}", file=sys.stderr)
             raise SystemExit(0) from None
@@ -64,7 +66,7 @@ def run(train: Callable[[], Result], states: States, min_ranks: int, timeout: fl
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             world.leave()  # The rank wants to go, which is no reason for the others to.
-        elif process.replacement is None:
+        elif process.replacement is None and not recovery.member.is_left_out():
             note(Stage.FAILED if recovery.member.is_established else Stage.OUTSIDE)
             recovery.member.announce_failure(type(error).__name__)
         raise
@@ -72,7 +74,6 @@ def run(train: Callable[[], Result], states: States, min_ranks: int, timeout: fl
         recovery.end()
     process.training.elastic_calls += 1
     if log is not None:
-        log.note_stage(rank, Stage.COMPLETED)
         log.remove_if_temporary()
     return result
 
@@ -83,7 +84,10 @@ def _train_to_the_end(train: Callable[[], Result], recovery: Recovery) -> Result
             with recovery.commits.following():
                 result = train()
             recovery.has_returned = True
-            collectives.barrier()  # Another rank may yet need this one's states.
+            # Another rank may yet need this one's states. A rank that was left out while it
+            # was slow passes the first barrier on what the others had posted, but not the second.
+            collectives.barrier()
+            collectives.barrier()
             return result
         except (Exception, ChangeIsDue) as error:
             if not recovery.is_change_of_ranks(error):

@@ -1,6 +1,6 @@
 """A copy of all that changes between two optimizer steps, to undo a step that was not taken.
 
-Parameters and the optimizers' moments change only in the step itself, so they are never copied.
+The optimizers' parameters and moments change only in the step itself, so they are never copied.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from mesh._elastic.states import States
 from mesh._train.loader import ShareLoader
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
+_is_training = operator.attrgetter("training")
 
 
 def _copy(value: Any) -> Any:
@@ -69,8 +70,40 @@ class Buffers:
                 table[name] = saved.clone()
 
 
+class Followers:
+    """Models that no optimizer steps, such as averaged weights. They may change at any point."""
+
+    def __init__(self, states: States) -> None:
+        groups = (group for optimizer in states.optimizers for group in optimizer.param_groups)
+        stepped = {id(parameter) for group in groups for parameter in group["params"]}
+        self.models = [
+            model
+            for model in states.models
+            if stepped and stepped.isdisjoint(map(id, model.parameters()))
+        ]
+        self._parameters = [parameter for model in self.models for parameter in model.parameters()]
+        self._saved = [parameter.detach().clone() for parameter in self._parameters]
+        self._versions = self._read_versions()
+        self.exist = bool(self._parameters)
+
+    def save(self) -> None:
+        self._copy_if_changed(self._saved, self._parameters)
+
+    def restore(self) -> None:
+        self._copy_if_changed(self._parameters, self._saved)
+
+    def _read_versions(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters]
+
+    def _copy_if_changed(self, targets: list[Any], sources: list[Any]) -> None:
+        if self._read_versions() != self._versions:
+            with torch.no_grad():
+                torch._foreach_copy_(targets, sources)
+            self._versions = self._read_versions()
+
+
 class Snapshot:
-    """The loaders' positions, the optimizers' options such as the rate, and all other states."""
+    """The loaders' positions, the models' modes, the optimizers' options, and all other states."""
 
     def __init__(self, states: States) -> None:
         self._states = states
@@ -80,6 +113,7 @@ class Snapshot:
         """This runs at every step, with cold caches, where each Python call counts."""
         states = self._states
         self._positions = list(map(ShareLoader._bookmark, states.loaders))
+        self._modes = list(map(_is_training, states.models))
         self._options = []
         for optimizer in states.optimizers:
             for group in optimizer.param_groups:
@@ -92,12 +126,11 @@ class Snapshot:
             is_copy = type(other).__module__ == "torch.optim.lr_scheduler"
             self._others.append(other.state_dict() if is_copy else _copy(other.state_dict()))
 
-    def unchanged(self) -> list[Any]:
-        """Those of the other states that look as they did. This only decides on a warning."""
-        pairs = zip(self._states.others, self._others, strict=True)
-        return [
-            other for other, saved in pairs if saved and repr(other.state_dict()) == repr(saved)
-        ]
+    def restore_modes(self) -> None:
+        """The ranks may have changed between the user's eval() and train()."""
+        for model, was_training in zip(self._states.models, self._modes, strict=True):
+            if model.training != was_training:
+                model.train(was_training)
 
     def restore(self) -> None:
         states = self._states

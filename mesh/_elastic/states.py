@@ -8,7 +8,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.algorithms.join import Joinable
 from torch.nn.parallel import DistributedDataParallel
@@ -17,6 +16,7 @@ from torch.optim import Optimizer
 from mesh._runtime.state import process
 from mesh._train.inventory import Inventory
 from mesh._train.loader import ShareLoader
+from mesh._train.subclasses import is_dtensor
 
 
 class States:
@@ -92,11 +92,6 @@ def _refuse_sharded(what: str) -> ValueError:
     )
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # It is slow to import.
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def _require_replicated_model(model: nn.Module) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for part in model.modules():
@@ -110,7 +105,7 @@ def _require_replicated_model(model: nn.Module) -> None:
             )
         if part in process.training.models_on_groups:
             raise ValueError(_ON_A_GROUP.format("model"))
-    if any(map(_is_dtensor, (*model.parameters(), *model.buffers()))):
+    if any(map(is_dtensor, (*model.parameters(), *model.buffers()))):
         raise _refuse_sharded("a model that is sharded into DTensors, as by tensor parallelism")
     if Inventory(model).contents(set()).ignored:
         raise _refuse_sharded(
@@ -121,5 +116,5 @@ def _require_replicated_model(model: nn.Module) -> None:
 def _require_replicated_optimizer(optimizer: Optimizer) -> None:
     if isinstance(optimizer, Joinable):
         raise _refuse_sharded(f"a {type(optimizer).__name__} (ZeRO), which is sharded")
-    if any(_is_dtensor(p) for group in optimizer.param_groups for p in group["params"]):
+    if any(is_dtensor(p) for group in optimizer.param_groups for p in group["params"]):
         raise _refuse_sharded("an optimizer of parameters that are sharded, as by FSDP")

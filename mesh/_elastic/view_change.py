@@ -16,6 +16,7 @@ import time
 
 from mesh._bootstrap.contact import Contact
 from mesh._bootstrap.deadline import name_ranks
+from mesh._bootstrap.job_log import Stage
 from mesh._bootstrap.offer import Offer
 from mesh._elastic.mailbox import Message, Reach
 from mesh._elastic.member import Member, NoWayOn, Proposal, failure_of_another
@@ -84,11 +85,12 @@ class ViewChange:
             elif kind in ("call", "report"):
                 self._note_call_or_report(message, now)
             elif kind == "stop" and sender == self._leader:
-                error_type = MeshTimeoutError if message["is_timeout"] else MeshError
-                raise NoWayOn(error_type(message["reason"]))
+                if message["is_timeout"]:  # This was the quorum, so the job is over.
+                    raise NoWayOn(MeshTimeoutError(message["reason"]), Stage.OUTSIDE)
+                raise NoWayOn(MeshError(message["reason"]))
             elif kind == "view" and (proposal := accept(self._member, self._offer, message)):
-                # Those may already be about the change after this one.
-                self._member.keep(messages[index + 1 :])
+                # A member that never got this view has reported already, and does so only once.
+                self._member.keep([*self._reports.values(), *messages[index + 1 :]])
                 return proposal
         return None
 
@@ -198,8 +200,8 @@ class ViewChange:
             print(f"mesh: {lack}; waiting {rules.patience:g} s for more", file=sys.stderr)
         if self._has_been_stuck("ranks", rules.patience):
             reason = (
-                f"{lack}. No replacement came in {rules.patience:g} s; see --max-restarts of "
-                "`mesh run`, or raise the timeout of elastic()"
+                f"{lack}. No replacement came in {rules.patience:g} s; `mesh run` starts one with "
+                "--max-restarts, and the timeout of elastic() must allow for its start-up"
             )
             self._stop(present, reason, is_timeout=True)
 
@@ -207,15 +209,25 @@ class ViewChange:
         members = self._member.views.members()
         return (
             f"{name_ranks(map(members.index, silent))} did not answer, and may be alive behind a "
-            "cut in the network, or stopped. The ranks on this side are no majority, so they stop "
-            "in case the others go on"
+            "cut in the network, stopped, or busy for longer than the timeout of elastic(). The "
+            "ranks on this side are no majority, so they stop in case the others go on"
         )
 
     def _stop(self, present: list[Contact], reason: str, is_timeout: bool) -> None:
         self._decide(present, "stop", reason=reason, is_timeout=is_timeout)
 
     def _propose(self, members: list[Contact]) -> None:
-        view = View(self._member.views.newest_number + 1, tuple(members))
+        views = self._member.views
+        if silent := [
+            rank
+            for rank, member in enumerate(views.established.members)
+            if member not in members and not self._mailbox.is_known_dead(member)
+        ]:
+            print(
+                f"mesh: going on without {name_ranks(silent)}, for lack of an answer",
+                file=sys.stderr,
+            )
+        view = View(views.newest_number + 1, tuple(members))
         offers = [self._reports.pop(member)["offer"] for member in members]
         self._decide(members, "view", view=view.to_json(), offers=offers)
 

@@ -34,6 +34,7 @@ class SPMDActor(Actor):
 
     @endpoint
     def setup_env(self, master_addr: str, master_port: int) -> None:
+        """Sets torchrun's variables in this actor's process."""
         variables = {
             "MASTER_ADDR": master_addr,
             "MASTER_PORT": master_port,
@@ -91,6 +92,7 @@ async def setup_torch_elastic_env_async(
     master_port: int | None = None,
     use_ipaddr: object = None,
 ) -> None:
+    """As setup_torch_elastic_env(), for a coroutine."""
     actors = _spawn(proc_mesh, master_addr, master_port)
     if master_addr is None:
         master_addr, master_port = await actors.slice(**_first(proc_mesh)).get_host_port.call_one()

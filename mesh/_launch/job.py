@@ -5,10 +5,13 @@ from __future__ import annotations
 import enum
 import math
 import signal
+import sys
 import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from mesh._launch.losses import Losses, Restarts
+from mesh._launch.process import describe_exit
 from mesh._launch.supervisor import Exit, Supervisor
 
 # A rank can report another's failure before that one has finished printing it and exiting.
@@ -83,8 +86,13 @@ class Job(Generic[Failure]):
 def wait_for_job(supervisor: Supervisor, follows_another: Callable[[Exit], bool]) -> Exit | None:
     """Waits until all ranks of a job on one host have ended, and returns the first failure."""
     job: Job[Exit] = Job(supervisor)
+    losses = Losses(supervisor, Restarts(0), has_other_nodes=False)
     while supervisor.is_running:
-        for ended in supervisor.wait(job.seconds_until_stop()):
+        losses.note_completions()
+        for ended in supervisor.wait(min(job.seconds_until_stop(), losses.end_stragglers())):
+            if losses.outlives(ended) and not supervisor.is_stopping:
+                print(f"mesh: rank {ended.rank} {describe_exit(ended.status)}", file=sys.stderr)
+                continue
             supervisor.mark_ended(ended.rank)
             job.note(role_of(ended, follows_another), ended)
         job.stop_if_due()

@@ -1,4 +1,4 @@
-"""Which exits a job of `mesh run` outlives, because its ranks are inside elastic()."""
+"""Which exits a job of `mesh run` or spawn() outlives, because its ranks are inside elastic()."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from mesh._launch.supervisor import Exit, Supervisor
 
 # Once elastic() has returned on one rank, it does so on all its members well within this time.
 _STRAGGLER_SECONDS = 5.0
+_OTHER_NODES = -1  # In the log, this stands for a rank of another node.
+_HAS_STATE = (Stage.INSIDE, Stage.COMPLETED)
 
 
 class Restarts:
@@ -40,6 +42,8 @@ class Losses:
         self._restarts = restarts
         self._has_other_nodes = has_other_nodes
         self._running = set(supervisor.ranks)
+        self._replaced: set[int] = set()
+        self._never_joined = 0
         self._straggler_deadline = math.inf
 
     @property
@@ -62,6 +66,8 @@ class Losses:
     def outlives(self, ended: Exit) -> bool:
         """Whether the job goes on as if nothing had happened. Every exit is passed here."""
         self._running.discard(ended.rank)
+        if ended.rank in self._replaced:
+            self._never_joined += self._log.refresh().stages[ended.rank] is Stage.REPLACEMENT
         if not self.is_inside(ended.rank) or ended.status == 0:
             return False
         return (
@@ -78,7 +84,13 @@ class Losses:
         self._log.note_stage(rank, Stage.REPLACEMENT)
         self._supervisor.start(rank, env=self._restarts.variables())
         self._running.add(rank)
+        self._replaced.add(rank)
         return True
+
+    def refund_restarts(self) -> None:
+        """When all ranks die together, the first exits start replacements that find nobody."""
+        self._restarts.used -= self._never_joined
+        self._never_joined = 0
 
     def note_completions(self, elsewhere: int = 0) -> bool:
         """Returns whether another call of elastic() is now known to have returned."""
@@ -86,6 +98,8 @@ class Losses:
         if count <= self.completed_calls:
             return False
         self.completed_calls = count
+        while self._log.refresh().most_completions < count:  # Replacements here must learn of it.
+            self._log.note_stage(_OTHER_NODES, Stage.COMPLETED)
         self._straggler_deadline = time.monotonic() + _STRAGGLER_SECONDS
         return True
 
@@ -96,8 +110,6 @@ class Losses:
             return left
         self._straggler_deadline = math.inf
         behind = [r for r in self._running if self._log.completions[r] < self.completed_calls]
-        self._supervisor.kill_after(0, list(filter(self.is_inside, behind)))
+        for rank in filter(self.is_inside, behind):
+            self._supervisor.kill(rank)
         return math.inf
-
-
-_HAS_STATE = (Stage.INSIDE, Stage.COMPLETED)

@@ -104,6 +104,7 @@ class Node:
         return self._latecomers.tend(self._is_orphan)
 
     def _conclude(self) -> Outcome:
+        self._losses.refund_restarts()
         outcome = self._outcome or self._decide()
         # A launcher that has exited may be started again at once, for the next job.
         self._links.stop_listening()
@@ -189,6 +190,8 @@ class Node:
             return self._note_exit(rank, role, dataclasses.replace(report, is_final=is_final))
         report = describe_failure(ended, f"no rank finished elastic(). Rank {rank} was lost{where}")
         self._note_loss(losses.calls_completed_by(rank), report)
+        if losses.calls_completed_by(rank) < losses.completed_calls:
+            return _say(f"rank {rank}{where} has ended, after the others had finished without it")
         is_replaced = losses.replace(rank)
         count = f" (restart {self._restarts.used} of {self._restarts.most})"
         then = f"a replacement starts{count}" if is_replaced else "the job goes on without it"

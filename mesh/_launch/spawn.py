@@ -89,7 +89,9 @@ def spawn(
                 failure.rank, failure.status, _read_outcome(outcomes[failure.rank])
             )
         results = [_read_outcome(file) for file in outcomes]
-    return [result and result.pickled and pickle.loads(result.pickled) for result in results]  # type: ignore[misc]
+    # A rank that elastic() has gone on without may have left an exception.
+    pickles = [result.pickled if result and not result.traceback else None for result in results]
+    return [pickled and pickle.loads(pickled) for pickled in pickles]  # type: ignore[misc]
 
 
 @contextmanager

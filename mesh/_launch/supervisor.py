@@ -158,6 +158,10 @@ class Supervisor:
             state.kill_at = min(state.kill_at, deadline)
         self.wake()
 
+    def kill(self, rank: int) -> None:
+        """Ends one rank at once, which unlike a deadline does not mean that all are stopping."""
+        self._ranks[rank].child.signal(signal.SIGKILL)
+
     def wake(self) -> None:
         """Makes the current or the next wait() return."""
         self._wakeup.set()

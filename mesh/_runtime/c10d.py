@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,28 @@ def cpu_backend(group: dist.ProcessGroup) -> object:
     cpu = torch.device("cpu")
     backend = group._get_backend(cpu) if cpu in group._device_types else None
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+
+
+def backends_by_device(backend: str) -> dict[str, str]:
+    config = c10d.BackendConfig(dist.Backend(backend))
+    return {device: str(name) for device, name in config.get_device_backend_map().items()}
+
+
+def rename_backend(group: dist.ProcessGroup, name: str) -> None:
+    """Makes get_backend() and get_backend_config() answer as if the group had been made so."""
+    c10d._world.pg_map[group] = (name, c10d._world.pg_map[group][1])
+    c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(name)))
+
+
+def wrap(function: str, wrapper: Callable[[Any], Any]) -> None:
+    """Replaces a function of torch's. This is only for the drop-in mode."""
+    setattr(c10d, function, wrapper(getattr(c10d, function)))
+
+
+def functional_collectives() -> Any:
+    from torch.distributed import _functional_collectives
+
+    return _functional_collectives
 
 
 def await_functional(tensor: torch.Tensor) -> torch.Tensor:

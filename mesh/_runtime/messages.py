@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from mesh._errors import DeadlockError, MeshError, MeshTimeoutError
 from mesh._native import C
+from mesh._runtime import pickling
 from mesh._runtime.pickling import Packed, gpu_bytes, gpu_number, make_gpu_buffer, pack, unpack
 from mesh._runtime.state import process
 from mesh._runtime.world import current_session
@@ -84,6 +85,48 @@ def recv_object(
             gpu = _receive_gpu_tensors(host, sender, group, tag, timeout)
         obj = _unpack_or_keep(host, gpu, sender, group, tag)
     return (obj, sender) if return_src else obj
+
+
+def send_object_list(
+    object_list: list[Any],
+    dst: int | None = None,
+    group: Group = None,
+    device: object = None,
+    group_dst: int | None = None,
+    use_batch: bool = False,
+    weights_only: bool = False,
+    *,
+    timeout: Timeout = None,
+) -> None:
+    """Send the items of a list, to a rank that calls recv_object_list."""
+    if weights_only:
+        saved = pickling.pack_weights(list(object_list)).host
+        return C.send_object(saved, dst, group, 0, group_dst, timeout)
+    return send_object(list(object_list), dst, group, group_dst=group_dst, timeout=timeout)
+
+
+def recv_object_list(
+    object_list: list[Any],
+    src: int | None = None,
+    group: Group = None,
+    device: object = None,
+    group_src: int | None = None,
+    use_batch: bool = False,
+    weights_only: bool = False,
+    *,
+    timeout: Timeout = None,
+) -> int:
+    """Replace the items of the list by those that were sent, and return the sender."""
+    if weights_only:
+        saved, sender = C.recv_object(src, group, 0, group_src, timeout)
+        items = None if saved is None else pickling.unpack_weights(saved)
+    else:
+        items, sender = recv_object(
+            src, group, group_src=group_src, timeout=timeout, return_src=True
+        )
+    if items is not None:
+        object_list[:] = items
+    return int(sender)
 
 
 def _unpack_or_keep(host: C.Bytes, gpu: Any, sender: int, group: Group, tag: int) -> Any:
@@ -213,6 +256,7 @@ class P2POp:
 
     @property
     def group_peer(self) -> int | None:
+        """The peer's rank within the group."""
         if self.group is None or self.peer is None:
             return self.peer
         return dist.get_group_rank(self.group, self.peer)

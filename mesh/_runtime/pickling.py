@@ -128,6 +128,16 @@ def pack(value: object, number: int = 0) -> Packed:
     return Packed(host, layout.write(memoryview(host), number))
 
 
+def pack_weights(value: object) -> Packed:
+    """For a receiver that runs no code of the sender's choice, as torch's weights_only asks."""
+    torch.save(value, stream := io.BytesIO())
+    return Packed(stream.getbuffer())
+
+
+def unpack_weights(host: Any, gpu: None = None) -> Any:
+    return torch.load(io.BytesIO(host), weights_only=True)
+
+
 def gpu_number(host: Any) -> int:
     number: int = _HEADER.unpack_from(host)[3]
     return number

@@ -21,18 +21,19 @@ from mesh._settings import read_settings
 class Replacement:
     placement: Placement  # This is the launcher's.
     timeout: float  # This is init()'s.
+    log: JobLog
 
 
-def is_job_running(rank: int) -> bool:
-    """Whether the other ranks of this process's job are inside elastic() already."""
+def find_running_job(rank: int) -> JobLog | None:
+    """The log of this process's job, if the other ranks are inside elastic() already."""
     if (log := JobLog.of_this_process()) is None:
-        return False
+        return None
     if log.refresh().stages.get(rank) is Stage.REPLACEMENT:
-        return True
+        return log
     if log.is_completed or not log.contacts:
-        return False
+        return None
     host = own_host(read_settings())
-    return any(contact.is_listening(host) for contact in log.contacts)
+    return log if any(contact.is_listening(host) for contact in log.contacts) else None
 
 
 def refuse(call: str) -> NoReturn:

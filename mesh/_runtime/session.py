@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import os
 import sys
@@ -118,11 +119,15 @@ class Session:
         return self.engine.open(context, list(ranks), timeout)
 
     def world_backend(self, on_shutdown: Callable[[bool], None]) -> C.Backend:
-        return C.Backend(self.world, on_shutdown)
+        return C.Backend(self.world, on_shutdown, self.group_backend)
+
+    def is_backend(self, backend: object) -> bool:
+        return isinstance(backend, C.Backend)
 
     def group_backend(self, ranks: list[int], name: str | None, timeout: float) -> C.Backend:
         communicator = self.open(ranks, name, timeout)
-        return C.Backend(communicator, lambda aborted: self.close(communicator, aborted))
+        on_shutdown = functools.partial(self.close, communicator)
+        return C.Backend(communicator, on_shutdown, self.group_backend)
 
     def close_later(self, communicator: C.Communicator) -> None:
         """For finalizers, which may run in the middle of anything."""

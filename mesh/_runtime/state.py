@@ -43,6 +43,9 @@ class BatchObserver(Protocol):
     def after_batch(self, loader: Any) -> None:
         """The loop is about to get a batch."""
 
+    def after_leaving(self, loader: Any) -> None:
+        """The loop has left the pass before its end."""
+
 
 class TrainingState:
     """The distributed models of this process. None of them is kept alive from here."""
@@ -88,6 +91,7 @@ class ProcessState:
         self.session: Session | None = None
         self.replacement: Replacement | None = None  # Such a process has no session of its own.
         self.scopes: CancelScopes | None = None  # Only the process of an actor has these.
+        self.has_announced_drop_in = False
         self.has_joined = False  # Whether it has had a session.
         # While this is set, shutdown() only hides the session, and init() brings it back.
         self.keeps_session = False

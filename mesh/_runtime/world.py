@@ -74,8 +74,10 @@ def init(
             process.device, process.is_alone_on_gloo = chosen, True
             return
         is_launched = store is None and rank is None and world_size is None
-        if is_launched and not dist.is_initialized() and _replaces_a_rank(placement):
-            return _start_as_replacement(Replacement(placement, seconds), chosen)
+        if is_launched and not dist.is_initialized() and not process.has_joined:
+            refuse_while_importing_script(placement)
+            if log := replacement.find_running_job(placement.rank):
+                return _start_as_replacement(Replacement(placement, seconds, log), chosen)
         if store is None and dist.is_initialized():
             store = c10d.default_store()
         _start(start_session(placement, store, seconds, None if timeout is None else seconds))
@@ -103,11 +105,6 @@ def _introduce_to_torch(device: torch.device | None) -> None:
 def _init_torch(store: dist.Store, placement: Placement, timeout: float) -> None:
     rank, size, duration = placement.rank, placement.world_size, c10d.to_timedelta(timeout)
     dist.init_process_group(BACKEND, store=store, rank=rank, world_size=size, timeout=duration)
-
-
-def _replaces_a_rank(placement: Placement) -> bool:
-    refuse_while_importing_script(placement)
-    return not process.has_joined and replacement.is_job_running(placement.rank)
 
 
 def _start_as_replacement(waiting: Replacement, device: torch.device | None) -> None:
@@ -216,6 +213,25 @@ def current_session(call: str) -> Session:
 def require_initialized(call: str) -> None:
     if not is_initialized():
         raise MeshError(f"mesh is not initialised: call mesh.init() before {call}()")
+
+
+def register_backend() -> None:
+    """From 2.14 on, torch finds this as an entry point, so a program need not import mesh."""
+    dist.Backend.register_backend(
+        BACKEND, create_backend, extended_api=True, devices=["cpu", "cuda"]
+    )
+
+
+def runs_on_mesh(group: dist.ProcessGroup) -> bool:
+    return process.session is not None and process.session.is_backend(c10d.cpu_backend(group))
+
+
+def start_beside(group: dist.ProcessGroup, store: dist.Store, timeout: float) -> None:
+    """Starts a session for a default group that is being made on another backend."""
+    with process.lock:
+        shutdown()  # Any session is that of an earlier default group.
+        placement = Placement(group.rank(), group.size(), launcher_local_rank(group.rank()))
+        _start(start_session(placement, store, timeout, None)).adopted_group = group
 
 
 def create_backend(options: Any, name: object) -> Any:

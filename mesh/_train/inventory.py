@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from mesh._train.subclasses import plain_tensors, shard_of
+
 _IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
+_SHARD_HINT = (
+    ". Pass as 'group' the ranks that hold the same shards, such as mesh['dp'].get_group()"
+)
 
 
 @dataclass(frozen=True)
@@ -21,12 +26,14 @@ class Entry:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    shard: tuple[int, ...] = ()
     persistent: bool = field(default=True, compare=False)
     dim_order: tuple[int, ...] = field(default=(), compare=False)
     is_new: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
-        return f"the {self.kind} '{self.name}' of shape {list(self.shape)} and {self.dtype}"
+        whole = f"the {self.kind} '{self.name}' of shape {list(self.shape)} and {self.dtype}"
+        return f"shard {list(self.shard)} of {whole}" if self.shard else whole
 
 
 class Contents(NamedTuple):
@@ -75,7 +82,12 @@ class Inventory:
         ignored = dict(self._ignored) if self._ignored else {}
         return Contents(
             [p for p in parameters if p is not None and id(p) not in ignored],
-            [without_repeats(buffer) for key, buffer in buffers.items() if key not in ignored],
+            [
+                without_repeats(plain)
+                for key, buffer in buffers.items()
+                if key not in ignored
+                for plain in ((buffer,) if type(buffer) is torch.Tensor else plain_tensors(buffer))
+            ],
             list(ignored.values()),
         )
 
@@ -97,6 +109,7 @@ class Inventory:
                         _join(prefix, name),
                         tuple(tensor.shape),
                         tensor.dtype,
+                        shard_of(tensor),
                         persistent=name not in module._non_persistent_buffers_set,
                         dim_order=_dim_order(tensor),
                         is_new=not _is_as_before(tensor, known.get(id(tensor))),
@@ -128,7 +141,12 @@ def first_difference(entries_by_rank: dict[int, list[Entry]]) -> str | None:
                 e[index] if index < len(e) else "nothing more" for e in (first, entries)
             )
             if ours != theirs:
-                return f"rank {first_rank} has {ours}, where rank {rank} has {theirs}"
+                hint = (
+                    _SHARD_HINT
+                    if getattr(ours, "shard", ()) and getattr(theirs, "shard", ())
+                    else ""
+                )
+                return f"rank {first_rank} has {ours}, where rank {rank} has {theirs}{hint}"
     return None
 
 

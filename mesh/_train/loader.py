@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -180,7 +182,12 @@ class ShareLoader(DataLoader[Any]):
             self._weight = shares.weight(step)
             if training.batch_observer is not None:
                 training.batch_observer.after_batch(self)
-            yield step.batch if step.own else _emptied(step.batch)
+            try:
+                yield step.batch if step.own else _emptied(step.batch)
+            except GeneratorExit:
+                if training.batch_observer is not None:
+                    training.batch_observer.after_leaving(self)
+                raise
             if changes != training.changes_of_ranks:
                 raise RuntimeError(
                     "this pass over the loader began before the ranks changed. Start it inside the "
@@ -279,7 +286,19 @@ def _emptied(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         emptied = {key: _emptied(value) for key, value in batch.items()}
         return emptied if isinstance(batch, dict) else type(batch)(emptied)  # type: ignore[call-arg]
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        names = [field.name for field in dataclasses.fields(batch) if field.init]
+        return dataclasses.replace(
+            batch, **{name: _emptied(getattr(batch, name)) for name in names}
+        )
     if not isinstance(batch, (list, tuple)):
+        if hasattr(batch, "__dict__"):
+            warnings.warn(
+                f"mesh: this rank has no sample in this step, and cannot empty a "
+                f"{type(batch).__name__}. It gets another rank's sample, with loader.weight 0",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         return batch
     # A sequence has either the fields of a sample, or a value that could not be stacked.
     if len(batch) == 1 and not _has_batch_dimension(batch[0]):

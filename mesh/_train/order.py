@@ -63,7 +63,13 @@ class Order(DistributedSampler[int]):
         return itertools.chain.from_iterable(step.batch[: step.own] for step in self.steps(0))
 
     def __len__(self) -> int:
-        return sum(step.own for step in self.steps(0))
+        """This must not draw, which all ranks would have to do together."""
+        sampler, shares = self._user_sampler, self._shares
+        if sampler is None or self._position.draw is not None:
+            return sum(step.own for step in self.steps(0))
+        if sampler.makes_batches:
+            raise TypeError("a rank's share of a batch_sampler is known only during a pass")
+        return sum(step.own for step in shares.divide(shares.cut(range(len(sampler))), 0))
 
 
 class Batches:

@@ -12,6 +12,7 @@ from mesh._errors import MismatchError
 from mesh._native import C
 from mesh._runtime import collectives
 from mesh._train.inventory import Entry, Inventory, first_difference, without_repeats
+from mesh._train.subclasses import is_wrapper, plain_tensors
 
 
 class Replicas:
@@ -20,10 +21,16 @@ class Replicas:
         self.skipped_buffers: set[str] = set()
         self._members = members
         self._parameters: list[tuple[weakref.ref[torch.Tensor], Entry]] = []
+        self._wrappers: list[tuple[weakref.ref[torch.Tensor], Entry]] = []
 
     def parameters(self) -> list[torch.Tensor | None]:
         """Those that all members last agreed on; None for one that has been freed since."""
         return [reference() for reference, _ in self._parameters]
+
+    def wrappers(self) -> list[tuple[torch.Tensor, Entry]]:
+        """The parameters without memory of their own, which parameters() leaves out."""
+        found = ((reference(), entry) for reference, entry in self._wrappers)
+        return [(parameter, entry) for parameter, entry in found if parameter is not None]
 
     def names(self) -> list[str]:
         return [entry.name for _, entry in self._parameters]
@@ -33,7 +40,7 @@ class Replicas:
 
     def agree(self, source: int, copy_everything: bool) -> None:
         """Checks that all members have the same model, and copies what is new from `source`."""
-        known = {id(reference()): entry for reference, entry in self._parameters}
+        known = {id(reference()): entry for reference, entry in self._parameters + self._wrappers}
         own = self.inventory.entries(known)
         gathered: list[Any] = [None] * self._members.size
         collectives.all_gather_object(gathered, [entry for entry, _ in own], self._members)
@@ -50,14 +57,16 @@ class Replicas:
             raise MismatchError(f"the model differs between ranks: {difference}")
 
         self.skipped_buffers = skipped
-        self._parameters = []
+        self._parameters, self._wrappers = [], []
         tensors = [tensor for entry, tensor in own if entry.name not in skipped]
         for tensor, entries in zip(tensors, zip(*shared.values(), strict=True), strict=True):
             is_parameter = entries[source].kind == "parameter"
             if copy_everything or (is_parameter and any(entry.is_new for entry in entries)):
-                self._broadcast(tensor, source)
+                for plain in plain_tensors(tensor):
+                    self._broadcast(plain, source)
             if is_parameter:
-                self._parameters.append((weakref.ref(tensor), entries[source]))
+                kept = self._wrappers if is_wrapper(tensor) else self._parameters
+                kept.append((weakref.ref(tensor), entries[source]))
         self.inventory.remember_modules()
 
     def _broadcast(self, tensor: torch.Tensor, source: int) -> None:

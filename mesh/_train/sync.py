@@ -19,6 +19,7 @@ from mesh._train import watch
 from mesh._train.backward import BackwardPass, is_in_backward, is_in_compiled_backward
 from mesh._train.hooks import GradientHooks
 from mesh._train.replicas import Replicas, broadcast_gradients
+from mesh._train.wrapped import average_gradients
 
 # How many members are stepping, the first of them, and whether this one is.
 Participation = tuple[int, int, bool]
@@ -41,7 +42,7 @@ class Sync:
         self._pass: BackwardPass | None = None  # It will call us at its end.
         self._pass_syncs = False  # False if all its gradients have come inside no_sync.
         self._last_pass_failed = False
-        self._shares_parameters = False
+        self._shares_parameters = self._has_wrappers = False
         model_id = session.next_model(members)
         on_gpu = any(_gpu.is_gpu(parameter.device) for parameter in model.parameters())
         background = _open_background(session, members, on_gpu)
@@ -124,6 +125,9 @@ class Sync:
         """Makes every member's parameters, buffers and gradients those of the member `source`."""
         self._take_stock(source, copy_everything=True)
         broadcast_gradients(self._replicas.parameters(), self.members, source)
+        if self._has_wrappers:
+            wrappers = [parameter for parameter, _ in self._replicas.wrappers()]
+            average_gradients(wrappers, self.members, 1, self.members.me == source, to_all=True)
         self._thread = None
         self._last_pass_failed = False
 
@@ -180,12 +184,16 @@ class Sync:
         present, buffers, ignored = self._replicas.inventory.contents(
             self._replicas.skipped_buffers
         )
-        known_ids = set(map(id, known))
+        wrappers = [p for p, _ in self._replicas.wrappers()] if self._has_wrappers else []
+        known_ids = set(map(id, known + wrappers))
         changed = not (
             known_ids.issuperset(map(id, present)) and known_ids.isdisjoint(map(id, ignored))
         )
         epoch = None if participation else process.training.shuffled_epoch
         outcome = self._reducer.finish(known, buffers, changed, epoch, participation)
+        if self._has_wrappers and outcome != _CHANGED:
+            stepping, _, contributes = participation or (self.members.size, 0, True)
+            average_gradients(wrappers, self.members, stepping, contributes)
         if self._shares_parameters:
             self.stop_predicting()  # Two models cannot both have a gradient in flight.
         if outcome == _AVERAGED_ACROSS_EPOCHS:
@@ -204,6 +212,9 @@ class Sync:
         self._reducer.set_parameters(parameters, self._replicas.dim_orders())
         for index, name in enumerate(self._replicas.names()):
             self._hooks.add(parameters[index], index, name)
+        self._has_wrappers = bool(wrappers := self._replicas.wrappers())
+        for wrapper, entry in wrappers:
+            self._hooks.add(wrapper, name=entry.name)
         watch.follow(self, [module for _, module in self._replicas.inventory.modules()])
         own = set(map(id, parameters))
         for other in list(process.training.syncs):

@@ -12,6 +12,8 @@ Value = TypeVar("Value")
 
 
 class Channel(Generic[Value]):
+    """Carries values from any process that has its port to the one that opened it."""
+
     @staticmethod
     def open(once: bool = False) -> tuple[Port[Any], PortReceiver[Any]]:
         """Returns the two ends. With `once`, the port is for one value."""

@@ -55,6 +55,8 @@ class ActorInstance:
 
 
 class Context:
+    """The running actor, and its place in the call that it is serving."""
+
     def __init__(self) -> None:
         self.actor_instance = ActorInstance(running_instance.get())
         self.message_rank: Point = current_rank()
@@ -66,6 +68,7 @@ def context() -> Context:
 
 
 def current_actor_name() -> str:
+    """The name by which errors and `mesh status` know the running actor."""
     return context().actor_instance.actor_id
 
 

@@ -156,6 +156,7 @@ def _stop_procs(hosts: Sequence[str]) -> None:
 
 
 def this_host() -> HostMesh:
+    """The host of this process, as a mesh of one on which processes can be spawned."""
     return HostMesh()
 
 

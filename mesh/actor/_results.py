@@ -29,6 +29,7 @@ class Accumulator(Generic[Total]):
         self._combine = combine
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Future[Total]:
+        """Calls the endpoint on all its actors, and combines their results in order."""
         reply = self._endpoint.call(*args, **kwargs)
         assert isinstance(reply, Reply)
         return Reply(client(), reply._call, self._fold)

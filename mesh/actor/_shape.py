@@ -117,6 +117,7 @@ class Shaped:
 
     @property
     def extent(self) -> Extent:
+        """The sizes of the dimensions, as Monarch gives them."""
         return Extent(self.sizes)
 
     def size(self, dim: str | Sequence[str] | None = None) -> int:
@@ -188,6 +189,7 @@ class ValueMesh(Reshapable, Generic[Item]):
         return list(self._values)
 
     def items(self) -> list[tuple[Point, Item]]:
+        """Each value with its place."""
         return [(Point(rank, self._shape), value) for rank, value in enumerate(self._values)]
 
     def item(self, /, **coordinates: int) -> Item:
@@ -198,12 +200,14 @@ class ValueMesh(Reshapable, Generic[Item]):
         return values[0]
 
     def slice(self, /, **indices: Index) -> ValueMesh[Item]:
+        """Some of the values. A number drops its dimension."""
         return ValueMesh(*self._shape.select(self._values, indices))
 
     def __iter__(self) -> Iterator[tuple[Point, Item]]:
         return iter(self.items())
 
     def get(self, rank: int) -> Item:
+        """The value of a rank."""
         return self._values[rank]
 
     def _reshaped(self, shape: Shape) -> ValueMesh[Item]:

@@ -9,7 +9,7 @@ from support.namespaces import needs_namespaces
 from support.network import routed_network
 from support.ranks import RankFailed
 
-pytestmark = needs_namespaces
+pytestmark = [needs_namespaces, pytest.mark.slow]
 QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
@@ -21,8 +21,8 @@ def paths_between(some, others):
     ("places", "losers", "timeout"),
     [
         ([0, 1, 1], [0], 2),
-        pytest.param([0, 1, 0, 1], [1, 3], None, marks=pytest.mark.slow),
-        pytest.param([0, 0, 1, 1, 1], [0, 1], None, marks=pytest.mark.slow),
+        ([0, 1, 0, 1], [1, 3], None),
+        ([0, 0, 1, 1, 1], [0, 1], None),
     ],
 )
 def test_only_the_majority_or_the_half_with_the_first_rank_goes_on(job, places, losers, timeout):
@@ -43,7 +43,6 @@ def test_only_the_majority_or_the_half_with_the_first_rank_goes_on(job, places, 
         check(ranks.finish(sorted(everyone)))
 
 
-@pytest.mark.slow
 def test_a_host_that_vanishes_with_the_first_rank_and_its_store(job):
     with routed_network(3) as network:
         ranks = job(3, network.hosts, QUIET)

@@ -1,5 +1,6 @@
 """elastic() under `mesh run`, and in actors."""
 
+import itertools
 import os
 import re
 import signal
@@ -37,8 +38,8 @@ SUMS = """
             if stops:
                 return sums.seen.tolist() == [loader.epoch] * 12
 
-    timeout = float(os.environ.get("TIMEOUT", "inf"))
-    print("each sample once:", mon.elastic(train, sums, loader, timeout=timeout))
+    timeout, least = float(os.getenv("TIMEOUT", "inf")), int(os.getenv("MIN_RANKS", 1))
+    print("each sample once:", mon.elastic(train, sums, loader, timeout=timeout, min_ranks=least))
 """
 
 
@@ -114,11 +115,13 @@ def test_an_error_inside_elastic_ends_the_job_without_a_restart(launch, tmp_path
 
 @pytest.mark.slow
 def test_when_all_ranks_die_the_job_restarts_or_fails(launch):
-    job = launch("-n", 1, "--max-restarts", 1)
+    job = launch("-n", 2, "--max-restarts", 1)
     for count in (1, 2):
-        os.kill(pid_of(job, 0, 1, count), signal.SIGKILL)
+        pids = [pid_of(job, rank, 2, count) for rank in range(2)]
+        for number, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), pids):
+            os.kill(pid, number)
     assert job.wait() == 128 + signal.SIGKILL
-    assert job.report.startswith("rank 0 was the last inside elastic()")
+    assert "was the last inside elastic()" in job.report
 
 
 @pytest.mark.slow
@@ -131,6 +134,7 @@ def test_a_rank_that_never_wakes_does_not_keep_the_job_from_ending(launch, tmp_p
     assert is_gone(stopped)
 
 
+@pytest.mark.slow
 def test_hosts_come_and_go_with_the_same_command(launch, tmp_path):
     port = free_port()
 
@@ -189,6 +193,7 @@ def test_a_job_that_began_on_one_host_grows_and_the_half_that_is_cut_off_fails(l
             assert finish(tmp_path, first) == [1]
 
 
+@pytest.mark.slow
 def test_a_restarted_actor_joins_when_it_is_called_again(own_procs, tmp_path):
     def train(self):
         def at(point, batch):
@@ -208,3 +213,25 @@ def test_a_restarted_actor_joins_when_it_is_called_again(own_procs, tmp_path):
     joined = actors.slice(gpus=0).run.call_one(train).get(60)
     assert joined[2] == [(2, 3)]
     check(list(actors.run.call(lambda self: self.outcome).get(60).values()))
+
+
+def test_spawn_returns_the_results_of_the_survivors():
+    def work(rank):
+        def train():
+            if rank == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            mon.barrier()
+            return mon.get_rank()
+
+        mon.init()
+        return mon.elastic(train)
+
+    assert mon.spawn(work, nprocs=3) == [None, 0, 1]
+
+
+@pytest.mark.slow
+def test_too_few_ranks_end_the_job_although_one_is_only_stopped(launch):
+    job = launch("-n", 2, env={"TIMEOUT": "1", "MIN_RANKS": "2"})
+    os.kill(pid_of(job, 1, 2), signal.SIGSTOP)
+    assert job.wait() == 1
+    assert "min_ranks is 2" in job.report

@@ -8,8 +8,10 @@ import pytest
 import torch
 from support.elastic import check, die
 from support.ranks import TINY, RankFailed
+from support.system import eventually
 
 import mesh as mon
+from mesh._bootstrap.job_log import Stage
 
 POINTS = ["forward", "backward", "before the step", "after the step", "between epochs", "the end"]
 
@@ -180,7 +182,7 @@ def test_the_users_own_timeout_is_an_error_too(job):
 
     ranks = job(2)
     ranks.train(at=at, elastic={"timeout": 30})
-    with pytest.raises(RankFailed, match="MeshTimeoutError: rank 1 timed out after 0.01 s"):
+    with pytest.raises(RankFailed, match=r"MeshTimeoutError: rank 1 timed out after 0\.01 s"):
         ranks.results([1])
 
 
@@ -188,3 +190,30 @@ def test_a_rank_that_exits_with_zero_is_only_gone(job):
     ranks = job(2)
     ranks.train(2, lambda *where: where == (0, "forward", 4) and sys.exit())
     check(ranks.results([1]))
+
+
+@pytest.mark.parametrize("then", ["returns", "raises"])
+def test_a_rank_that_was_left_out_neither_returns_nor_ends_the_job(job, then):
+    def at(rank, point, batch):
+        if (rank, point) == (0, "the end") and mon.get_world_size() == 3:
+            eventually((folder / "over").exists)
+            assert then == "returns"
+
+    folder = (ranks := job(3)).folder
+    ranks.train(1, at, elastic={"timeout": 1})
+    check(ranks.results([1, 2]))
+    (folder / "over").touch()
+    with pytest.raises(RankFailed, match="was left out" if then == "returns" else "AssertionError"):
+        ranks.results([0])
+    assert ranks.log.refresh().stages[0] is Stage.INSIDE
+
+
+def test_a_misuse_of_mesh_after_each_step_is_not_taken_for_a_change_of_ranks(job):
+    def at(rank, point, batch):
+        if (rank, point) == (1, "after the step"):
+            raise mon.MeshError("misuse")
+
+    ranks = job(2)
+    ranks.train(2, at)
+    with pytest.raises(RankFailed, match="MeshError: misuse"):
+        ranks.results([1])

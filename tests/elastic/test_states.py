@@ -108,7 +108,7 @@ def test_a_replacement_communicates_only_inside_elastic(job):
                 call()
         sampler = torch.utils.data.RandomSampler(range(8))
         assert len(next(iter(mon.data_loader(range(8), 2, sampler=sampler)))) == 2
-        with pytest.raises(mon.MeshError, match="not take this replacement in.* list of states"):
+        with pytest.raises(mon.MeshError, match=r"not take this replacement in.* list of states"):
             mon.elastic(print)
         return train_elastic(folder, 10**9)
 
@@ -231,6 +231,40 @@ def test_the_steps_of_a_compiled_optimizer_count(ranks):
     assert world.results([0]) == [[1] * 12]
 
 
+def test_averaged_weights_and_the_mode_go_back_when_a_validation_fails(ranks):
+    def body(rank, dies):
+        torch.manual_seed(0)
+        model = mon.distribute(nn.Linear(1, 1))
+        average, optimizer = (
+            torch.optim.swa_utils.AveragedModel(model),
+            torch.optim.SGD(model.parameters()),
+        )
+        loader = mon.data_loader(torch.arange(8.0).view(-1, 1), global_batch_size=4)
+
+        def train():
+            while loader.epoch < 3:
+                for batch in loader:
+                    assert model.training
+                    optimizer.zero_grad()
+                    model(batch).square().mean().backward()
+                    optimizer.step()
+                average.update_parameters(model)
+                was_training = model.training
+                model.eval()
+                if dies and (rank, loader.epoch) == (1, 2):
+                    die()
+                mon.barrier()
+                model.train(was_training)
+
+        mon.elastic(train, model, average, optimizer, loader)
+        return average.state_dict()
+
+    world = ranks(2)
+    expected = world.run(body, False)[0]
+    world.start(body, True)
+    torch.testing.assert_close(world.results([0])[0], expected)
+
+
 def test_a_state_that_may_have_missed_its_update_is_named(ranks):
     def body(rank):
         model, seen = mon.distribute(nn.Linear(1, 1)), Counter()
@@ -248,7 +282,7 @@ def test_a_state_that_may_have_missed_its_update_is_named(ranks):
                 mon.barrier()
                 seen.value += 1
 
-        with pytest.warns(RuntimeWarning, match="Counter may have missed an update"):
+        with pytest.warns(RuntimeWarning, match=r"missed an update: Counter \(state 4\)"):
             mon.elastic(train, model, optimizer, loader, seen)
         with pytest.raises(mon.MeshError, match="no store"):
             dist.new_group(backend="gloo")
@@ -257,6 +291,25 @@ def test_a_state_that_may_have_missed_its_update_is_named(ranks):
     world = ranks(2)
     world.start(body)
     assert world.results([0]) == [6]
+
+
+def test_a_pass_that_was_left_early_is_not_taken_up_again_in_silence(ranks):
+    def body(rank):
+        loader = mon.data_loader(range(8), 1)
+
+        def train():
+            next(iter(loader))
+            mon.barrier()
+            if rank == 1:
+                die()
+            mon.barrier()
+
+        with pytest.warns(RuntimeWarning, match="was left early"):
+            mon.elastic(train, loader)
+
+    world = ranks(2)
+    world.start(body)
+    world.results([0])
 
 
 def test_an_iterator_from_before_a_change_is_refused(ranks):

@@ -173,6 +173,7 @@ class Job:
         self._has_networks = hasattr(self._hosts[0], "address")
         self.ranks = {}
         launcher = self._stack.enter_context(closing(JobEnvironment(size, env)))
+        self.log = launcher.log
         self._variables = [launcher.of_rank(rank) for rank in range(size)]
         for rank, variables in enumerate(self._variables):
             if self._has_networks:

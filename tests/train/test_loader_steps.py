@@ -1,5 +1,6 @@
 """Steps that do not depend on the number of ranks: global batches, samplers and resuming."""
 
+import dataclasses
 import io
 import itertools
 import json
@@ -252,3 +253,20 @@ def test_options_that_do_not_go_together():
     with pytest.raises(ValueError, match="saved with sampler=None"):
         state = mon.data_loader(range(8), 1).state_dict()
         mon.data_loader(range(8), 1, sampler=[0]).load_state_dict(state)
+
+
+def test_the_length_of_a_share_draws_nothing_and_a_dataclass_is_emptied(ranks):
+    @dataclasses.dataclass
+    class Batch:
+        values: torch.Tensor
+
+    def body(rank):
+        sampler, collate = (
+            torch.utils.data.SequentialSampler(range(5)),
+            lambda s: Batch(torch.tensor(s)),
+        )
+        loader = mon.data_loader(range(5), global_batch_size=4, sampler=sampler, collate_fn=collate)
+        assert rank == 1 or len(loader.sampler) == 3
+        return [batch.values.tolist() for batch in loader]
+
+    assert ranks(2).run(body) == [[[0, 2], [4]], [[1, 3], []]]

@@ -17,6 +17,7 @@ class MeshFailure:
     reason: str
 
     def report(self) -> str:
+        """One line that says what has failed, and why."""
         return f"{self.mesh_name!r} failed on rank {self.rank}: {self.reason}"
 
     __str__ = report
