@@ -11,6 +11,7 @@ import importlib.util
 import os
 import platform
 import re
+import runpy
 import shutil
 import socket
 import struct
@@ -326,8 +327,12 @@ def _build_folder(cache: Path, target: str, is_exclusive: bool) -> Iterator[Path
 
 
 def _parallel_jobs() -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // (2 << 30), 16))
+    """A compiler takes up to 2 GiB, and in a container the cgroups say how much there is."""
+    cgroups = runpy.run_path(str(PACKAGE / "_bootstrap" / "cgroups.py"))
+    cores = min([len(os.sched_getaffinity(0)), *cgroups["cpu_quotas"]().values()])
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = min([installed, *cgroups["memory_limits"]()])
+    return max(1, int(min(cores, memory // (2 << 30), 16)))
 
 
 def _run(command: list[str], environment: dict[str, str]) -> None:

@@ -1,6 +1,8 @@
 """The builder, on a copy of it whose CMake project takes a moment instead of minutes."""
 
 import errno
+import os
+import runpy
 import shutil
 import sys
 from contextlib import ExitStack
@@ -30,6 +32,8 @@ def builder(tmp_path, monkeypatch):
     (tmp_path / "mesh/csrc").mkdir(parents=True)
     (tmp_path / "mesh/csrc/code.cpp").write_text("one")
     (tmp_path / "mesh/CMakeLists.txt").write_text(PROJECT)
+    (tmp_path / "mesh/_bootstrap").mkdir()
+    shutil.copy(ROOT / "mesh/_bootstrap/cgroups.py", tmp_path / "mesh/_bootstrap")
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").touch()
     (tmp_path / "torch/version.py").write_text("__version__ = '2.11.0'")
@@ -42,6 +46,25 @@ def builder(tmp_path, monkeypatch):
     }.items():
         monkeypatch.setenv(name, str(value))
     return sys.executable, shutil.copy(ROOT / "mesh/_build.py", tmp_path / "mesh")
+
+
+@pytest.mark.parametrize(
+    ("limits", "jobs"),
+    [
+        ({}, 12),
+        ({"cpu.max": "350000 100000"}, 3),
+        ({"memory.max": str(5 << 30)}, 2),
+        ({"memory.max": "1"}, 1),
+    ],
+)
+def test_the_build_keeps_within_its_cgroup(builder, tmp_path, monkeypatch, limits, jobs):
+    for name, text in {"memberships": "0::/", **limits}.items():
+        (tmp_path / name).write_text(text)
+    with (tmp_path / "mesh/_bootstrap/cgroups.py").open("a") as file:
+        file.write(f"_CGROUPS = Path({str(tmp_path)!r}); _MEMBERSHIPS = _CGROUPS / 'memberships'")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
+    monkeypatch.setattr(os, "sysconf", lambda _: 1 << 20)
+    assert runpy.run_path(builder[1])["_parallel_jobs"]() == jobs
 
 
 def builds(tmp_path):

@@ -1,4 +1,7 @@
-"""The cgroups that limit this process."""
+"""The cgroups that limit this process.
+
+mesh/_build.py loads this file by path, so it imports nothing else of mesh.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,31 @@ def cgroup_folders(controller: str) -> Iterator[Path]:
             own = Path(path.lstrip("/"))
             root = _CGROUPS / controller if controllers else _CGROUPS
             yield from (root / part for part in (own, *own.parents))
+
+
+def cpu_quotas() -> dict[str, float]:
+    """The cores that each cgroup above this process pays for, if it has a quota.
+
+    The keys are inodes, since each container has its own paths for the same cgroups.
+    """
+    quotas = {}
+    for folder in cgroup_folders("cpu"):
+        limit = read_setting(folder / "cpu.max").split() or [
+            read_setting(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        ]
+        if len(limit) == 2 and all(map(str.isdecimal, limit)):
+            quotas[str(folder.stat().st_ino)] = int(limit[0]) / int(limit[1])
+    return quotas
+
+
+def memory_limits() -> list[int]:
+    """The bytes that each cgroup above this process allows, if it has a limit."""
+    limits = (
+        read_setting(folder / name)
+        for folder in cgroup_folders("memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+    )
+    return [int(limit) for limit in limits if limit.isdecimal()]
 
 
 def read_setting(path: Path) -> str:

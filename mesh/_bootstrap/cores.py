@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 
-from mesh._bootstrap.cgroups import cgroup_folders, read_setting
+from mesh._bootstrap.cgroups import cpu_quotas
 
 
 def usable_cores() -> int:
@@ -29,18 +29,3 @@ def cores_per_rank(
     for cgroup, quota in own_quotas.items():
         shares.append(_whole_cores(quota) / sum(cgroup in cgroups for _, cgroups in ranks))
     return min(shares)
-
-
-def cpu_quotas() -> dict[str, float]:
-    """The cores that each cgroup above this process pays for, if it has a quota.
-
-    The keys are inodes, since each container has its own paths for the same cgroups.
-    """
-    quotas = {}
-    for folder in cgroup_folders("cpu"):
-        limit = read_setting(folder / "cpu.max").split() or [
-            read_setting(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-        ]
-        if len(limit) == 2 and all(map(str.isdecimal, limit)):
-            quotas[str(folder.stat().st_ino)] = int(limit[0]) / int(limit[1])
-    return quotas

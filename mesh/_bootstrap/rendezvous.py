@@ -15,7 +15,8 @@ from typing import Any
 import torch.distributed as dist
 
 from mesh._bootstrap import network, secret, sockets
-from mesh._bootstrap.cores import cores_per_rank, cpu_quotas
+from mesh._bootstrap.cgroups import cpu_quotas
+from mesh._bootstrap.cores import cores_per_rank
 from mesh._bootstrap.deadline import StartupDeadline
 from mesh._bootstrap.procfs import boot_id
 from mesh._bootstrap.store_exchange import Generation, all_gather, exchange_peer_info

@@ -91,10 +91,18 @@ TEST(every_instruction_set_gives_the_same_bits) {
         kernel({&target, 1, sources.data(), 3, kCount, 3});
         if (reference.empty()) reference = result, ++compared;
         CHECK(result == reference);
+        // One element at a time takes no vector instructions, on any processor.
+        for (size_t i = 0, size = size_of(DType(dtype)); i < kCount; ++i) {
+          std::byte* one = target + i * size;
+          const std::byte* from[] = {sources[0] + i * size, sources[1] + i * size,
+                                     sources[2] + i * size};
+          kernel({&one, 1, from, 3, 1, 3});
+        }
+        CHECK(result == reference);
       }
     }
   }
-  CHECK(compared == 9 * 7 + 8 * 5 + 3 * 3);
+  CHECK(compared == 9 * 7 + 8 * 5 + 4 * 3);
 }
 
 }  // namespace mesh::test

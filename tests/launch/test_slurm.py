@@ -151,7 +151,7 @@ def test_ranks_name_a_node_that_is_cut_off(slurm, script, tmp_path):
         import pathlib, sys, mesh as mon
         mon.init()
         mon.barrier()
-        print("ready", flush=True)
+        print("ready\\n", end="", flush=True)
         try:
             mon.recv_object(1 - mon.get_rank())
         except mon.PeerDiedError as error:
@@ -176,7 +176,7 @@ ELASTIC = """
     loader = mon.data_loader(range(12), global_batch_size=4)
 
     def train():
-        while mon.get_world_size() < 3 or not (folder / "died").exists() or loader.epoch < 3:
+        while True:
             for batch in loader:
                 mon.all_reduce(seen := torch.bincount(batch, minlength=12))
                 tally.seen += seen
@@ -184,6 +184,8 @@ ELASTIC = """
                     (folder / "died").touch()
                     os.kill(os.getpid(), 9)
                 time.sleep(0.01)
+            if mon.get_world_size() == 3 and loader.epoch >= 3:
+                return
 
     mon.elastic(train, tally, loader)
     os.write(1, f"{mon.get_world_size()} {tally.seen.tolist() == [loader.epoch] * 12}\\n".encode())
