@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import inspect
+import time
 from types import FrameType
 from typing import Any
 
@@ -9,6 +10,12 @@ class MeshError(RuntimeError):
     """The base of the errors that mesh raises when communication fails."""
 
     __module__ = "mesh"
+    _raised_at: float
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        error = super().__new__(cls, *args, **kwargs)
+        error._raised_at = time.monotonic()  # elastic() tells by it what the error has caused.
+        return error
 
 
 class MismatchError(MeshError):

@@ -67,6 +67,7 @@ SharedLog::Tail SharedLog::read(uint64_t from) const {
     const ssize_t got = pread(file_->get(), tail.bytes.data(), tail.bytes.size(), offset);
     if (got < 0) fail_system("read shared memory");
     tail.bytes.resize(got);
+    std::atomic_thread_fence(std::memory_order_acquire);  // The bytes are read before the check.
     // Otherwise some of these bytes may have been freed, and have read as zeros.
     if (header().trimmed.load() <= tail.begin) return tail;
   }

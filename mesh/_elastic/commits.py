@@ -6,6 +6,7 @@ start of an epoch is one too, unless gradients of the last epoch are still being
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -53,7 +54,7 @@ class Commits:
         self._between_steps = between_steps
         self._steps = self._commits = 0
         self.moved_at = time.monotonic()  # The loop last committed or stepped then.
-        self._next_look = 0.0
+        self._next_look = self.failed_at = 0.0
         self._has_loader = bool(states.loaders)
         self._has_optimizer = bool(states.optimizers)
         self._schedules = [
@@ -113,16 +114,16 @@ class Commits:
             self._has_batches = True
 
     def after_leaving(self, loader: Any) -> None:
-        # An error that unwinds the loop closes the pass too, but only once a rank is gone.
-        if loader in self._states.loaders and process.session is not None:
-            self.has_left_pass = not process.session.engine.gone()
+        if loader in self._states.loaders:
+            self._left_at = time.monotonic()
 
     def roll_back(self, has_returned: bool) -> list[str]:
         """Puts the states back to the last commit, unless a step has counted since.
 
         Returns a warning for each way in which the run may now differ from an undisturbed one.
         """
-        missed, doubts = [], [_REOPENED] * (self.has_left_pass and not has_returned)
+        # An error that unwinds the loop leaves the pass too, but only after it has been raised.
+        missed, doubts = [], [_REOPENED] * (self._left_at < self.failed_at and not has_returned)
         self._snapshot.restore_modes()
         if self._has_loader and not self._has_stepped:
             self._snapshot.restore()
@@ -161,7 +162,8 @@ class Commits:
         return None
 
     def _save(self) -> None:
-        self._has_stepped = self._has_batches = self.has_left_pass = False
+        self._has_stepped = self._has_batches = False
+        self._left_at = math.inf
         self._stepped_optimizers: list[Optimizer] = []
         self._snapshot.save()
         for schedule in self._schedules:

@@ -90,8 +90,7 @@ class Recovery:
         # Unless the others give a reason, this is a misuse, or a call's own timeout.
         suspect = None if _is_any_rank_gone() else cause
         has_reason = cause is None
-        if isinstance(cause, MeshTimeoutError):
-            self.commits.has_left_pass = False  # The error itself may have closed the pass.
+        self.commits.failed_at = getattr(cause, "_raised_at", 0.0)
         while True:
             if cause is not None and not self.is_change_of_ranks(cause):
                 raise cause

@@ -132,6 +132,8 @@ void Workspace::abandon() {
   if (!connected_) return;
   end_writing();
   headers_[me()]->abandoned_in.store(std::max<uint64_t>(round_, 1));
+  // On a weakly ordered processor, the user's next writes could otherwise show before that mark.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   if (!open_to_writes) return;
   for (int member = 0; member < size(); ++member) {
     while (member != me() && headers_[member]->writing.load() &&
