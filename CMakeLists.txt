@@ -5,6 +5,7 @@ project(mesh CXX)
 option(MESH_WERROR "Treat warnings as errors" OFF)
 set(MESH_TORCH_DIR "" CACHE PATH "The torch package to build the extension for")
 set(MESH_PYTHON_INCLUDE "" CACHE PATH "The folder that has Python.h")
+set(MESH_LIBSTDCXX "" CACHE FILEPATH "The libstdc++ that will be loaded beside the extension")
 set(MESH_JOBS 1 CACHE STRING "How many compilers will run at once")
 set(MESH_NVCC "" CACHE FILEPATH "The nvcc for the target gpu_kernel")
 option(MESH_SIMULATION "Build the simulated GPU of the tests" OFF)
@@ -71,6 +72,19 @@ if(MESH_TORCH_DIR)
   # They are loaded already when the extension is imported.
   target_link_directories(_C PRIVATE ${MESH_TORCH_DIR}/lib)
   target_link_libraries(_C PRIVATE c10 shm torch_cpu torch_python Threads::Threads ${CMAKE_DL_LIBS})
+
+  # A compiler from a module or from conda often has a newer libstdc++ than Python loads. The older
+  # one is then linked first, and only what it lacks comes from the compiler's static library.
+  separate_arguments(compiler_arguments UNIX_COMMAND "${CMAKE_CXX_COMPILER_ARG1}")
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} ${compiler_arguments} -print-file-name=libstdc++.so
+    OUTPUT_VARIABLE compilers OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  get_filename_component(compilers "${compilers}" REALPATH)
+  string(REGEX MATCH "6[.]0[.][0-9]+$" compilers_version "${compilers}")
+  string(REGEX MATCH "6[.]0[.][0-9]+$" loaded_version "${MESH_LIBSTDCXX}")
+  if(loaded_version AND loaded_version VERSION_LESS compilers_version)
+    target_link_libraries(_C PRIVATE ${MESH_LIBSTDCXX} -l:libstdc++.a)
+    target_link_options(_C PRIVATE LINKER:--exclude-libs,libstdc++.a)
+  endif()
 endif()
 
 # The engine is everything that needs neither torch nor Python.

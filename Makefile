@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-cpp test-mutations test-install test-torch test-compat test-gpu \
 	test-arm test-benchmarks test-elastic test-jobs test-newest test-programs test-ray test-rl test-slurm \
-	test-ucx test-weights soak scaling fuzz lint format bench bench-gpu clean
+	test-ucx test-weights wheels soak scaling fuzz lint format bench bench-gpu clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -49,6 +49,12 @@ test-arm: .venv/installed
 # Checks that the C++ tests catch faults, by making some.
 test-mutations:
 	$(PYTHON) tests/cpp/mutate.py
+
+# Needs micromamba, which provides each Python and a compiler for glibc 2.28.
+WHEEL_PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
+WHEEL_TORCHES ?= 2.11.0 2.12.0 2.12.1 2.13.0 2.14.0 2.14.1
+wheels:
+	$(PYTHON) tools/wheels.py --python $(WHEEL_PYTHONS) --torch $(WHEEL_TORCHES)
 
 test-install: setup
 	$(BIN)/pytest -q -m slow tests/test_install.py

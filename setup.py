@@ -1,6 +1,7 @@
 """Puts the C++ sources into the package, and compiles them now if the user's torch is visible."""
 
 import importlib.util
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ def load_builder():
 
 
 builder = load_builder()
+PORTABLE = os.environ.get("_MESH_PORTABLE")  # A folder of extensions, from tools/wheels.py.
 COMPILES = sys.platform == "linux" and builder.torch_folder() is not None
 
 
@@ -33,7 +35,9 @@ class BuildPackage(build_py):
             copy = package / source.relative_to(ROOT)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, copy)
-        if COMPILES:
+        if PORTABLE:
+            shutil.copytree(PORTABLE, package / "prebuilt")
+        elif COMPILES:
             try:
                 built = builder.ensure_built(to_load=False)
             except builder.MissingTool as error:
@@ -46,7 +50,7 @@ class BuildPackage(build_py):
 
 class MeshDistribution(Distribution):
     def has_ext_modules(self):
-        return COMPILES
+        return COMPILES or bool(PORTABLE)
 
 
 setup(

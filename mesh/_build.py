@@ -5,13 +5,16 @@ setup.py loads this file by path, so it imports nothing else of mesh.
 
 from __future__ import annotations
 
+import ctypes
 import errno
+import functools
 import hashlib
 import importlib.util
 import os
 import platform
 import re
 import runpy
+import shlex
 import shutil
 import socket
 import struct
@@ -66,6 +69,7 @@ def source_files() -> list[Path]:
     return [SOURCE / "CMakeLists.txt", *sorted(code)]
 
 
+@functools.cache
 def source_hash() -> str:
     digest = hashlib.sha256()
     for path in source_files():
@@ -73,14 +77,45 @@ def source_hash() -> str:
     return digest.hexdigest()[:16]
 
 
+def _torch_version(torch: Path) -> tuple[str, str]:
+    """The version and the commit, read without importing torch."""
+    fields = runpy.run_path(str(torch / "version.py"))
+    return fields["__version__"], fields.get("git_version", "")
+
+
+def _loaded_libstdcxx() -> Path:
+    """The C++ library that this process has loaded, or else the one that it would load."""
+    ctypes.CDLL("libstdc++.so.6")
+    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+    return Path(re.findall(r" (/.*/libstdc\+\+\.so[.\d]*)", maps)[0])
+
+
 def _target(torch: Path) -> str:
-    """Names all that the compiled file depends on, but for mesh's own sources."""
-    version_file = (torch / "version.py").read_text()  # It has the commit and CUDA version too.
-    version = re.search(r"__version__ = ['\"](.*?)['\"]", version_file)
-    identity = (version_file, sysconfig.get_config_var("SOABI"), os.confstr("CS_GNU_LIBC_VERSION"))
+    """Names all that the compiled file depends on, but for mesh's own sources.
+
+    The compiler is no part of that, so a host without one can use what another has compiled.
+    """
+    identity = [
+        (torch / "version.py").read_text(),  # It has the commit and the CUDA version too.
+        sysconfig.get_config_var("SOABI"),
+        os.confstr("CS_GNU_LIBC_VERSION"),
+        _loaded_libstdcxx().name,
+    ]
+    flags = shlex.split(f"{os.environ.get('CXX', '')} {os.environ.get('CXXFLAGS', '')}")
+    if for_processor := [flag for flag in flags if flag.startswith("-m")]:
+        # Flags such as -march=native make code that another host may be unable to run.
+        features = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
+        identity += [*for_processor, *features[:1]]
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
     python = sys.implementation.cache_tag
-    return f"torch-{version[1] if version else 'unknown'}-{python}-{platform.machine()}-{digest}"
+    return f"torch-{_torch_version(torch)[0]}-{python}-{platform.machine()}-{digest}"
+
+
+def portable_name(torch: Path) -> str:
+    """Names a manylinux wheel's extension, which serves every build of one release of torch."""
+    version, commit = _torch_version(torch)
+    release, python = version.partition("+")[0], sysconfig.get_config_var("SOABI")
+    return f"portable-{release}-{commit[:8]}-{python}-{source_hash()}.so"
 
 
 def cache_folder() -> Path:
@@ -97,18 +132,35 @@ def ensure_built(to_load: bool = True) -> Path:
     if torch is None:
         raise BuildError("mesh needs torch, which is not installed")
     name = f"{_target(torch)}-{source_hash()}.so"
-    if _is_intact(shipped := PACKAGE / "prebuilt" / name):
-        return shipped
+    shipped = [PACKAGE / "prebuilt" / file for file in (portable_name(torch), name)]
+    if intact := next(filter(_is_intact, shipped), None):
+        return intact
     built = cache_folder() / name
     if to_load:
         _require_executable_mount(built)
     if not _is_intact(built):
         with _build_lock(built.parent) as is_exclusive:
             if not _is_intact(built):
-                for damaged in filter(Path.exists, (shipped, built)):
+                for damaged in filter(Path.exists, (*shipped, built)):
                     print(f"mesh: {damaged} is damaged, and is built again", file=sys.stderr)
+                if not any(map(Path.exists, shipped)):
+                    _say_what_is_prebuilt(torch)
                 _compile(torch, built, is_exclusive)
     return built
+
+
+def _say_what_is_prebuilt(torch: Path) -> None:
+    releases = sorted(file.name.split("-")[1] for file in PACKAGE.glob("prebuilt/portable-*.so"))
+    if releases:
+        print(
+            f"mesh: this wheel has extensions for the official builds of torch "
+            f"{', '.join(releases)}, and none for your torch {_torch_version(torch)[0]}",
+            file=sys.stderr,
+        )
+
+
+def with_checksum(library: bytes) -> bytes:
+    return library + _CHECKSUM.pack(_CHECKSUM_MARK, zlib.crc32(library))
 
 
 def _is_intact(extension: Path) -> bool:
@@ -160,7 +212,8 @@ def ensure_kernel() -> Path | None:
     nvcc = find_nvcc()
     if nvcc is None:
         return None
-    digest = hashlib.sha256(os.path.realpath(nvcc).encode())
+    # Hosts may have different toolkits under one path.
+    digest = hashlib.sha256(f"{os.path.realpath(nvcc)} {os.path.getsize(nvcc)}".encode())
     for path in _KERNEL_SOURCES:
         digest.update((SOURCE / path).read_bytes())
     built = cache_folder() / f"kernel-{digest.hexdigest()[:16]}.fatbin"
@@ -276,15 +329,21 @@ def _compile(torch: Path, destination: Path, is_exclusive: bool) -> None:
     with _build_folder(destination.parent, _target(torch), is_exclusive) as folder:
         if destination.exists():
             (folder / "_C.so").unlink(missing_ok=True)  # It may be as damaged as its copy.
-        make(
-            folder,
-            "_C",
-            MESH_TORCH_DIR=torch,
-            MESH_PYTHON_INCLUDE=headers,
-            MESH_JOBS=_parallel_jobs(),
-        )
-        library = (folder / "_C.so").read_bytes()
-        _install(library + _CHECKSUM.pack(_CHECKSUM_MARK, zlib.crc32(library)), destination)
+        library = make_extension(folder, torch, _loaded_libstdcxx())
+        _install(with_checksum(library.read_bytes()), destination)
+
+
+def make_extension(folder: Path, torch: Path, libstdcxx: Path) -> Path:
+    """Compiles for this Python, and for processes whose C++ library is `libstdcxx`."""
+    make(
+        folder,
+        "_C",
+        MESH_TORCH_DIR=torch,
+        MESH_PYTHON_INCLUDE=sysconfig.get_path("include"),
+        MESH_LIBSTDCXX=libstdcxx,
+        MESH_JOBS=_parallel_jobs(),
+    )
+    return folder / "_C.so"
 
 
 def make(folder: Path, target: str, **options: object) -> None:

@@ -10,6 +10,7 @@
 namespace mesh {
 
 inline constexpr size_t kCacheLine = 64;
+// The unit in which shared memory is laid out, on every host. ARM kernels may have larger pages.
 inline constexpr size_t kPage = 4096;
 
 using Block = std::span<std::byte>;

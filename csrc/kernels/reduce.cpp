@@ -15,6 +15,9 @@ const char* name_of(Reduction reduction) {
 }
 
 const char* name_of(Simd simd) {
+#ifdef __aarch64__
+  if (simd == Simd::portable) return "neon";  // Every such processor has it.
+#endif
   constexpr const char* kNames[] = {"portable", "avx2", "avx512"};
   return kNames[static_cast<size_t>(simd)];
 }

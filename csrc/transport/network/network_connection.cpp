@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/mman.h>
+#include <unistd.h>
 #include <sys/socket.h>
 
 #include <utility>
@@ -83,8 +84,9 @@ void NetworkConnection::trim_rings() {
   if (std::exchange(frames_at_trim_, frames) == frames) return;
   for (const RingWriter* ring : {&out, &inbound_}) {
     const auto end = reinterpret_cast<uintptr_t>(ring->behind_data());
-    const uintptr_t begin = round_up(end - ring->capacity(), kPage);
-    madvise(reinterpret_cast<void*>(begin), round_down(end, kPage) - begin, MADV_DONTNEED);
+    const uintptr_t page = getpagesize();
+    const uintptr_t first = round_up(end - ring->capacity(), page), last = round_down(end, page);
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
   }
 }
 
