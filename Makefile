@@ -115,8 +115,9 @@ test-newest: .venv-newest/installed
 		tests/runtime/test_backend.py
 
 # These two use the Python and the packages that are installed, and need no network.
+GPU_REPORT ?= build/gpu-report.txt
 test-gpu:
-	PYTHONPATH=$(CURDIR) MESH_TEST_GPU=real $(PYTHON) -m pytest -q -rs tests/gpu
+	PYTHONPATH=$(CURDIR) MESH_TEST_GPU=real $(PYTHON) tests/gpu/run_on_card.py --report $(GPU_REPORT)
 
 bench-gpu:
 	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu.py

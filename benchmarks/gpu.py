@@ -10,6 +10,8 @@ import time
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import mesh as mon
 from mesh._bench.report import format_size
@@ -147,28 +149,83 @@ def cupy_all_reduce():
     )
 
 
-def over_nccl(rank):
-    if torch.cuda.device_count() < 2:
-        os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    mon.init(device="auto")
-    theirs = dist.new_group(backend="nccl")
+def measure_collectives(theirs, sizes):
     calls = {
         "mesh": mon.all_reduce,
-        "torch's NCCL backend": lambda data: dist.all_reduce(data, group=theirs),
+        "mesh, through torch.distributed": dist.all_reduce,
+        "torch's backend": lambda data: dist.all_reduce(data, group=theirs),
     }
     if by_cupy := cupy_all_reduce():
         calls["CuPy's NCCL binding"] = by_cupy
-    show(f"\nNCCL, with MESH_AGREE={os.environ['MESH_AGREE']}\n\n| | | µs |\n| --- | --- | --- |")
-    for size in SIZES[:3]:
+    for size in sizes:
         for call in calls.values():
             check_sum(call, size)
         data = filled(size, 0)
         steps = {name: lambda call=call, data=data: call(data) for name, call in calls.items()}
-        compare(
-            f"the host's cost of an all-reduce, {format_size(size)}", steps, 20, enqueue_only=True
-        )
-        if torch.cuda.device_count() > 1:
-            compare(f"all-reduce, {format_size(size)}", steps, 20)
+        title = f"all-reduce, {format_size(size)}"
+        compare(f"the host's cost of an {title}", steps, 20, enqueue_only=True)
+        compare(title, steps, 5)
+
+
+def measure_messages(theirs, sizes):
+    other = 1 - mon.get_rank()
+    for size in sizes:
+        source, target = filled(size, mon.get_rank() + 1), filled(size, 0)
+
+        def over(group, source=source, target=target):
+            return lambda: round_trip(
+                lambda: dist.send(source, other, group), lambda: dist.recv(target, other, group)
+            )
+
+        steps = {"mesh": over(None), "torch's backend": over(theirs)}
+        for step in steps.values():
+            target.fill_(0)
+            step()
+            assert target.eq(other + 1).all()
+        route = current_session("the benchmark").engine.gpu_message_route(other)
+        compare(f"round trip, {format_size(size)}, mesh over {route}", steps, 5)
+
+
+def measure_training(theirs, width):
+    def make(wrap):
+        torch.manual_seed(0)
+        model = wrap(nn.Sequential(*(nn.Linear(width, width) for _ in range(8))).to(device))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+        def step():
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+
+        return model, step
+
+    device = mon.get_device()
+    batch = torch.randn(64, width, generator=torch.Generator().manual_seed(mon.get_rank())).to(
+        device
+    )
+    ways = {
+        "mon.distribute": make(mon.distribute),
+        "DDP on mesh": make(DistributedDataParallel),
+        "DDP on torch's backend": make(
+            lambda net: DistributedDataParallel(net, process_group=theirs)
+        ),
+    }
+    compare(f"a step of 8 layers of {width}", {name: step for name, (_, step) in ways.items()}, 5)
+    for same in zip(*(model.parameters() for model, _ in ways.values()), strict=True):
+        torch.testing.assert_close(same[:-1], (same[-1],) * 2)
+
+
+def over_nccl(rank):
+    if torch.cuda.device_count() < 2:
+        os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ["MESH_CUDA_IPC"] = "0"
+    mon.init(device="auto")
+    theirs = dist.new_group(backend="nccl")
+    show(f"\nNCCL, with MESH_AGREE={os.environ['MESH_AGREE']}\n\n| | | µs |\n| --- | --- | --- |")
+    measure_collectives(theirs, SIZES[:3])
+    measure_messages(theirs, SIZES[:3])
+    measure_training(theirs, 1024)
+    assert current_session("the benchmark").world.gpu_route == "NCCL"
 
 
 if __name__ == "__main__":

@@ -65,16 +65,13 @@ if _typing.TYPE_CHECKING:
     from mesh._runtime.collectives import (
         all_gather,
         all_gather_into_tensor,
-        all_gather_object,
         all_gather_single,
         all_reduce,
         all_to_all,
         all_to_all_single,
         barrier,
         broadcast,
-        broadcast_object_list,
         gather,
-        gather_object,
         gather_single,
         monitored_barrier,
         reduce,
@@ -82,7 +79,6 @@ if _typing.TYPE_CHECKING:
         reduce_scatter_single,
         reduce_scatter_tensor,
         scatter,
-        scatter_object_list,
     )
     from mesh._runtime.memory import empty
     from mesh._runtime.messages import (
@@ -91,15 +87,23 @@ if _typing.TYPE_CHECKING:
         batch_isend_irecv,
         irecv,
         isend,
-        isend_object,
         probe,
         recv,
+        send,
+        sendrecv,
+    )
+    from mesh._runtime.object_collectives import (
+        all_gather_object,
+        broadcast_object_list,
+        gather_object,
+        scatter_object_list,
+    )
+    from mesh._runtime.object_messages import (
+        isend_object,
         recv_object,
         recv_object_list,
-        send,
         send_object,
         send_object_list,
-        sendrecv,
     )
     from mesh._weights.store import WeightStore
 else:
@@ -114,7 +118,7 @@ else:
             return _portable.stand_in(name)
         if name == "WeightStore":
             return _importlib.import_module("mesh._weights.store").WeightStore
-        for part in ("collectives", "memory", "messages"):
+        for part in ("collectives", "memory", "messages", "object_collectives", "object_messages"):
             names = vars(_importlib.import_module(f"mesh._runtime.{part}"))
             globals().update({public: names[public] for public in names.keys() & __all__})
         return globals()[name]

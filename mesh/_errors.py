@@ -10,12 +10,10 @@ class MeshError(RuntimeError):
     """The base of the errors that mesh raises when communication fails."""
 
     __module__ = "mesh"
-    _raised_at: float
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        error = super().__new__(cls, *args, **kwargs)
-        error._raised_at = time.monotonic()  # elastic() tells by it what the error has caused.
-        return error
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self._raised_at = time.monotonic()  # elastic() tells by it what the error has caused.
 
 
 class MismatchError(MeshError):

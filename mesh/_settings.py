@@ -30,7 +30,7 @@ class Tuning:
     shared_bytes: int = 8 * KIB  # From here, collectives use mon.empty buffers in place.
     network_bytes: int = 4 * MIB  # Between hosts, gradient buckets and a leader's buffers.
     bucket_bytes: int = 128 * KIB  # On one host, smaller gradients are packed together.
-    gpu_piece_bytes: int = 16 * MIB  # Each of the four slots for GPU messages to a peer.
+    gpu_piece_bytes: int = 16 * MIB  # The pieces of a GPU message. The pool starts with four.
     gpu_stage_bytes: int = 32 * MIB  # Each of a rank's two stage buffers on a shared GPU.
     gpu_bucket_bytes: int = 16 * MIB  # On a GPU, smaller gradients are packed together.
     piggyback_bytes: int = 256 * KIB  # Between hosts, the most data that rides with the signatures.

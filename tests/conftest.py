@@ -15,6 +15,10 @@ hypothesis.settings.register_profile(
     database=None,
     deadline=None,
     suppress_health_check=list(hypothesis.HealthCheck),
+    # Time on a card is scarce, and shrinking starts new ranks for every failing example.
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate]
+    if gpu.REAL
+    else [*hypothesis.Phase],
 )
 hypothesis.settings.load_profile("mesh")
 

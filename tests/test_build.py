@@ -104,12 +104,36 @@ def test_without_flock_each_host_builds_once_and_leaves_the_other_alone(builder,
     }
 
 
-def test_hosts_with_another_processor_or_c_library_get_their_own_file(builder):
+def test_hosts_with_another_processor_or_library_get_their_own_file(builder, tmp_path):
     python, path = builder
-    start = "import os, platform, runpy; {}; runpy.run_path({!r}, run_name='__main__')"
+    older = tmp_path / "libstdc++.so.6.0.25"
+    run(
+        "c++", "-shared", "-nostdlib", "-xc", "/dev/null", "-Wl,-soname,libstdc++.so.6", "-o", older
+    )
+    start = "import ctypes, os, platform, runpy; {}; runpy.run_path({!r}, run_name='__main__')"
     hosts = ["pass", "platform.machine = lambda: 'other'", "os.confstr = lambda _: 'glibc 2.0'"]
+    hosts += ["os.environ['CXXFLAGS'] = '-march=native'", f"ctypes.CDLL({str(older)!r})"]
     built = {run(python, "-c", start.format(h, path), env={"PAUSE": "0"}).stdout for h in hosts}
-    assert len(built) == 3
+    assert len(built) == len(hosts)
+
+
+def test_a_wheels_extension_serves_each_build_of_its_torch_and_no_other(builder, tmp_path):
+    def start_with(version, commit):
+        fields = f"__version__ = {version!r}\ngit_version = {commit!r}"
+        (tmp_path / "torch/version.py").write_text(fields)
+        return run(*builder, env={"PAUSE": "0"})
+
+    loaded = runpy.run_path(str(builder[1]))
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.11.0+cpu'\ngit_version = 'aa'")
+    shipped = tmp_path / "mesh/prebuilt" / loaded["portable_name"](tmp_path / "torch")
+    shipped.parent.mkdir()
+    shipped.write_bytes(loaded["with_checksum"](b"an extension"))
+    assert start_with("2.11.0+cu130", "aa").stdout.strip() == str(shipped)
+    assert builds(tmp_path) == 0
+    for version, commit in [("2.11.1", "aa"), ("2.11.0", "bb")]:
+        said = start_with(version, commit).stderr
+        assert f"official builds of torch 2.11.0, and none for your torch {version}" in said
+    assert builds(tmp_path) == 2
 
 
 def test_a_killed_build_blocks_nobody(builder, tmp_path):

@@ -87,6 +87,18 @@ Collective make_collective(Signature signature, std::span<const Block> inputs,
           reduces ? require_kernel(signature.dtype, signature.reduction) : nullptr};
 }
 
+Signature signature_of_batch(std::span<const Collective> calls) {
+  Signature batch = calls.front().signature;
+  for (const Collective& call : calls.subspan(1)) {
+    const Signature& next = call.signature;
+    for (const uint64_t field :
+         {uint64_t(next.kind), uint64_t(next.dtype), uint64_t(next.reduction), uint64_t(next.root),
+          next.count, next.digest})
+      batch.digest = mix(batch.digest + 1) + field;
+  }
+  return batch;
+}
+
 bool clobbers_inputs(const Collective& call, int me) {
   const auto &inputs = call.inputs, &outputs = call.outputs;
   // This member's own block may stay where it is: nobody else needs it from there, or changes it.

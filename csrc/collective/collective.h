@@ -75,6 +75,9 @@ inline Block block_from(const Collective& call, const Group& group, int member) 
 Collective make_collective(Signature signature, std::span<const Block> inputs,
                            std::span<const Block> outputs, int me);
 
+// That of the first call, but different if any of the others is. None may be an all_to_all.
+Signature signature_of_batch(std::span<const Collective> calls);
+
 // Whether an output would overwrite input that other members may still need.
 bool clobbers_inputs(const Collective& call, int me);
 

@@ -54,6 +54,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // collectives.
   uint64_t count_abandonments(Caller& caller, const Signature& call, bool after_other_scopes);
   const char* gpu_route() const { return calls_->runner().gpu_group().route_name(); }
+  uint64_t gpu_rendezvous_count() const { return calls_->runner().gpu_group().rendezvous_count(); }
 
  private:
   friend class Engine;

@@ -146,6 +146,22 @@ void Engine::close(Communicator& communicator, Caller& caller) {
       });
 }
 
+void Engine::confirm_gpu_results(Caller& caller, GpuStream stream) {
+  std::unique_lock lock(mutex_);
+  const auto communicators = communicators_;
+  lock.unlock();
+  GpuEvent reached(gpu_.gpu());
+  reached.record(stream);
+  caller.polls = true;
+  caller.release();
+  progress_.wait(caller, [&] { return reached.done(); });
+  for (const auto& [context, communicator] : communicators) {
+    GpuGroup& group = communicator->calls_->runner().gpu_group();
+    progress_.wait(caller, [&] { return group.has_judged_ended_work(); });
+    group.require_intact();
+  }
+}
+
 void Engine::cancel(const ScopePtr& scope, const std::string& reason) {
   if (scope->id == 0 || messenger_.inherited()) return;
   std::vector<int> participants;

@@ -37,6 +37,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Does the same for all groups and messages. Returns a warning for each kind of dropped work.
   std::vector<std::string> shutdown(Caller& caller, PeerState own_state);
 
+  // Waits for what the stream has so far. Throws if a collective among that was cut short.
+  void confirm_gpu_results(Caller& caller, GpuStream stream);
+
   // This rank leaves the scope unfinished. runtime/cancellation.h says what follows.
   void cancel(const ScopePtr& scope, const std::string& reason);
   bool is_cancelled(uint64_t scope);

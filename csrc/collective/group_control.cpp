@@ -48,6 +48,22 @@ void GroupControl::wait(Caller& caller, const Signature& call, FunctionRef<bool>
   if (!ready()) throw timeout_error(caller, call, ranks);
 }
 
+void GroupControl::poll_until(Caller& caller, const Signature& call, FunctionRef<bool> ready) {
+  if (ready()) return;
+  struct Polling {
+    Caller& caller;
+    ~Polling() { caller.polls = false; }
+  } const polling{caller};
+  caller.polls = true;
+  caller.release();
+  wait(caller, call, ready, [&] {
+    // Whoever has failed. As long as nobody has, this is no wait for a rank.
+    std::vector<int> absent = group_.ranks;
+    std::erase_if(absent, [&](int rank) { return !has_died(rank); });
+    return absent;
+  });
+}
+
 // Once the members have agreed, all are known to have come.
 std::vector<int> GroupControl::trace_late_ranks(std::span<const int> awaited) {
   if (has_agreed) return {awaited.begin(), awaited.end()};
@@ -76,7 +92,7 @@ Error GroupControl::timeout_error(Caller& caller, const Signature& call,
   return Error(Failure::timeout,
                concat("rank ", group_.ranks[group_.me], " timed out after ",
                       to_seconds(caller.timeout()), " s in ", describe(call, group_),
-                      ", waiting for ", ranks.empty() ? "NCCL" : name_ranks(ranks),
+                      ", waiting for ", ranks.empty() ? "its GPU or NCCL" : name_ranks(ranks),
                       ". Check that every member makes this call, or raise the timeout",
                       progress_.monitor().describe(ranks)),
                ranks.empty() ? -1 : ranks.front());
@@ -136,19 +152,19 @@ std::optional<Error> GroupControl::find_remote_death(const Signature& call) {
   return std::nullopt;
 }
 
-std::optional<Error> GroupControl::find_failure(const Signature& call) {
+GroupControl::News GroupControl::read_news(const Signature& call) {
   for (const int rank : group_.ranks) {
     if (!has_died(rank)) continue;
-    return Error(Failure::peer_died,
-                 concat("rank ", rank, " died before ", describe(call, group_), " had finished"),
-                 rank);
+    const auto text =
+        concat("rank ", rank, " died before ", describe(call, group_), " had finished");
+    return {true, Error(Failure::peer_died, text, rank)};
   }
-  if (!progress_.try_lock()) return std::nullopt;
+  if (!progress_.try_lock()) return {false, std::nullopt};
   Lock lock(progress_, std::adopt_lock);
   lock.changed = !lock->closed && lock->protocol.drain_all();
   const auto* abandonment = lock->membership.abandonment(group_, group_.generation);
-  if (!abandonment) return std::nullopt;
-  return lock->membership.describe(group_, *abandonment, describe(call, group_));
+  if (!abandonment) return {true, std::nullopt};
+  return {true, lock->membership.describe(group_, *abandonment, describe(call, group_))};
 }
 
 Error GroupControl::prefer_death_to(const Error& error) const {

@@ -35,6 +35,8 @@ class GroupControl {
   // is `next_needed`.
   void wait(Caller& caller, const Signature& call, FunctionRef<bool> ready,
             FunctionRef<std::vector<int>> awaited, std::optional<int> next_needed = {});
+  // The same for something that the GPU or NCCL does, which rings no doorbell.
+  void poll_until(Caller& caller, const Signature& call, FunctionRef<bool> ready);
   // Sends a message to each rank and receives one from it, as part of `call`, unless it is empty.
   void swap(Caller& caller, const Signature& call, int tag, std::span<const Swap> swaps);
   // Whether wait() has a better error than that of a message to or from this rank.
@@ -50,8 +52,11 @@ class GroupControl {
   // behind the very work that they are asked about.
   bool has_left(int rank) const { return progress_.peers().state(rank) != PeerState::alive; }
   bool has_died(int rank) const { return is_death(progress_.peers().state(rank)); }
-  // Returns why work that the GPU still has for `call` may never end.
-  std::optional<Error> find_failure(const Signature& call);
+  struct News {
+    bool is_complete;              // False if the engine's lock was taken.
+    std::optional<Error> failure;  // Why work that the GPU has for the call may never end.
+  };
+  News read_news(const Signature& call);
   // A transport's error is often the first sign of a death. This returns PeerDied if a member has
   // died, and may sleep for a second to find out.
   Error prefer_death_to(const Error& error) const;

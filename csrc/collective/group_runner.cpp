@@ -6,11 +6,18 @@ namespace mesh {
 
 const Group& Steps::group() const { return runner_.group_; }
 
-void Steps::run(const Collective& call) { runner_.run_step(caller_, call); }
+void Steps::run(const Collective& call) { runner_.run_step(caller_, {&call, 1}); }
+
+void Steps::run_coalesced(std::span<const Collective> calls) { runner_.run_step(caller_, calls); }
+
+void Steps::await_gpu(const Signature& call, FunctionRef<bool> has_finished) {
+  runner_.control_.poll_until(caller_, call, has_finished);
+  runner_.gpu_group_.await_verdict(caller_, call);
+}
 
 void Steps::run_without_timeout(const Collective& call) {
   RelayCaller patient(kForever, &caller_);
-  runner_.run_step(patient, call);
+  runner_.run_step(patient, {&call, 1});
 }
 
 GroupRunner::GroupRunner(Engine& engine, const Group& group)
@@ -22,11 +29,12 @@ GroupRunner::GroupRunner(Engine& engine, const Group& group)
   if (workspace_.size() != group.size()) hierarchical_.emplace(control_, workspace_);
 }
 
-void GroupRunner::run_step(Caller& caller, const Collective& call) {
+void GroupRunner::run_step(Caller& caller, std::span<const Collective> calls) {
+  const Collective& call = calls.front();
   for (;;) {
     try {
       workspace_.begin(caller, call.signature);
-      if (call.signature.on_gpu) return gpu_group_.run(caller, call);
+      if (call.signature.on_gpu) return gpu_group_.run(caller, calls);
       return hierarchical_ ? hierarchical_->run(caller, call) : run_in_workspace(workspace_, call);
     } catch (const Error& error) {
       if (!error.unanimous) caller.release(), workspace_.abandon();
@@ -112,6 +120,11 @@ void GroupRunner::follow_cancellations(Caller& caller, const Signature& call) {
 void GroupRunner::renew(Caller& caller, uint32_t generation) {
   caller.release();
   gpu_group_.finish(caller);  // Earlier collectives that all members have launched stay valid.
+  if (gpu_group_.has_graphs()) {
+    caller.warn(concat("rank ", engine_.rank(),
+                       " must capture its CUDA graphs again: the group "
+                       "whose collectives they hold has been renewed after a call that failed"));
+  }
   gpu_group_.reset();
   workspace_.reset();
   const bool took_part = control_.renew(generation);

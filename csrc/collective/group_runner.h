@@ -44,7 +44,7 @@ class GroupRunner {
  private:
   friend class Steps;
 
-  void run_step(Caller& caller, const Collective& call);
+  void run_step(Caller& caller, std::span<const Collective> calls);
   void require_in_step() const;
   bool prepare_to_repeat(Caller& caller, const Signature& call);
   void follow_cancellations(Caller& caller, const Signature& call);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/function_ref.h"
 #include "collective/collective.h"
 #include "p2p/work.h"
 
@@ -12,6 +13,10 @@ class Steps {
  public:
   Steps(GroupRunner& runner, Caller& caller) : runner_(runner), caller_(caller) {}
   void run(const Collective& call);
+  // For calls on one GPU stream, which become one launch.
+  void run_coalesced(std::span<const Collective> calls);
+  // Waits for work of this rank's GPU, as part of `call`. Throws if the group's results are void.
+  void await_gpu(const Signature& call, FunctionRef<bool> has_finished);
   void run_without_timeout(const Collective& call);
   const Group& group() const;
 

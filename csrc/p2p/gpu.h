@@ -27,10 +27,9 @@ class GpuBuffer {
   // Copies with the host have ended on return. The others are only enqueued.
   virtual void copy_from(Block from, Side side) = 0;
   virtual void copy_to(Block to, Side side) = 0;
-  // Streams of mesh's own, which now come after all uses so far. There are two, so that what comes
-  // in does not wait for the user's work on what goes out.
-  virtual GpuStream incoming_stream() = 0;
-  virtual GpuStream outgoing_stream() = 0;
+  // Streams of mesh's own for a message's way, which now come after all uses so far.
+  virtual GpuStream stream_from(int peer) = 0;
+  virtual GpuStream stream_to(int peer) = 0;
 };
 
 // Carries payloads, piece by piece, between this rank's GPU and a peer's. Nothing here waits.
@@ -39,6 +38,7 @@ class GpuPipe {
  public:
   virtual ~GpuPipe() = default;
 
+  virtual const char* route() const = 0;
   // Returns what the peer passes to connect(). Both throw if the route cannot work.
   virtual uint64_t open() = 0;
   virtual void connect(uint64_t address) = 0;

@@ -20,7 +20,7 @@ std::shared_ptr<Request> detach(const Request& request, GpuAccess& gpu) try {
   auto group = std::make_shared<const Group>(Group{whole.context, {whole.ranks[whole.me]}, 0});
   auto copy = std::make_shared<Request>(request.direction, *group, request.peer, request.tag,
                                         request.dtype, snapshot->buffer->block());
-  copy->side = snapshot->buffer->outgoing_stream();
+  copy->side = snapshot->buffer->stream_to(request.peer);
   copy->scope = request.scope;
   copy->held_group = std::move(group);
   copy->attachment = std::move(snapshot);
@@ -114,8 +114,9 @@ bool GpuMessages::take_pieces(Peer& peer) {
     const ArrivalPtr arrival = found->second;
     if (!arrival->on_gpu || bytes > arrival->bytes - arrival->received)
       fail(Failure::other, "a piece does not fit its message");
-    pipe->pop(arrival->target.subspan(arrival->received, bytes),
-              arrival->gpu_storage ? arrival->gpu_storage->incoming_stream() : arrival->stream);
+    pipe->pop(
+        arrival->target.subspan(arrival->received, bytes),
+        arrival->gpu_storage ? arrival->gpu_storage->stream_from(peer.rank) : arrival->stream);
     arrival->received += bytes;
     if (arrival->received == arrival->bytes) protocol_.inbox.complete(arrival);
   }

@@ -19,7 +19,7 @@ inline constexpr int kAnySource = -1;
 inline constexpr int kWorkspaceTag = -1;
 inline constexpr int kLeaderTag = -2;
 inline constexpr int kBlockTag = -3;
-// Those further below zero carry the GPU tensors of objects, and count as the user's.
+// Those further below zero carry the parts of objects, and count as the user's.
 constexpr bool is_step(int tag) { return tag < 0 && tag >= kBlockTag; }
 
 struct Arrival;

@@ -9,6 +9,11 @@
 namespace mesh {
 
 void bind_backend(py::module_& module) {
+  // split_group copies the parent's options, which torch's base class does not allow.
+  using Options = Backend::OwnOptions;
+  py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "BackendOptions")
+      .def("__deepcopy__",
+           [](const Options& self, py::handle) { return c10::make_intrusive<Options>(self); });
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init([](std::shared_ptr<Communicator> communicator, Backend::OnShutdown on_shutdown,
                        Backend::MakeGroup make_group) {

@@ -30,7 +30,9 @@ py::object dispatch(const Common& common, PyObject* outputs, Describe describe_c
 py::object barrier(const Invocation& invocation) {
   const auto a = invocation.bind<4>();
   return dispatch({invocation, a[0], a[1], a[3]}, Py_None,
-                  [](CollectiveCall& call, Communicator&) { call.barrier(); });
+                  [](CollectiveCall& call, Communicator& communicator) {
+                    call.barrier(communicator.engine());
+                  });
 }
 
 py::object broadcast(const Invocation& invocation) {
@@ -142,33 +144,13 @@ py::object all_to_all_single(const Invocation& invocation) {
       });
 }
 
-// The first step of a call that Python builds from several: every member's `size`, once all are
-// known to be in that same call.
-py::object gather_sizes(Communicator& communicator, const std::string& call_name, int root,
-                        uint64_t detail, int64_t size, py::handle timeout) {
-  auto purpose = Purpose::none;
-  while (purpose < Purpose::join && call_name != name_of(purpose))
-    purpose = static_cast<Purpose>(static_cast<int>(purpose) + 1);
-  const py::object numpy = py::module_::import("numpy");
-  const py::object own = numpy.attr("array")(size, "int64");
-  const py::object sizes = numpy.attr("empty")(communicator.group().size(), "int64");
-  {
-    PythonCaller caller(to_timeout(timeout.ptr(), communicator.timeout()));
-    perform(communicator, caller, false, [&](CollectiveCall& call) {
-      call.all_gather_single(sizes.ptr(), own.ptr());
-      call.mark_purpose(purpose, root, detail);
-    });
-  }
-  return sizes.attr("tolist")();
-}
-
 }  // namespace
 
 void bind_collectives(py::module_& module) {
-  module.def("gather_sizes", &gather_sizes);
-  define<barrier>(module,
-                  "barrier(group=None, async_op=False, device_ids=None, timeout=None)\n--\n\n"
-                  "Wait until every member has called this.");
+  define<barrier>(
+      module,
+      "barrier(group=None, async_op=False, device_ids=None, timeout=None)\n--\n\n"
+      "Wait until every member has called this, and its current GPU stream has got there.");
   define<broadcast>(module,
                     "broadcast(tensor, src=None, group=None, async_op=False, group_src=None, *, "
                     "timeout=None)\n--\n\n"

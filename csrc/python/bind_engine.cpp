@@ -208,6 +208,7 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("size", [](const Communicator& self) { return self.group().size(); })
       .def_property_readonly("spans_hosts", &Communicator::spans_hosts)
       .def_property_readonly("gpu_route", &Communicator::gpu_route)
+      .def_property_readonly("gpu_rendezvous_count", &Communicator::gpu_rendezvous_count)
       .def("root",
            [](const Communicator& self, py::handle rank, py::handle group_rank, const char* name) {
              return to_root(self, rank.ptr(), group_rank.ptr(), name);
@@ -254,6 +255,19 @@ void bind_engine(py::module_& module) {
              PythonCaller caller;
              const auto local = self.await_local(caller, rank);
              return local && local->copies_directly();
+           })
+      .def("gpu_message_route",
+           [](Engine& self, int rank) -> const char* {
+             const py::gil_scoped_release release;
+             const Progress::QuietLock lock(self.progress());
+             const Peer* peer = lock->protocol.find(rank);
+             return peer && peer->outbox.gpu.made ? peer->outbox.gpu.made->route() : nullptr;
+           })
+      .def("confirm_gpu_results",
+           [](Engine& self) {
+             if (!self.gpu().in_use()) return;
+             PythonCaller caller;
+             self.confirm_gpu_results(caller, *current_side(self.gpu().gpu().ordinal()));
            })
       .def("use_gpu", [](Engine& self, int ordinal) { self.gpu().use(ordinal); })
       .def_property_readonly(

@@ -12,13 +12,6 @@ namespace {
 
 namespace py = pybind11;
 
-// The copy has ended on return, so that the other process needs no order of streams.
-void copy_now(int ordinal, Block to, Block from) {
-  if (from.size() > to.size()) fail(Failure::bad_value, "a tensor does not fit its shared buffer");
-  copy_on(ordinal, to, from);
-  Gpu::of(ordinal).synchronize(*current_side(ordinal));
-}
-
 class GpuSharedBuffer {
  public:
   GpuSharedBuffer(int ordinal, size_t bytes)
@@ -27,17 +20,6 @@ class GpuSharedBuffer {
   Block block() const { return memory_.block(); }
   int ordinal() const { return ordinal_; }
   py::bytes ticket() const { return {reinterpret_cast<const char*>(&ticket_), sizeof ticket_}; }
-  void fill(py::handle tensor) const {
-    const Operand from(tensor.ptr(), Use::read, "tensor");
-    const py::gil_scoped_release release;
-    copy_now(from.gpu(), memory_.block(), from.block());
-  }
-  // For its own process, which cannot open the ticket.
-  void read(py::handle tensor) const {
-    const Operand to(tensor.ptr(), Use::write, "tensor");
-    const py::gil_scoped_release release;
-    copy_now(to.gpu(), to.block(), clip(memory_.block(), 0, to.block().size()));
-  }
 
  private:
   const int ordinal_;
@@ -55,16 +37,8 @@ MemoryTicket unpack_ticket(const std::string& packed) {
 // The buffer stays open for as long as the tensor lives.
 py::object open_gpu_shared_buffer(const std::string& packed, int ordinal) {
   const auto memory =
-      std::make_shared<PeerMemory>(Gpu::of(ordinal), unpack_ticket(packed), "the publisher");
+      std::make_shared<PeerMemory>(Gpu::of(ordinal), unpack_ticket(packed), "its sender");
   return wrap_memory(memory->block(), ordinal, memory);
-}
-
-void read_gpu_shared_buffer(const std::string& packed, py::handle tensor) {
-  const MemoryTicket ticket = unpack_ticket(packed);
-  const Operand to(tensor.ptr(), Use::write, "tensor");
-  const py::gil_scoped_release release;
-  const PeerMemory memory(Gpu::of(to.gpu()), ticket, "the sender");
-  copy_now(to.gpu(), to.block(), clip(memory.block(), 0, to.block().size()));
 }
 
 }  // namespace
@@ -77,11 +51,12 @@ void bind_gpu(py::module_& module) {
            [](const std::shared_ptr<GpuSharedBuffer>& self) {
              return wrap_memory(self->block(), self->ordinal(), self);
            })
-      .def("fill", &GpuSharedBuffer::fill)
-      .def("read", &GpuSharedBuffer::read);
-  module.def("read_gpu_shared_buffer", &read_gpu_shared_buffer);
+      .def("keep_for_good", [](const std::shared_ptr<GpuSharedBuffer>& self) {
+        Gpu::of(self->ordinal()).retire(self, [] { return false; });
+      });
   module.def("open_gpu_shared_buffer", &open_gpu_shared_buffer);
   module.def("synchronize_current_stream", [](int ordinal) {
+    require_not_capturing(ordinal, "a transfer of weights or of an actor's tensors");
     const py::gil_scoped_release release;
     Gpu::of(ordinal).synchronize(*current_side(ordinal));
   });

@@ -33,6 +33,7 @@ struct Route {
     if (operand.gpu() == kOnHost || request.data.empty()) [[likely]]
       return;
     communicator->engine().gpu().use(operand.gpu());
+    require_not_capturing(operand.gpu(), "a message");
     request.side = current_side(operand.gpu());
   }
 
@@ -119,21 +120,6 @@ py::object start(const Invocation& invocation) {
                      make_operand(kDirection, tensor), route.peer, route.tag, kObject));
   }
   return wrap_work(std::move(work), tensor, kDirection == Direction::receive);
-}
-
-// The GPU tensors of an object, in a message of their own. The pickle has their `number`.
-py::object start_attached(Communicator& communicator, bool sends, py::handle tensor, int peer,
-                          int number) {
-  std::shared_ptr<Work> work;
-  {
-    PythonCaller caller;
-    const Direction direction = sends ? Direction::send : Direction::receive;
-    work = start_request(
-        communicator, caller,
-        make_request(caller, direction, communicator.group(), make_operand(direction, tensor.ptr()),
-                     peer, kBlockTag - 1 - number));
-  }
-  return wrap_work(std::move(work), Py_None);
 }
 
 py::object sendrecv(const Invocation& invocation) {
@@ -261,7 +247,6 @@ void bind_messages(py::module_& module) {
                 "probe(src=None, group=None, tag=0, group_src=None)\n--\n\n"
                 "The rank whose message recv would get now, or None. Never waits.");
   module.def("put_back_object", &put_back_pickle);
-  module.def("start_attached", &start_attached);
   define<start_batch>(module, "batch_isend_irecv(operations)\n--\n\n");
   define<send<true>>(module, "send_object(pickle, dst, group, tag, group_dst, timeout)\n--\n\n");
   define<start<Direction::send, true>>(

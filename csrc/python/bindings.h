@@ -27,7 +27,8 @@ namespace mesh {
 [[gnu::cold]] void bind_weights(pybind11::module_& module);
 [[gnu::cold]] void bind_status(pybind11::module_& module);
 [[gnu::cold]] void bind_backend(pybind11::module_& module);
-[[gnu::cold]] void bind_bare_socket(pybind11::module_& module);
+[[gnu::cold]] void bind_objects(pybind11::module_& module);
+[[gnu::cold]] void bind_benchmark(pybind11::module_& module);
 
 // The handle that Python gets. `outputs`, one or a list of them, is its future's value.
 // For a send they are inputs. Only a future on a GPU has those, since it finds its streams by them.

@@ -15,5 +15,6 @@ PYBIND11_MODULE(_C, module) {
   mesh::bind_weights(module);
   mesh::bind_status(module);
   mesh::bind_backend(module);
-  mesh::bind_bare_socket(module);
+  mesh::bind_objects(module);
+  mesh::bind_benchmark(module);
 }

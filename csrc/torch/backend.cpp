@@ -16,8 +16,16 @@ class Batch final : public TensorProcedure {
  public:
   Signature signature() const override { return calls.front().signature(); }
   void perform(Steps& steps) override {
-    for (CollectiveCall& call : calls) call.perform(steps);
+    if (gpu() == kOnHost) {
+      for (CollectiveCall& call : calls) call.perform(steps);
+      return;
+    }
+    std::vector<Collective> prepared;
+    for (CollectiveCall& call : calls) prepared.push_back(call.prepare());
+    steps.run_coalesced(prepared);
+    for (CollectiveCall& call : calls) call.deliver_outputs();
   }
+  bool only_enqueues() const override { return true; }
 
   int gpu() const override { return calls.front().gpu(); }
   void for_each_operand(const std::function<void(Operand&)>& visit) override {
@@ -132,7 +140,7 @@ Backend::Backend(int rank, int size, Duration timeout, Reconfiguration reconfigu
     : c10d::Backend(rank, size),
       reconfiguration_(std::move(reconfiguration)),
       on_shutdown_(std::move(on_shutdown)),
-      options_(c10::make_intrusive<Options>(
+      options_(c10::make_intrusive<OwnOptions>(
           "mesh", std::chrono::duration_cast<std::chrono::milliseconds>(timeout))) {}
 
 void Backend::adopt(std::shared_ptr<Communicator> communicator) {
@@ -228,6 +236,7 @@ Backend::WorkPtr Backend::message(OpType type, const char* title, Tensors& tenso
   request->has_timeout = members().timeout() != kForever;
   auto work = c10::make_intrusive<BackendWork>(rank_, type, title, tensors, tensors, ++sequence_);
   work->attach(start_request(members(), caller, request), members().timeout());
+  if (coalescing_) coalescing_->push_back(work);
   return work;
 }
 
@@ -257,7 +266,17 @@ Backend::WorkPtr Backend::submit(CallInfo info, const CallOptions& options,
     procedure->for_each_operand(&Operand::require_unmoved);
     work->attach(nullptr);
   }
+  if (coalescing_) coalescing_->push_back(work);
   return work;
+}
+
+void Backend::startCoalescing() { coalescing_.emplace(); }
+
+Backend::WorkPtr Backend::endCoalescing() {
+  if (!coalescing_) fail(Failure::other, "coalescing was ended, but had not been started");
+  std::vector<WorkPtr> works = *std::exchange(coalescing_, std::nullopt);
+  if (works.size() == 1) return works[0];
+  return c10::make_intrusive<CombinedWork>(rank_, std::move(works));
 }
 
 template <class CallOptions, class Describe>
@@ -287,7 +306,7 @@ Backend::WorkPtr Backend::coalesced(CallInfo info, const CallOptions& options,
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   return collective({OpType::BARRIER, "mesh:barrier", {}, {}}, options,
-                    [](CollectiveCall& call) { call.barrier(); });
+                    [&](CollectiveCall& call) { call.barrier(members().engine()); });
 }
 
 // Every timeout of mesh's names all the ranks that are missing.

@@ -19,6 +19,10 @@ class Backend final : public c10d::Backend {
   // This runs once, when torch destroys or aborts the group. An abort must wait for nobody.
   using OnShutdown = std::function<void(bool aborted)>;
 
+  struct OwnOptions final : Options {
+    using Options::Options;
+  };
+
   // For a group whose members the user chooses, and changes, by passing handles around.
   struct Reconfiguration {
     std::function<std::string()> handle;
@@ -59,6 +63,10 @@ class Backend final : public c10d::Backend {
 #endif
 
   const std::shared_ptr<Communicator>& communicator() const { return communicator_; }
+
+  // torch has by then merged the collectives between these two into one coalesced call.
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
 
   WorkPtr send(Tensors& tensors, int dst, int tag) override;
   WorkPtr recv(Tensors& tensors, int src, int tag) override;
@@ -131,6 +139,7 @@ class Backend final : public c10d::Backend {
   std::string latest_split_name_;
   c10::intrusive_ptr<c10d::Backend> latest_split_;
   c10::intrusive_ptr<Options> options_;
+  std::optional<std::vector<WorkPtr>> coalescing_;
   std::atomic<uint64_t> sequence_{0};
 };
 

@@ -101,4 +101,31 @@ class BackendWork final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 
+// The calls between startCoalescing() and endCoalescing().
+class CombinedWork final : public c10d::Work {
+ public:
+  using Parts = std::vector<c10::intrusive_ptr<c10d::Work>>;
+
+  CombinedWork(int rank, Parts parts)
+      : c10d::Work(rank, c10d::OpType::COALESCED), parts_(std::move(parts)) {}
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    for (const auto& part : parts_) part->wait(timeout);
+    return true;
+  }
+  bool isCompleted() override {
+    return std::ranges::all_of(parts_, [](const auto& part) { return part->isCompleted(); });
+  }
+  bool isSuccess() const override { return !exception(); }
+  std::exception_ptr exception() const override {
+    for (const auto& part : parts_) {
+      if (const auto error = part->exception()) return error;
+    }
+    return nullptr;
+  }
+
+ private:
+  const Parts parts_;
+};
+
 }  // namespace mesh

@@ -4,7 +4,14 @@
 
 namespace mesh {
 
-void CollectiveCall::barrier() { collective_ = {{Kind::barrier}}; }
+void CollectiveCall::barrier(Engine& engine) {
+  collective_ = {{Kind::barrier}};
+  if (!engine.gpu().in_use()) return;
+  Gpu& gpu = engine.gpu().gpu();
+  require_not_capturing(gpu.ordinal(), "a barrier");
+  awaited_work_ = std::make_unique<GpuEvent>(gpu);
+  awaited_work_->record(*current_side(gpu.ordinal()));
+}
 
 void CollectiveCall::broadcast(Array tensor, int root) {
   const bool sends = root == me_;
@@ -198,13 +205,22 @@ void CollectiveCall::seal(Kind kind, int root, Reduction reduction) {
   }
 }
 
-void CollectiveCall::perform(Steps& steps) {
+const Collective& CollectiveCall::prepare() {
   for (Operand& operand : operands_) operand.gather_inputs();
   for (size_t i = 0; i < overlapped_inputs_.size(); ++i)
     copy_on(gpu(), inputs_[i], overlapped_inputs_[i]);
   if (collective_.signature.on_gpu) collective_.stream = *current_side(gpu());
-  steps.run(collective_);
+  return collective_;
+}
+
+void CollectiveCall::deliver_outputs() {
   for (Operand& operand : operands_) operand.scatter_outputs();
+}
+
+void CollectiveCall::perform(Steps& steps) {
+  if (awaited_work_) steps.await_gpu(signature(), [&] { return awaited_work_->done(); });
+  steps.run(prepare());
+  deliver_outputs();
 }
 
 }  // namespace mesh

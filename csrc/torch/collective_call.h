@@ -18,7 +18,8 @@ class CollectiveCall final : public TensorProcedure {
       : members_(group.size()), me_(group.me), pinning_(pinning) {}
   CollectiveCall(const CollectiveCall&) = delete;
 
-  void barrier();
+  // If the rank has used its GPU, this first waits for what the current stream has so far.
+  void barrier(Engine& engine);
   void broadcast(Array tensor, int root);
   void all_reduce(Array tensor, Reduction reduction);
   void reduce(Array tensor, int root, Reduction reduction);
@@ -44,6 +45,10 @@ class CollectiveCall final : public TensorProcedure {
 
   Signature signature() const override { return collective_.signature; }
   void perform(Steps& steps) override;
+  // What perform() does before and after the collective.
+  const Collective& prepare();
+  void deliver_outputs();
+  bool only_enqueues() const override { return true; }
   int gpu() const override { return operands_.empty() ? kOnHost : operands_[0].gpu(); }
   void for_each_operand(const std::function<void(Operand&)>& visit) override {
     for (Operand& operand : operands_) visit(operand);
@@ -74,6 +79,7 @@ class CollectiveCall final : public TensorProcedure {
   Blocks inputs_, outputs_;
   std::vector<Block> overlapped_inputs_;  // Copied into `snapshot_`, since outputs overlap them.
   Spare snapshot_;
+  std::unique_ptr<GpuEvent> awaited_work_;
   bool in_one_buffer_ = false;
   Collective collective_{};
 };

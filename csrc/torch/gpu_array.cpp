@@ -1,5 +1,6 @@
 #include "torch/gpu_array.h"
 
+#include <ATen/dlpack.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 #include <pybind11/pybind11.h>
@@ -28,13 +29,18 @@ py::object interface_field(PyObject* array, const char* field) {
   return interface.is_none() ? interface : interface.attr("get")(field);
 }
 
-}  // namespace
-
-GpuArray::GpuArray(int ordinal) : ordinal_(ordinal) {
-  if (Gpu::of(ordinal).is_capturing(*current_side(ordinal)))
-    fail(Failure::other,
-         "a call of mesh cannot be captured in a CUDA graph, because the hosts take part in it");
+// torch refuses DLPack's type for managed memory, which a GPU uses like its own.
+py::object relabel_managed(py::handle array, int ordinal) {
+  // In DLPack, 1 stands for the default stream.
+  const auto stream = reinterpret_cast<uintptr_t>(*current_side(ordinal));
+  py::object capsule = array.attr("__dlpack__")(py::arg("stream") = stream ? stream : 1);
+  auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (!managed) throw py::error_already_set();
+  managed->dl_tensor.device = {gpu_device(ordinal).is_cuda() ? kDLCUDA : kDLExtDev, ordinal};
+  return capsule;
 }
+
+}  // namespace
 
 Block GpuArray::use_packing(const at::TensorBase& tensor) {
   // A tensor of our own over the same memory, so that autograd does not see the writes.
@@ -68,15 +74,23 @@ at::TensorBase GpuArray::adopt(PyObject* array, bool writes, const char* name) {
   }
   const py::object data = interface_field(array, "data");
   if (writes && !data.is_none() && data[py::int_(1)].cast<bool>()) fail_read_only(name);
+  auto source = py::reinterpret_borrow<py::object>(array);
+  const py::object device = source.attr("__dlpack_device__")();
+  if (static_cast<int>(py::int_(device[py::int_(0)])) == kDLCUDAManaged)
+    source = relabel_managed(source, device[py::int_(1)].cast<int>());
   // The tensor's storage keeps the array alive.
-  const py::object tensor = py::module_::import("torch").attr("from_dlpack")(py::handle(array));
+  const py::object tensor = py::module_::import("torch").attr("from_dlpack")(source);
   return *Array(tensor.ptr()).tensor;
 }
 
 void GpuArray::note_owner(PyObject* array) {
   const py::object stream = interface_field(array, "stream");
   if (stream.is_none()) return;
-  owner_stream_ = reinterpret_cast<GpuStream>(stream.cast<uintptr_t>());
+  // The handle of a per-thread default stream means another stream on each thread, and mesh's own
+  // thread may use it. All those streams wait for the legacy default stream, so that stands in.
+  constexpr uintptr_t kLegacyStream = 1, kPerThreadStream = 2;
+  const auto handle = stream.cast<uintptr_t>();
+  owner_stream_ = reinterpret_cast<GpuStream>(handle == kPerThreadStream ? kLegacyStream : handle);
   // CuPy destroys a stream with its object.
   const py::object cupy = py::module_::import("sys").attr("modules").attr("get")("cupy");
   if (!cupy.is_none())

@@ -10,8 +10,7 @@ namespace mesh {
 // What an operand needs if it lies on a GPU. Its work goes on the current stream.
 class GpuArray {
  public:
-  // Throws if the driver is missing, or a CUDA graph is being captured.
-  explicit GpuArray(int ordinal);
+  explicit GpuArray(int ordinal) : ordinal_(ordinal) {}
 
   int ordinal() const { return ordinal_; }
   // Gives a tensor that is not contiguous a twin that is, and returns the twin's memory.

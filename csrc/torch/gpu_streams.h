@@ -23,6 +23,18 @@ inline Side current_side(int ordinal) {
   return ordinal == kOnHost ? Side() : handle_of(current_stream(ordinal));
 }
 
+// Throws if the current stream is being captured in a CUDA graph. `what` names the operation.
+void require_not_capturing(int ordinal, const char* what);
+
+// The stream of a group's asynchronous collectives, or of the messages to or from one peer. It is
+// not given to another user while the pointer is held, unless torch has no further stream.
+struct StreamUser {
+  enum Kind { group, sends, receives } kind;
+  uint64_t id;
+  bool operator==(const StreamUser&) const = default;
+};
+std::shared_ptr<const c10::Stream> side_stream(int ordinal, StreamUser user);
+
 // On the host, or on a GPU in the order of its current stream.
 void copy_on(int ordinal, Block to, Block from);
 

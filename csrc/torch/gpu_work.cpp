@@ -8,29 +8,23 @@
 namespace mesh {
 namespace {
 
-// A few fixed ones, since torch's allocator keeps a pool for each stream.
-c10::Stream side_stream(int ordinal, uint64_t lane) {
-  static std::mutex mutex;
-  static std::map<std::pair<int, uint64_t>, c10::Stream> streams;
-  const std::lock_guard lock(mutex);
-  auto found = streams.find({ordinal, lane});
-  if (found == streams.end()) {
-    const c10::Device device = gpu_device(ordinal);
-    const c10::Stream stream =
-        c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
-    found = streams.emplace(std::pair(ordinal, lane), stream).first;
-  }
-  return found->second;
-}
+// The host's part of a call that has run on its caller's thread.
+class EndedWork final : public Work {
+ public:
+  explicit EndedWork(std::exception_ptr error) { finish(std::move(error)); }
+  void wait(Caller&) override { rethrow(); }
+  bool poll(Caller&) override { return true; }
+};
 
 class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> {
  public:
-  GpuWork(Communicator& communicator, int ordinal, uint64_t lane,
-          std::unique_ptr<Attachment> tensors)
-      : side(side_stream(ordinal, lane)),
-        origin_(current_stream(ordinal)),
-        ready_(communicator.engine().gpu().use(ordinal)),
-        ended_(Gpu::of(ordinal)),
+  GpuWork(Gpu& gpu, StreamUser user, std::unique_ptr<Attachment> tensors, bool is_captured)
+      : assigned(side_stream(gpu.ordinal(), user)),
+        side(*assigned),
+        is_captured_(is_captured),
+        origin_(current_stream(gpu.ordinal())),
+        ready_(gpu),
+        ended_(gpu),
         tensors_(std::move(tensors)) {
     ready_.record(handle_of(origin_));
   }
@@ -54,7 +48,7 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
 
   bool poll(Caller& caller) override {
     if (host_part->poll(caller)) host_part->settle();
-    const bool over = done() && ended_.over();
+    const bool over = done() && has_ended_on_gpu();
     if (over) allow_resizing();
     return over;
   }
@@ -68,7 +62,7 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
   // The tensors are kept for as long as torch's allocator could otherwise hand them out too soon.
   bool try_release(bool ordered = false) {
     std::unique_lock lock(tensors_mutex_);
-    if (tensors_ && !ordered && !ended_.over()) return false;
+    if (tensors_ && !ordered && (is_captured_ || !ended_.over())) return false;
     const auto released = std::move(tensors_);
     lock.unlock();
     allow_resizing();
@@ -83,17 +77,22 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
   }
 
   std::vector<std::shared_ptr<void>> resize_locks;
+  const std::shared_ptr<const c10::Stream> assigned;
   const c10::Stream side;
   std::shared_ptr<Work> host_part;
   std::weak_ptr<Communicator> communicator;  // For a collective.
 
  private:
+  // An event inside a CUDA graph may not be asked.
+  bool has_ended_on_gpu() const { return is_captured_ || ended_.over(); }
+
   void join() {
     const c10::Stream current = current_stream(side.device_index());
     ended_.hold_up(handle_of(current));
     if (!try_release(current == origin_)) allow_resizing();
   }
 
+  const bool is_captured_;
   const c10::Stream origin_;
   GpuEvent ready_, ended_;
   std::mutex tensors_mutex_;
@@ -115,7 +114,7 @@ void GpuWork::conclude(std::exception_ptr error, FunctionRef<void> last_step) {
   } catch (const std::exception&) {
     if (!error) error = std::current_exception();
   }
-  {
+  if (!is_captured_) {
     const std::lock_guard lock(unreleased.mutex);
     unreleased.works.push_back(shared_from_this());
   }
@@ -157,6 +156,20 @@ class MessageEnd final : public Attachment {
   Operand& operand_;
 };
 
+void run_on_this_thread(Communicator& communicator, Caller& caller,
+                        const std::shared_ptr<GpuWork>& work, Procedure& inner) {
+  OnSideStream procedure(work, inner);
+  std::exception_ptr error;
+  try {
+    communicator.run(caller, procedure);
+  } catch (...) {
+    error = std::current_exception();
+  }
+  work->host_part = std::make_shared<EndedWork>(error);
+  procedure.conclude(error);
+  if (error) work->wait(caller);  // It joins the streams, and throws.
+}
+
 std::shared_ptr<Work> start_on_host(Communicator& communicator, Caller& caller,
                                     std::unique_ptr<TensorProcedure> procedure) {
   std::vector<OutputPlace> outputs;
@@ -176,15 +189,25 @@ std::shared_ptr<Work> start_procedure(Communicator& communicator, Caller& caller
                                       std::unique_ptr<TensorProcedure> procedure) {
   TensorProcedure& inner = *procedure;
   if (inner.gpu() == kOnHost) return start_on_host(communicator, caller, std::move(procedure));
+  Gpu& gpu = communicator.engine().gpu().use(inner.gpu());
+  const bool is_captured = gpu.is_capturing(*current_side(inner.gpu()));
+  if (is_captured && !inner.only_enqueues())
+    require_not_capturing(inner.gpu(),
+                          "a sparse all_reduce, or a gradient sync with MESH_OVERLAP=1,");
   release_finished_work();
-  constexpr uint64_t kMessageLanes = 2, kCollectiveLanes = 5;
-  const auto work = std::make_shared<GpuWork>(
-      communicator, inner.gpu(), kMessageLanes + communicator.group().context % kCollectiveLanes,
-      std::move(procedure));
+  const auto work =
+      std::make_shared<GpuWork>(gpu, StreamUser{StreamUser::group, communicator.group().context},
+                                std::move(procedure), is_captured);
   work->communicator = communicator.weak_from_this();
   inner.for_each_operand(
       [&](Operand& operand) { work->resize_locks.push_back(operand.take_resize_lock()); });
-  work->host_part = communicator.start(caller, std::make_unique<OnSideStream>(work, inner));
+  // Without the agreement there is nothing to wait for, and the order of the calls must be that of
+  // the launches. A capture must have the launch before it ends.
+  if (is_captured ||
+      (inner.only_enqueues() && !communicator.engine().settings().agree_between_hosts))
+    run_on_this_thread(communicator, caller, work, inner);
+  else
+    work->host_part = communicator.start(caller, std::make_unique<OnSideStream>(work, inner));
   return work;
 }
 
@@ -197,9 +220,12 @@ std::shared_ptr<Work> start_request(Communicator& communicator, Caller& caller,
     communicator.start(caller, request);
     return request;
   }
+  require_not_capturing(operand.gpu(), "a message");
   release_finished_work();
-  const auto work = std::make_shared<GpuWork>(communicator, operand.gpu(), request->is_send(),
-                                              std::move(request->attachment));
+  const StreamUser user{request->is_send() ? StreamUser::sends : StreamUser::receives,
+                        static_cast<uint64_t>(request->peer)};
+  const auto work = std::make_shared<GpuWork>(communicator.engine().gpu().use(operand.gpu()), user,
+                                              std::move(request->attachment), false);
   work->resize_locks.push_back(operand.take_resize_lock());
   work->begin();
   if (!request->data.empty()) request->side = handle_of(work->side);

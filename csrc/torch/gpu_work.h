@@ -12,6 +12,8 @@ namespace mesh {
 class TensorProcedure : public Procedure {
  public:
   virtual void for_each_operand(const std::function<void(Operand&)>&) {}
+  // Whether its steps are all collectives on its own device, whose results the host does not read.
+  virtual bool only_enqueues() const { return false; }
 };
 
 std::shared_ptr<Work> start_procedure(Communicator& communicator, Caller& caller,

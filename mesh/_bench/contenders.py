@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import mesh
+from mesh._bench.plan import MPIS
 from mesh._native import C
 from mesh._runtime.world import current_session
 
@@ -59,7 +60,7 @@ class Contender:
         return getattr(self._library, name), arguments
 
 
-class OpenMpi(Contender):
+class Mpi(Contender):
     """Through mpi4py, given NumPy views made in advance: its best case."""
 
     def __init__(self) -> None:
@@ -133,7 +134,7 @@ CONTENDERS: dict[str, Callable[[], Contender]] = {
     "mesh": lambda: Contender(mesh),
     "mesh-empty": lambda: Contender(mesh, empty=mesh.empty),
     "dist-mesh": lambda: Contender(dist, dist.new_group(backend="mesh")),
-    "openmpi": OpenMpi,
+    **dict.fromkeys(MPIS, Mpi),
     "gloo": lambda: Contender(dist, dist.new_group(backend="gloo")),
     "tcp": BareSocket,
 }

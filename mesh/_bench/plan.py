@@ -14,7 +14,8 @@ OPERATIONS = (
     "scatter",
     "barrier",
 )
-CONTENDERS = ("mesh", "mesh-empty", "dist-mesh", "openmpi", "gloo", "tcp")
+CONTENDERS = ("mesh", "mesh-empty", "dist-mesh", "openmpi", "gloo", "tcp", "mpich", "intelmpi")
+MPIS = ("openmpi", "mpich", "intelmpi")  # A process can load only one of them.
 BUFFERS = ("hot", "rewritten", "cold")
 
 
@@ -31,6 +32,11 @@ class Plan:
     rounds: int = 9
     round_seconds: float = 0.03
     launched: bool = False  # Another launcher has placed the ranks, so the hosts are real.
+    mpi_prefix: str = ""  # The folder in which MPICH or Intel MPI is installed.
+
+    @property
+    def mpi(self) -> str | None:
+        return next((name for name in self.contenders if name in MPIS), None)
 
     def contenders_for(self, operation: str) -> list[str]:
         """The bare socket has only messages."""

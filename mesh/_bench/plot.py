@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from mesh._bench.plan import MPIS
 from mesh._bench.report import format_size
 
 _STYLES = {
@@ -12,6 +13,9 @@ _STYLES = {
     "mesh-empty": ("mesh, mon.empty", "#1aa37a"),
     "dist-mesh": ("mesh through torch.distributed", "#7fb2e5"),
     "openmpi": ("Open MPI", "#d9730d"),
+    "mpich": ("MPICH", "#b5379b"),
+    "intelmpi": ("Intel MPI", "#c62828"),
+    "fastest": ("the fastest MPI", "#d9730d"),
     "gloo": ("Gloo", "#777777"),
     "tcp": ("a bare TCP socket", "#000000"),
 }
@@ -22,7 +26,9 @@ def plot(report: dict[str, Any], path: Path) -> None:
 
     plan, machine = report["plan"], report["machine"]
     operations = [name for name in plan["operations"] if name != "barrier"] or ["barrier"]
-    baseline = next((name for name in ("openmpi", "gloo") if name in plan["contenders"]), None)
+    baseline = next(
+        (name for name in ("fastest", *MPIS, "gloo") if name in plan["contenders"]), None
+    )
     rows = 2 if baseline else 1
     figure = Figure(figsize=(max(7, 4.6 * len(operations)), 3.1 * rows + 0.8), layout="constrained")
     grid = figure.subplots(rows, len(operations), squeeze=False, sharex=True)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import mesh
+from mesh._bench.caches import CacheProbe, describe_cores
 from mesh._bench.contenders import CONTENDERS, Contender
 from mesh._bench.plan import Plan
 from mesh._bench.report import print_header, print_row
@@ -23,12 +24,14 @@ _MOST_REPEATS = 20_000
 
 
 def measure(
-    plan: Plan, operation: str, size: int, trials: dict[str, Trial]
+    plan: Plan, operation: str, size: int, trials: dict[str, Trial], probe: CacheProbe
 ) -> list[dict[str, Any]]:
     repeats = {name: calibrate(trial, plan) for name, trial in trials.items()}
     rounds: dict[str, list[float]] = {name: [] for name in trials}
     singles: dict[str, list[np.ndarray]] = {name: [] for name in trials}
+    crossings = []
     for _ in range(plan.rounds):
+        crossings.append(probe.cross_ns())
         for name, trial in trials.items():
             trial.time_each(1)  # The contender before this one has had the caches.
             looped = trial.runs_back_to_back
@@ -48,6 +51,7 @@ def measure(
                 **quartiles(rounds[name]),
                 "p99_us": np.percentile(np.concatenate(singles[name]), 99) * 1e6,
                 "wrong": trial.count_wrong(),
+                **describe_cores(crossings),
             }
         )
     return results
@@ -89,14 +93,14 @@ def make_contenders(plan: Plan) -> dict[str, Contender]:
 
 def measure_all(plan: Plan, contenders: dict[str, Contender]) -> list[dict[str, Any]]:
     """Rank 0 prints the results as they come."""
-    results = []
+    results, probe = [], CacheProbe()
     for operation in plan.operations:
         if mesh.get_rank() == 0:
             print_header(plan, operation)
         names = plan.contenders_for(operation)
         for size in [0] if operation == "barrier" else plan.sizes:
             trials = {name: Trial(plan, operation, size, contenders[name]) for name in names}
-            rows = measure(plan, operation, size, trials)
+            rows = measure(plan, operation, size, trials, probe)
             del trials  # Its buffers are freed before those of the next size are made.
             results += rows
             if mesh.get_rank() == 0:

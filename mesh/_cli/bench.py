@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import mesh
-from mesh._bench.plan import BUFFERS, CONTENDERS, OPERATIONS, Plan
+from mesh._bench.plan import BUFFERS, CONTENDERS, MPIS, OPERATIONS, Plan
 from mesh._cli.options import positive_integer
 from mesh._runtime.world import current_session
 from mesh._settings import parse_size
@@ -23,7 +23,7 @@ from mesh._settings import parse_size
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
-        "bench", help="measure mesh beside Open MPI and Gloo", allow_abbrev=False
+        "bench", help="measure mesh beside an MPI and Gloo", allow_abbrev=False
     )
     add = parser.add_argument
     add("-n", "--nprocs", type=positive_integer, default=2, metavar="N", help="how many ranks (2)")
@@ -42,8 +42,14 @@ def add_parser(commands: Any) -> None:
     add(
         "--contenders",
         type=_some_of(CONTENDERS),
-        help=f"some of {','.join(CONTENDERS)} (all that are installed; tcp, a bare socket's "
-        "messages, between hosts)",
+        help=f"some of {','.join(CONTENDERS)}, with at most one MPI (all that are installed; tcp, "
+        "a bare socket's messages, between hosts)",
+    )
+    add(
+        "--mpi-prefix",
+        type=os.path.abspath,
+        metavar="FOLDER",
+        help="where mpich or intelmpi is, as after pip install --no-deps --prefix FOLDER impi-rt",
     )
     add(
         "--buffers",
@@ -88,6 +94,13 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         parser.error("with --launched, the launcher chooses the ranks and hosts, not -n or --hosts")
     if arguments.contenders == ["tcp"] and arguments.ops != ["message"]:
         parser.error("the contender tcp has only messages: add another, or use --ops message")
+    mpis = [name for name in arguments.contenders or [] if name in MPIS]
+    if len(mpis) > 1:
+        parser.error(f"a process can load only one MPI: run {' and '.join(mpis)} one at a time")
+    if mpis not in ([], ["openmpi"]) and (
+        not arguments.mpi_prefix or arguments.launched or arguments.hosts > 1
+    ):
+        parser.error(f"{mpis[0]} needs --mpi-prefix, and is measured only on one host")
     from mesh._bench import harness, plot
 
     plan = Plan(
@@ -101,6 +114,7 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         direct_copy=not arguments.no_direct_copy,
         rounds=arguments.rounds,
         launched=arguments.launched,
+        mpi_prefix=arguments.mpi_prefix or "",
     )
     if plan.launched:
         report = _run_as_rank(parser, plan)
@@ -144,7 +158,7 @@ def _with_contenders(plan: Plan, why_no_open_mpi: str | None) -> Plan:
     """Chooses all that make sense, unless the user has chosen."""
     if plan.contenders:
         return plan
-    contenders = list(CONTENDERS)
+    contenders = [name for name in CONTENDERS if name not in ("mpich", "intelmpi")]
     if plan.hosts == 1:
         contenders.remove("tcp")
     if why_no_open_mpi:

@@ -76,7 +76,9 @@ def _execute() -> int:
     if _gpu.count():
         stored = "CUDA IPC" if settings.cuda_ipc else "host memory (MESH_CUDA_IPC=0)"
         _show("GPU weights", f"{stored} on this host, and host memory between hosts")
-        local = "CUDA IPC" if settings.cuda_ipc else "NCCL (MESH_CUDA_IPC=0)"
+        local = (
+            "CUDA IPC (NCCL without peer access)" if settings.cuda_ipc else "NCCL (MESH_CUDA_IPC=0)"
+        )
         _show("GPU messages", f"{local} on this host, and NCCL between hosts")
         _show("GPU collectives", "NCCL; CUDA IPC where ranks share a GPU")
     passed = correct and also_correct
@@ -111,6 +113,8 @@ def _self_test(rank: int) -> tuple[bool, bool, dict[str, str]]:
     report: dict[str, str] = {} if correct else {"CPU tensors": "WRONG DATA ARRIVED"}
     if _gpu.count():
         device = mesh.get_device()
+        if device.type == "cuda":
+            report["first GPU"] = torch.cuda.get_device_name(device)
         try:
             version = importlib.import_module("mesh._native").C.nccl_version()
             report["NCCL"] = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
@@ -125,7 +129,10 @@ def _self_test(rank: int) -> tuple[bool, bool, dict[str, str]]:
                 if fused
                 else "torch's operations (slower): no nvcc built the kernel"
             )
-            report["GPU self-test"] = f"passed, with collectives over {session.world.gpu_route}"
+            report["GPU self-test"] = (
+                f"passed, with collectives over {session.world.gpu_route} "
+                f"and messages over {session.engine.gpu_message_route(1 - rank)}"
+            )
         except mesh.MeshError as error:
             correct, report["GPU self-test"] = False, f"FAILED: {error}"
     return session.engine.copies_directly(1 - rank), correct, report

@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from mesh import _gpu
 from mesh._elastic.snapshot import Buffers, Followers, Snapshot
 from mesh._elastic.states import States
 from mesh._runtime.state import process
@@ -89,6 +90,8 @@ class Commits:
                 stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             if not self._states.loaders:
                 stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            if _gpu.count():
+                stack.enter_context(register_optimizer_step_pre_hook(_confirm_gpu_results))
             yield
 
     def before_batch(self, loader: Any, starts_pass: bool) -> None:
@@ -97,6 +100,7 @@ class Commits:
         self._has_loader = True
         # Without an optimizer, nothing says where a step ends but the next batch.
         if not self._has_optimizer and self._has_batches:
+            _confirm_gpu_results()
             self._steps, self._commits, self._has_stepped = self._steps + 1, 0, True
         if self._has_stepped:
             for schedule in self._schedules:
@@ -201,6 +205,15 @@ class Commits:
             *self._followers.models,
             *(s for s in self._states.others if all(s is not k for k in known)),
         ]
+
+
+def _confirm_gpu_results(*_: object) -> None:
+    """A collective on a GPU may fail after it has returned, and a step cannot be undone."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_confirm_gpu_results)()  # type: ignore[no-any-return]
+    if process.session is not None:
+        process.session.engine.confirm_gpu_results()
+    return None
 
 
 def _explain_missed(missed: list[Any], states: States) -> str:

@@ -17,7 +17,7 @@ from mesh._elastic.transfer import copy_states
 from mesh._elastic.view_change import ViewChange
 from mesh._elastic.views import View
 from mesh._errors import ActorError, DeadlockError, MeshError, MeshTimeoutError, MismatchError
-from mesh._runtime import collectives, world
+from mesh._runtime import collectives, object_collectives, world
 from mesh._runtime.ranks import current_placement
 from mesh._runtime.state import process
 from mesh._train.api import attach
@@ -60,7 +60,7 @@ class Recovery:
         gathered: list[tuple[Contact, dict[str, object]]] = [(member.contact, {})] * len(
             session.hosts
         )
-        collectives.all_gather_object(gathered, (member.contact, self._rules.terms()))
+        object_collectives.all_gather_object(gathered, (member.contact, self._rules.terms()))
         for rank, (_, terms) in enumerate(gathered):
             if difference := first_difference(gathered[0][1], terms):
                 raise MismatchError(f"ranks 0 and {rank} disagree in elastic(): {difference}")
@@ -159,7 +159,7 @@ class Recovery:
         finally:
             proposal.offer.close()
         standings = [_Standing(own, self.has_returned, has_reason)] * len(view.members)
-        collectives.all_gather_object(standings, standings[0])
+        object_collectives.all_gather_object(standings, standings[0])
         if all(standing.has_returned for standing in standings):
             for model in self._states.distributed:
                 attach(model, 0)

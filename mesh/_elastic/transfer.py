@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from mesh import _gpu
 from mesh._native import C
-from mesh._runtime import collectives
+from mesh._runtime import collectives, object_collectives
 from mesh._runtime.devices import own_gpu
 
 
@@ -68,7 +68,7 @@ def copy_states(holders: list[Any], world: C.Communicator, source: int) -> None:
 def _broadcast(holder: Any, world: C.Communicator, source: int) -> Any:
     own = _Outline(holder.state_dict())
     box: list[Any] = [own.pickled, own.forms]
-    collectives.broadcast_object_list(box, group=world, group_src=source)
+    object_collectives.broadcast_object_list(box, group=world, group_src=source)
     pickled, forms = box
     if world.me == source:
         for tensor in own.tensors:

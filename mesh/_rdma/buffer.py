@@ -137,12 +137,12 @@ class RDMABuffer:
             return _completed()
         staging = C.GpuSharedBuffer(local.device.index, size)
         if is_write:
-            staging.fill(local)
+            _copy_now(staging.as_tensor(), local)
 
         def post(link: C.RdmaLink, token: int) -> C.RdmaTransfer:
             return link.copy_by_ipc(window.id, is_write, size, staging.ticket, token)
 
-        then = None if is_write else lambda: staging.read(local)
+        then = None if is_write else lambda: _copy_now(local, staging.as_tensor())
         future = self._start("write" if is_write else "read", seconds, post, then)
         # After a timeout the owner may still open the staging buffer, and CUDA forbids freeing it
         # then. So an empty transfer, which follows in order and has no timeout, keeps it alive.

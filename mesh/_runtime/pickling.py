@@ -1,6 +1,7 @@
 """Objects as a pickle, followed by the raw bytes of the tensors and arrays in it.
 
-The tensors that lie on a GPU stay there, end to end in one buffer, which travels by itself.
+The tensors that lie on a GPU stay there, end to end in one buffer, which travels by itself. Between
+ranks, so does each large part. A small value of built-in types is a bare pickle, with no header.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import functools
 import io
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +21,16 @@ from mesh._native import C
 from mesh._runtime.by_value import Pickler, refuse_dtensor
 from mesh._runtime.devices import own_gpu
 
-Part = torch.Tensor | memoryview | bytearray  # A tensor here is flat, and of bytes.
+Part = torch.Tensor | memoryview | bytearray | bytes  # A tensor here is flat, and of bytes.
 
 _ALIGNMENT = 64
-_HEADER = struct.Struct("<QQII")  # Bytes of the pickle and on the GPU, parts, and the GPU's number.
-_BUFFER, _TENSOR, _GPU_TENSOR, _GPU_TENSOR_ON_HOST = range(4)
+# From here, a message of its own costs less than two further copies.
+_LARGE_BYTES = 128 << 10
+# The first byte is zero, unlike a pickle's. Then come the bytes of the pickle and on the GPU, the
+# count of the parts, and the object's number.
+_HEADER = struct.Struct("<8xQQII")
+_BUFFER, _TENSOR, _GPU_TENSOR, _GPU_TENSOR_ON_HOST, _BYTES = range(5)
+_LARGE = 8  # This is added to the kind of a part that is not in the buffer.
 
 
 class Pieces(NamedTuple):
@@ -60,29 +66,40 @@ class Portable(NamedTuple):
         return Pieces(self.pickled, [p.to(own_gpu()) if gpu else p for p, gpu in pairs]).load()
 
 
-def split(value: object, by_value: bool = False) -> Pieces:
-    """The parts still share the value's memory. `by_value` includes the classes of __main__."""
+def split(value: object, by_value: bool = False, with_bytes: bool = False) -> Pieces:
+    """The parts still share the value's memory. `by_value` includes the classes of __main__.
+
+    `with_bytes` makes parts of large bytes and bytearrays too.
+    """
     if not by_value:
         try:
-            return _pickle(value, pickle.Pickler)
+            return _pickle(value, pickle.Pickler, with_bytes)
         except (pickle.PicklingError, AttributeError):
             pass
     # Slower, but it takes classes that cannot be imported, as those of a notebook.
-    return _pickle(value, Pickler)
+    return _pickle(value, Pickler, with_bytes)
 
 
 class Layout:
     """Where the pieces go in one buffer on the host, and in one on the GPU."""
 
-    def __init__(self, pieces: Pieces, through_host: bool = False) -> None:
+    def __init__(self, pieces: Pieces, through_host: bool = False, detach: bool = False) -> None:
+        """With `detach`, the large parts on the host are left out, and listed in `large`."""
         self._pieces = pieces
+        self.large: list[Part] = []
         self._table: list[int] = []  # For each part: its kind, its offset and its size.
         self.host_bytes = _HEADER.size + 24 * len(pieces.parts) + len(pieces.pickled)
         self.gpu_bytes = 0
         for part in pieces.parts:
-            kind = _TENSOR if isinstance(part, torch.Tensor) else _BUFFER
+            kind = _BYTES if isinstance(part, bytes) else _BUFFER
+            if isinstance(part, torch.Tensor):
+                kind = _TENSOR
             if isinstance(part, torch.Tensor) and not part.is_cpu:
                 kind = _GPU_TENSOR_ON_HOST if through_host or not len(part) else _GPU_TENSOR
+            elif detach and len(part) >= _LARGE_BYTES:
+                self._table += (kind + _LARGE, 0, len(part))
+                self.large.append(part)
+                continue
             end = self.gpu_bytes if kind == _GPU_TENSOR else self.host_bytes
             offset = end + -end % _ALIGNMENT
             self._table += (kind, offset, len(part))
@@ -96,21 +113,22 @@ class Layout:
         head = _HEADER.size + 8 * len(self._table) + len(self._pieces.pickled)
         return [(0, head), *zip(self._table[1::3], self._table[2::3], strict=True)]
 
-    def write(self, host: memoryview, number: int = 0) -> torch.Tensor | None:
-        """Fills the buffer on the host, and returns the one on the GPU."""
+    def write(
+        self, host: memoryview, number: int = 0, gpu: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
+        """Fills the buffer on the host, and returns the one on the GPU, made now if not given."""
         pickled, parts = self._pieces
         _HEADER.pack_into(host, 0, len(pickled), self.gpu_bytes, len(parts), number)
         struct.pack_into(f"<{len(self._table)}Q", host, _HEADER.size, *self._table)
         start = _HEADER.size + 8 * len(self._table)
         host[start : start + len(pickled)] = pickled
-        gpu = None
         for index, part in enumerate(parts):
             kind, offset, size = self._table[3 * index : 3 * index + 3]
             if isinstance(part, torch.Tensor) and kind == _GPU_TENSOR:
                 if gpu is None:
                     gpu = _bytes_on(own_gpu(), self.gpu_bytes)
                 gpu[offset : offset + size].copy_(part)
-            else:
+            elif kind < _LARGE:
                 source = part.cpu() if isinstance(part, torch.Tensor) else part
                 C.copy_array(host[offset : offset + size], source)
         return gpu
@@ -119,13 +137,17 @@ class Layout:
 class Packed(NamedTuple):
     host: Any
     gpu: torch.Tensor | None = None
+    large: Sequence[Part] = ()  # These are the value's own memory.
 
 
-def pack(value: object, number: int = 0) -> Packed:
-    """A snapshot: later changes to the value do not reach it. `number` names its GPU buffer."""
-    layout = Layout(split(value))
-    host = bytearray(layout.host_bytes)
-    return Packed(host, layout.write(memoryview(host), number))
+def pack(value: object, number: int = 0, is_snapshot: bool = False) -> Packed:
+    """Later changes to the value do not reach a snapshot. `number` names the attachments."""
+    if C.is_plain(value):
+        return Packed(pickle.dumps(value, 5))
+    layout = Layout(split(value, with_bytes=True), detach=not is_snapshot)
+    size = layout.host_bytes
+    host = bytearray(size) if size < _LARGE_BYTES else make_blank(_BUFFER, size)[0]
+    return Packed(host, layout.write(memoryview(host), number), layout.large)
 
 
 def pack_weights(value: object) -> Packed:
@@ -134,18 +156,51 @@ def pack_weights(value: object) -> Packed:
     return Packed(stream.getbuffer())
 
 
-def unpack_weights(host: Any, gpu: None = None) -> Any:
+def unpack_weights(host: Any, *_: object) -> Any:
     return torch.load(io.BytesIO(host), weights_only=True)
 
 
-def gpu_number(host: Any) -> int:
+def _has_header(host: Any) -> bool:
+    return memoryview(host)[:1] == b"\0"
+
+
+def _read_table(host: Any) -> tuple[int, ...]:
+    count = _HEADER.unpack_from(host)[2]
+    return struct.unpack_from(f"<{3 * count}Q", host, _HEADER.size)
+
+
+def number_of(host: Any) -> int:
     number: int = _HEADER.unpack_from(host)[3]
     return number
 
 
 def gpu_bytes(host: Any) -> int:
-    size: int = _HEADER.unpack_from(host)[1]
+    size: int = _HEADER.unpack_from(host)[1] if _has_header(host) else 0
     return size
+
+
+def list_large_parts(host: Any) -> list[tuple[int, int]]:
+    """The kind and the size of each part that travels by itself."""
+    table = _read_table(host) if _has_header(host) else ()
+    pairs = zip(table[::3], table[2::3], strict=True)
+    return [(kind - _LARGE, size) for kind, size in pairs if kind >= _LARGE]
+
+
+def attached_bytes(host: Any) -> int:
+    return gpu_bytes(host) + sum(size for _, size in list_large_parts(host))
+
+
+def has_attachments(host: Any) -> bool:
+    return _has_header(host) and attached_bytes(host) > 0
+
+
+def make_blank(kind: int, size: int) -> tuple[Any, torch.Tensor]:
+    """An uninitialised part, and a tensor through which it can be filled."""
+    if kind != _TENSOR:
+        return C.make_blank(size, kind == _BUFFER)
+    tensor = _bytes_on("cpu", size)
+    C.prefer_huge_pages(tensor.data_ptr(), size)
+    return tensor, tensor
 
 
 def make_gpu_buffer(host: Any, device: torch.device | None = None) -> torch.Tensor | None:
@@ -154,16 +209,20 @@ def make_gpu_buffer(host: Any, device: torch.device | None = None) -> torch.Tens
     return _bytes_on(device or own_gpu(), size) if size else None
 
 
-def copy_out(host: Any, gpu: torch.Tensor | None, current_gpu: int | None = None) -> Pieces:
+def copy_out(
+    host: Any, gpu: torch.Tensor | None, current_gpu: int | None = None, large: Sequence[Part] = ()
+) -> Pieces:
     """Each part gets memory of its own, so that a small tensor does not keep the rest alive."""
-    view = memoryview(host)
+    view, next_large = memoryview(host), iter(large).__next__
     pickle_bytes, _, count, _ = _HEADER.unpack_from(view)
-    table = struct.unpack_from(f"<{3 * count}Q", view, _HEADER.size)
+    table = _read_table(view)
     start = _HEADER.size + 24 * count
     parts: list[Part] = []
     for kind, offset, size in zip(table[::3], table[1::3], table[2::3], strict=True):
-        if kind == _BUFFER:
-            parts.append(bytearray(view[offset : offset + size]))
+        if kind >= _LARGE:
+            parts.append(next_large())
+        elif kind in (_BUFFER, _BYTES):
+            parts.append((bytes if kind == _BYTES else bytearray)(view[offset : offset + size]))
         elif kind == _GPU_TENSOR and gpu is not None:
             parts.append(gpu[offset : offset + size].to(own_gpu(current_gpu), copy=True))
         else:
@@ -187,8 +246,8 @@ def from_ranges(ranges: list[torch.Tensor], current_gpu: int | None = None) -> P
     return Pieces(bytes(view[_HEADER.size + 24 * count :]), parts)
 
 
-def unpack(host: Any, gpu: torch.Tensor | None = None) -> Any:
-    return copy_out(host, gpu).load()
+def unpack(host: Any, gpu: torch.Tensor | None = None, large: Sequence[Part] = ()) -> Any:
+    return copy_out(host, gpu, large=large).load() if _has_header(host) else pickle.loads(host)
 
 
 def _bytes_on(device: torch.device | str, size: int) -> torch.Tensor:
@@ -202,14 +261,44 @@ class _StandIn(bytearray):
     tensor: torch.Tensor
 
 
-def _pickle(value: object, kind: Any) -> Pieces:
-    buffers: list[pickle.PickleBuffer] = []
-    stream = io.BytesIO()
-    _with_tensors(kind)(stream, protocol=5, buffer_callback=buffers.append).dump(value)
-    views = [buffer.raw() for buffer in buffers]
-    return Pieces(
-        stream.getvalue(), [v.obj.tensor if isinstance(v.obj, _StandIn) else v for v in views]
-    )
+class _Writer:
+    """The file that a pickler writes to. It takes large bytes and bytearrays out of band.
+
+    pickle has no hook for those types, but it passes each large one to write() as it is, right
+    after its opcode and length. That opcode is replaced by the one for an out-of-band buffer.
+    """
+
+    def __init__(self, with_bytes: bool) -> None:
+        self._with_bytes = with_bytes
+        self.chunks: list[Any] = []
+        self.parts: list[Part] = []
+
+    def add_buffer(self, buffer: pickle.PickleBuffer) -> None:
+        view = buffer.raw()
+        self.parts.append(view.obj.tensor if isinstance(view.obj, _StandIn) else view)
+
+    def write(self, chunk: Any) -> None:
+        size = len(chunk)
+        if self._with_bytes and size >= _LARGE_BYTES and self.chunks:
+            if isinstance(chunk, bytearray):
+                opening = pickle.BYTEARRAY8 + size.to_bytes(8, "little")
+            elif size < 1 << 32:
+                opening = pickle.BINBYTES + size.to_bytes(4, "little")
+            else:
+                opening = pickle.BINBYTES8 + size.to_bytes(8, "little")
+            # A frame of further opcodes may follow data that happens to end in the same way.
+            is_frame = chunk[:9] == pickle.FRAME + (size - 9).to_bytes(8, "little")
+            if not is_frame and self.chunks[-1].endswith(opening):
+                self.chunks[-1] = self.chunks[-1][: -len(opening)] + pickle.NEXT_BUFFER
+                self.parts.append(chunk)
+                return
+        self.chunks.append(chunk)
+
+
+def _pickle(value: object, kind: Any, with_bytes: bool) -> Pieces:
+    writer = _Writer(with_bytes)
+    _with_tensors(kind)(writer, protocol=5, buffer_callback=writer.add_buffer).dump(value)
+    return Pieces(b"".join(writer.chunks), writer.parts)
 
 
 @functools.cache

@@ -52,7 +52,8 @@ class UserSampler:
         if rank == 0 or not shares:
             drawn = [self._draw_here(seed, epoch), self.generator_states()]
         if shares:
-            from mesh._runtime.collectives import broadcast_object_list  # It loads the extension.
+            # Importing it loads the extension.
+            from mesh._runtime.object_collectives import broadcast_object_list
 
             broadcast_object_list(drawn, group=self._group, group_src=0)
             # Any rank's state_dict can then draw the next epoch.

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.join import Joinable
 from torch.optim import Optimizer
 
 from mesh._native import C
-from mesh._runtime import collectives
+from mesh._runtime import object_collectives
 from mesh._train.replicas import broadcast_gradients
 from mesh._train.sync import Participation, Sync
 from mesh._train.watch import closure_of
@@ -137,7 +137,7 @@ class Join:
 
     def _broadcast(self, value: Any, source: int) -> Any:
         box = [value]
-        collectives.broadcast_object_list(box, group=self._members, group_src=source)
+        object_collectives.broadcast_object_list(box, group=self._members, group_src=source)
         return box[0]
 
 

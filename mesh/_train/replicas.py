@@ -10,7 +10,7 @@ import torch
 
 from mesh._errors import MismatchError
 from mesh._native import C
-from mesh._runtime import collectives
+from mesh._runtime import collectives, object_collectives
 from mesh._train.inventory import Entry, Inventory, first_difference, without_repeats
 from mesh._train.subclasses import is_wrapper, plain_tensors
 
@@ -43,7 +43,7 @@ class Replicas:
         known = {id(reference()): entry for reference, entry in self._parameters + self._wrappers}
         own = self.inventory.entries(known)
         gathered: list[Any] = [None] * self._members.size
-        collectives.all_gather_object(gathered, [entry for entry, _ in own], self._members)
+        object_collectives.all_gather_object(gathered, [entry for entry, _ in own], self._members)
         # A cache outside the state_dict may grow with each rank's inputs, and is then its own.
         common = set.intersection(*map(set, gathered))
         skipped = {
@@ -76,7 +76,7 @@ class Replicas:
             )
             return
         box = [tensor.detach()]
-        collectives.broadcast_object_list(box, group=self._members, group_src=source)
+        object_collectives.broadcast_object_list(box, group=self._members, group_src=source)
         with torch.no_grad():
             tensor.copy_(box[0])
 
@@ -87,6 +87,6 @@ def broadcast_gradients(
     # They go one at a time, so that this takes no second copy of them all.
     for parameter in parameters:
         box = [parameter.grad if parameter is not None else None]
-        collectives.broadcast_object_list(box, group=members, group_src=source)
+        object_collectives.broadcast_object_list(box, group=members, group_src=source)
         if parameter is not None and members.me != source:
             parameter.grad = None if box[0] is None else box[0].to(parameter.device)

@@ -12,7 +12,7 @@ constexpr bool fits() {
   } else if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>) {
     return fits<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
   } else if constexpr (std::is_class_v<Ours> && std::is_class_v<Theirs>) {
-    return sizeof(Ours) == sizeof(Theirs) || requires { &Ours::magic; };
+    return sizeof(Ours) == sizeof(Theirs);
   } else {
     return std::is_same_v<Ours, int> && std::is_enum_v<Theirs> && sizeof(Theirs) == sizeof(int);
   }
@@ -55,22 +55,5 @@ static_assert(offsetof(mesh::cu::PoolProperties, device) == offsetof(CUmemPoolPr
 MESH_NCCL_FUNCTIONS(CHECK_FUNCTION)
 #define CHECK_CONSTANT(name, theirs, value) static_assert(mesh::nccl::name == theirs);
 MESH_NCCL_CONSTANTS(CHECK_CONSTANT)
-
-// Ours is the start of theirs, with the same defaults.
-constexpr mesh::nccl::Config kOurs;
-constexpr ncclConfig_t kTheirs = NCCL_CONFIG_INITIALIZER;
-#define SAME_PLACE(field) \
-  static_assert(offsetof(mesh::nccl::Config, field) == offsetof(ncclConfig_t, field));
-#define SAME(field) SAME_PLACE(field) static_assert(kOurs.field == kTheirs.field);
-SAME_PLACE(size)
-SAME_PLACE(version)
-SAME_PLACE(blocking)
-SAME(magic)
-SAME(cgaClusterSize)
-SAME(minCTAs)
-SAME(maxCTAs)
-SAME(netName)
-SAME(splitShare)
-SAME(trafficClass)
-static_assert(sizeof kOurs == offsetof(ncclConfig_t, trafficClass) + sizeof(int));
+CHECK_FUNCTION(ncclCommRevoke)
 #endif

@@ -17,10 +17,17 @@ def test_gpu_tensors_stay_on_gpus(own_procs, ipc):
     def send(self, others):
         data = torch.arange(50_000.0).view(100, -1).to(mon.get_device())
         before = 0 if gpu.REAL else gpu.counter("bytes_through_host")
-        for _ in range(3):
+        for turn in range(4):
+            if turn == 2 and not gpu.REAL:
+                gpu.take_calls()
             future = others.run.call(check, {"w": data.t(), "v": [data[0]], "c": torch.ones(2)})
             results = [result["w"] for result in future.get().values()]
         assert gpu.REAL or gpu.counter("bytes_through_host") - before < 1000
+        if not gpu.REAL:
+            calls = gpu.take_calls()
+            assert not {"cuMemFree", "cuIpcCloseMemHandle"} & set(calls)
+            # A reply may find its buffer still lent to the one before, which then needs a second.
+            assert calls.get("cuMemAlloc", 0) + calls.get("cuIpcOpenMemHandle", 0) <= 3
         assert all(result.device == data.device for result in results)
         return [torch.equal(r.cpu(), data.t().cpu() * (i + 1)) for i, r in enumerate(results)]
 

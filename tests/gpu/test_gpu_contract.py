@@ -24,6 +24,7 @@ from support.tensors import GPU_LAYOUTS, assert_same, laid_out, reduced, reducti
 
 import mesh as mon
 from mesh._cli import doctor
+from mesh._runtime.world import current_session
 
 pytestmark = gpu.available
 
@@ -79,10 +80,31 @@ def test_every_reduction_gives_the_bits_of_the_cpu_route(ranks, route):
 def test_the_route_follows_from_where_the_gpus_are(request, on_gpus):
     def body(rank):
         mon.all_reduce(own(torch.ones(3)))
-        return mon._runtime.world.current_session("test").world.gpu_route
+        mon.sendrecv(own(torch.ones(3)), 1 - rank, own(torch.ones(3)), 1 - rank)
+        session = current_session("test")
+        return session.world.gpu_route, session.engine.gpu_message_route(1 - rank)
 
-    shared = request.node.callspec.params["on_gpus"] == "shared"
-    assert on_gpus(2).run(body) == ["CUDA IPC" if shared else "NCCL"] * 2
+    route = request.node.callspec.params["on_gpus"]
+    collectives, messages = on_gpus(2).run(body)[0]
+    assert collectives == ("CUDA IPC" if route == "shared" else "NCCL")
+    # Real cards may lack peer access.
+    assert messages == ("NCCL" if route == "hosts" else "CUDA IPC") or (
+        gpu.REAL and route == "distinct" and "no peer access" in messages
+    )
+
+
+@pytest.mark.parametrize("route", ["shared", "unfused"])
+def test_the_fused_kernel_runs_if_and_only_if_it_was_built(ranks, route):
+    def body(rank):
+        mon.all_reduce(data := own(torch.ones(3)))
+        if not gpu.REAL:
+            return gpu.counter("kernels") > 0
+        with torch.profiler.profile() as profile:
+            mon.all_reduce(data)
+            torch.accelerator.synchronize()
+        return any(event.key == "mesh_reduce" for event in profile.key_averages())
+
+    assert ranks(2, gpus=route).run(body) == [route == "shared"] * 2
 
 
 def test_a_ring_of_plain_sends_completes_at_the_real_thresholds(on_gpus):
@@ -191,6 +213,53 @@ def test_torch_distributed_takes_gpu_tensors(on_gpus):
     on_gpus(2).run(body)
 
 
+def test_the_backend_has_what_torchs_nccl_backend_has(on_gpus):
+    def body(rank):
+        device = torch.device(gpu.TYPE, mon.get_device().index)
+        torch.accelerator.set_device_index(device.index)
+        dist.init_process_group("mesh", device_id=device)
+        assert current_session("test").engine.gpu == device.index
+
+        for factor in (0.5, own(torch.tensor([0.5]))):
+            dist.all_reduce(data := gpu.filled(rank + 1), dist._make_nccl_premul_sum(factor))
+            assert data.tolist() == [3] * 200
+
+        part = dist.split_group(split_ranks=[[0, 2], [1]])
+        dist.all_reduce(data := gpu.filled(rank + 1), group=part)
+        assert data[0].item() == (2 if rank == 1 else 4)
+
+        inputs = [gpu.filled(rank, count) for count in (0, 3, 700)]
+        outputs = [gpu.filled(-1, 3 * len(part)) for part in inputs]
+        with dist._coalescing_manager(device=device, async_ops=True) as manager:
+            for output, part in zip(outputs, inputs, strict=True):
+                dist.all_gather_into_tensor(output, part)
+        manager.wait()
+        assert [output.tolist() for output in outputs] == [
+            [r for r in range(3) for _ in part] for part in map(range, (0, 3, 700))
+        ]
+        with pytest.raises(mon.MismatchError):
+            dist.all_reduce_coalesced([data, gpu.filled(0, 5 + rank)])
+        dist.all_reduce_coalesced(inputs, dist.ReduceOp.MAX)
+        assert inputs[2].tolist() == [2] * 700
+
+    on_gpus(3, init=False).run(body)
+
+
+def test_mesh_may_have_the_cpu_and_leave_the_gpu_to_another_backend(ranks):
+    def body(rank):
+        dist.init_process_group(f"cpu:mesh,cuda:{'nccl' if gpu.REAL else 'gloo'}")
+        for group in (dist.group.WORLD, dist.new_group([0, 1])):
+            backends = [type(group._get_backend(torch.device(d))) for d in ("cpu", "cuda")]
+            assert [kind.__module__.split(".")[0] for kind in backends] == ["mesh", "torch"]
+            for device in ["cpu", mon.get_device()] if gpu.REAL else ["cpu"]:
+                dist.all_reduce(data := torch.ones(3, device=device), group=group)
+                assert data.tolist() == [2] * 3
+        assert current_session("test").engine.gpu is None
+        dist.destroy_process_group()
+
+    ranks(2, gpus="hosts", init=False).run(body)
+
+
 def test_only_its_members_build_a_device_mesh(on_gpus):
     def body(rank):
         mesh = mon.device_mesh([0, 1], device_type=gpu.TYPE)
@@ -223,7 +292,8 @@ def test_groups_and_messages_may_be_started_in_any_order(on_gpus):
 
 def test_the_doctors_self_test_covers_the_gpu(ranks):
     for _, correct, report in ranks(2, gpus="shared", init=False).run(doctor._self_test):
-        assert correct and report["GPU self-test"] == "passed, with collectives over CUDA IPC"
+        routes = "collectives over CUDA IPC and messages over CUDA IPC"
+        assert correct and report["GPU self-test"] == f"passed, with {routes}"
         assert report["NCCL"].startswith("2.")
 
 
@@ -234,3 +304,17 @@ def test_the_benchmark_runs_and_checks_its_results(ranks):
         return printed.getvalue()
 
     assert "all-reduce, 4 KiB | mesh" in ranks(2, gpus="shared", init=False).run(body)[0]
+
+
+def test_the_benchmark_beside_another_backend_runs_and_checks_its_results(ranks):
+    def body(rank):
+        benchmark = runpy.run_path(ROOT / "benchmarks/gpu.py")
+        theirs = dist.new_group(backend="nccl" if gpu.REAL else "mesh")
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            benchmark["measure_collectives"](theirs, [4096])
+            benchmark["measure_messages"](theirs, [4096])
+            benchmark["measure_training"](theirs, 4)
+        return printed.getvalue()
+
+    printed = ranks(2, gpus="hosts").run(body)[0]
+    assert "mesh over NCCL | torch's backend" in printed and "DDP on mesh" in printed

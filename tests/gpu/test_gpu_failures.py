@@ -6,24 +6,15 @@ import signal
 import pytest
 import torch
 from support import gpu
+from support.gpu import filled, warm_up
 from support.ranks import TINY
 from support.system import eventually
 
 import mesh as mon
 from mesh._runtime.status import find_ranks, read_rank
+from mesh._runtime.world import current_session
 
 pytestmark = gpu.available
-
-
-def filled(value, count=200):
-    return torch.full((count,), float(value), device=mon.get_device())
-
-
-def warm_up(rank):
-    mon.all_reduce(filled(0))
-    mon.sendrecv(filled(0), 1 - rank, filled(0), 1 - rank)
-    torch.accelerator.synchronize()
-    mon.barrier()
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
@@ -184,17 +175,101 @@ def test_a_collective_that_cannot_start_names_the_cause_everywhere(ranks, route,
 
 @gpu.simulated_only
 @pytest.mark.parametrize("access", ["no", "lie"])
-def test_missing_peer_access_is_named_and_nccl_gets_round_it(ranks, access):
-    def refused(rank):
+def test_without_peer_access_messages_take_nccl(ranks, access):
+    def body(rank):
+        mon.send(filled(rank, 5000), 1 - rank)  # One that is buffered, and one that is awaited.
+        mon.recv(first := filled(-1, 5000), 1 - rank)
+        mon.sendrecv(filled(rank + 2), 1 - rank, second := filled(-1), 1 - rank)
+        assert first.tolist() == [1 - rank] * 5000 and second.tolist() == [3 - rank] * 200
+        assert gpu.counter("bytes_through_host") < 100
+        return current_session("test").engine.gpu_message_route(1 - rank)
+
+    routes = ranks(2, TINY | {"SIM_PEER_ACCESS": access}, gpus="distinct").run(body)
+    assert routes == ["NCCL, since the GPUs have no peer access"] * 2
+
+
+@gpu.simulated_only
+def test_without_peer_access_and_nccl_both_are_named_and_the_message_is_kept(ranks):
+    def body(rank):
         if rank == 0:
             return mon.send(filled(4), 1)
-        with pytest.raises(mon.MeshError, match=r"no peer access.*MESH_CUDA_IPC=0"):
+        with pytest.raises(mon.MeshError, match=r"no peer access.*could not load libnccl"):
             mon.recv(filled(0), 0)
         mon.recv(data := torch.empty(200), 0)
         assert data.tolist() == [4] * 200
 
-    ranks(2, {"SIM_PEER_ACCESS": access}, gpus="distinct").run(refused)
-    ranks(2, {"SIM_PEER_ACCESS": access, "MESH_CUDA_IPC": "0"}, gpus="distinct").run(warm_up)
+    ranks(2, {"SIM_PEER_ACCESS": "no", "SIM_NO_NCCL": "1"}, gpus="distinct").run(body)
+
+
+@pytest.mark.parametrize("route", gpu.nccl_routes())
+@pytest.mark.parametrize("cause", ["timeout", "death", "timeout while stopped"])
+def test_nobody_takes_the_garbage_of_an_abort_for_a_result(ranks, route, cause):
+    """Rank 0 aborts first, which ends rank 1's kernel too. Rank 2's GPU never gets that far."""
+
+    def enqueue(rank):
+        mon.all_reduce(filled(0))
+        mon.barrier()
+        gpu.sleep(30 * (rank == 2))
+        timeout = 0.3 if rank == 0 and cause != "death" else None
+        gpu.kept_work = mon.all_reduce(filled(1), async_op=True, timeout=timeout)
+        gpu.kept_work.wait()
+
+    def find_out(rank):
+        torch.accelerator.synchronize()
+        with pytest.raises(mon.MeshError, match="are not valid"):
+            mon.barrier() if "stopped" in cause else gpu.kept_work.wait()
+
+    world = ranks(3, gpus=route)
+    world.run(enqueue)
+    if cause == "death":
+        world.kill(2)
+    elif "stopped" in cause:
+        world.stop(1)
+        world.run(find_out, on=[0])
+        world.signal(1, signal.SIGCONT)
+    world.run(find_out, on=[1])
+
+
+@gpu.simulated_only
+def test_a_message_whose_sender_has_aborted_is_not_delivered(ranks):
+    def start(rank):
+        if rank == 0:
+            gpu.sleep(0.5)
+        gpu.kept_work = (mon.irecv if rank else mon.isend)(filled(1 - rank, 100), 1 - rank)
+        eventually(lambda: not gpu.kept_work.is_completed() and "launch" in gpu.take_calls())
+
+    def receive(rank):
+        with pytest.raises(mon.MeshError):
+            gpu.kept_work.wait()
+
+    world = ranks(2, TINY | {"MESH_LINGER": "0"}, gpus="hosts")
+    world.run(warm_up)
+    world.run(lambda rank: gpu.take_calls())
+    world.run(start)
+    world.stop(1)
+    world.run(lambda rank: mon.shutdown(), on=[0])
+    world.signal(1, signal.SIGCONT)
+    world.run(receive, on=[1])
+
+
+@gpu.simulated_only
+def test_a_death_frees_a_host_that_waits_inside_nccl(ranks):
+    def connect(rank):
+        # An empty all_to_all makes the communicator and launches nothing, so NCCL has not connected.
+        mon.all_to_all_single(filled(0, 0), filled(0, 0))
+
+    def wait_inside(rank):
+        with pytest.raises(mon.PeerDiedError, match="rank 1 died"):
+            mon.all_reduce(filled(1))
+        mon.shutdown()
+        return gpu.counter("nccl_communicators", "libnccl.so.2")
+
+    world = ranks(2, {"MESH_AGREE": "0"}, gpus="distinct")
+    world.run(connect)
+    world.start(wait_inside, on=[0])
+    assert world.is_busy(0, 0.1)
+    world.kill(1)
+    assert world.results(on=[0]) == [0]
 
 
 @gpu.simulated_only

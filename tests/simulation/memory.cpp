@@ -13,7 +13,7 @@
 
 using namespace sim;
 
-std::atomic<long> sim_allocations;
+std::atomic<long> sim_allocations, sim_allocated_bytes;
 
 namespace {
 
@@ -120,42 +120,55 @@ std::atomic<uint32_t>* sim::pinned_word(cu::Pointer pointer) {
 extern "C" {
 
 cu::Result cuMemAlloc_v2(cu::Pointer* address, size_t bytes) {
+  note(__func__);
   if (is_too_much(bytes)) return cu::kOutOfMemory;
   const int file = memfd_create("simulated-gpu", MFD_CLOEXEC);
   if (ftruncate(file, static_cast<off_t>(kPage + bytes)) != 0) return cu::kOutOfMemory;
-  ++sim_allocations;
+  ++sim_allocations, sim_allocated_bytes += static_cast<long>(bytes);
   return *address = add_region(Region::shareable, bytes, file), 0;
 }
 
 cu::Result cuMemFree_v2(cu::Pointer address) {
+  note(__func__);
   for (const auto& importer : region_at(address, Region::shareable).header().importers) {
     if (importer != 0 && is_running(importer))
       violation("memory is freed while another process has it open");
   }
   ++sim_device_syncs, synchronize_device();
-  --sim_allocations;
+  --sim_allocations,
+      sim_allocated_bytes -= static_cast<long>(region_at(address, Region::shareable).bytes);
   return remove_region(address, Region::shareable), 0;
 }
 
-cu::Result cuMemPoolCreate(cu::Pool* pool, const cu::PoolProperties*) { return *pool = nullptr, 0; }
-cu::Result cuMemPoolSetAttribute(cu::Pool, int, void*) { return 0; }
+cu::Result cuMemPoolCreate(cu::Pool* pool, const cu::PoolProperties*) {
+  note(__func__);
+  return *pool = nullptr, 0;
+}
+cu::Result cuMemPoolSetAttribute(cu::Pool, int, void*) {
+  note(__func__);
+  return 0;
+}
 
 cu::Result cuMemAllocFromPoolAsync(cu::Pointer* address, size_t bytes, cu::Pool, cu::Stream) {
+  note(__func__);
   if (bytes == 0 || is_too_much(bytes)) return cu::kOutOfMemory;
   return *address = allocate_unlimited(bytes), 0;
 }
 
 cu::Result cuMemFreeAsync(cu::Pointer address, cu::Stream stream) {
+  note(__func__);
   return enqueue(stream, [=] { remove_region(address, Region::stream_ordered); }), 0;
 }
 
 cu::Result cuIpcGetMemHandle(cu::IpcHandle* shared, cu::Pointer address) {
+  note(__func__);
   const Region region = region_at(address, Region::shareable);
   const Handle handle{getpid(), region.file, region.card, region.bytes};
   return std::memcpy(shared, &handle, sizeof handle), 0;
 }
 
 cu::Result cuIpcOpenMemHandle_v2(cu::Pointer* address, cu::IpcHandle shared, unsigned) {
+  note(__func__);
   Handle handle;
   std::memcpy(&handle, &shared, sizeof handle);
   if (handle.owner == getpid()) return kInvalidContext;
@@ -173,6 +186,7 @@ cu::Result cuIpcOpenMemHandle_v2(cu::Pointer* address, cu::IpcHandle shared, uns
 }
 
 cu::Result cuIpcCloseMemHandle(cu::Pointer address) {
+  note(__func__);
   for (auto& importer : region_at(address, Region::imported).header().importers) {
     if (pid_t own = getpid(); importer.compare_exchange_strong(own, 0)) break;
   }
@@ -180,6 +194,7 @@ cu::Result cuIpcCloseMemHandle(cu::Pointer address) {
 }
 
 cu::Result cuMemHostRegister_v2(void* pages, size_t bytes, unsigned) {
+  note(__func__);
   if (current_ordinal(), is_pinned(pages) || reinterpret_cast<uintptr_t>(pages) % kPage != 0)
     return kInvalidValue;
   const std::lock_guard lock(memory.mutex);
@@ -187,12 +202,14 @@ cu::Result cuMemHostRegister_v2(void* pages, size_t bytes, unsigned) {
 }
 
 cu::Result cuMemHostUnregister(void* pages) {
+  note(__func__);
   ++sim_device_syncs;
   const std::lock_guard lock(memory.mutex);
   return memory.pinned.erase(static_cast<std::byte*>(pages)) ? 0 : kInvalidValue;
 }
 
 cu::Result cuMemHostGetDevicePointer_v2(cu::Pointer* address, void* pages, unsigned) {
+  note(__func__);
   return *address = reinterpret_cast<cu::Pointer>(pages) ^ kPinnedAlias,
          is_pinned(pages) ? 0 : kInvalidValue;
 }

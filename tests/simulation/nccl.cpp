@@ -1,8 +1,13 @@
 // A simulated NCCL, as unforgiving as the real one may be.
 //
-// A send waits until its receive runs. All of a process's groups run one at a time, in the order of
-// their launches, over all communicators. Work that needs a dead rank ends only by an abort, and an
-// abort waits for all work. A group is launched only once ncclInProgress has been polled away.
+// - A send waits until its receive runs, and a process runs one kernel at a time. They start in the
+//   order of their launches only with NCCL_LAUNCH_ORDER_IMPLICIT=1.
+// - Making a communicator, and its first launch, hold up the host until all ranks have got there.
+// - Work that needs a dead rank ends only by an abort, and an abort waits for all work. A kernel
+//   that is aborted lets those of the other ranks end too, with garbage.
+// - An abort frees the communicator, even while another thread is inside a call.
+// - A communicator cannot end while a CUDA graph has captured it.
+// - Sums are rounded at every step, and an average multiplies by 1/n before it sums.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -12,8 +17,10 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 #include "device/nccl/library.h"
+#include "kernels/number_formats.h"
 #include "simulation.h"
 
 using namespace sim;
@@ -32,6 +39,8 @@ struct Wire {
 
 struct Shared {
   std::atomic<uint64_t> places[kMostRanks];  // Each rank's host and card, once it has joined.
+  std::atomic<int> connected;
+  std::atomic<bool> has_garbage;
   Wire wires[kMostRanks][kMostRanks];
 };
 
@@ -49,7 +58,6 @@ struct Transfer {
 struct Launch {
   ncclComm* comm = nullptr;
   cu::Stream stream = nullptr;
-  int ordinal = 0;
   std::vector<Transfer> transfers;
   std::vector<std::function<void()>> afterwards;
 };
@@ -57,6 +65,7 @@ struct Launch {
 thread_local std::unique_ptr<Launch> open_group;
 thread_local const char* last_error = "";
 std::mutex& launch_mutex = *new std::mutex;
+std::mutex& device_mutex = *new std::mutex;
 std::atomic<uint64_t> launched, finished;
 
 }  // namespace
@@ -64,9 +73,9 @@ std::atomic<uint64_t> launched, finished;
 struct ncclComm {
   Shared* shared;
   int size, me;
-  std::atomic<bool> aborted{false}, joined{false};
-  std::shared_ptr<Launch> pending{};
-  int polls_left = 0;
+  std::atomic<bool> aborted{false}, freed{false}, captured{false};
+  std::atomic<int> inside{0};
+  bool connected = false, finalized = false;
 };
 
 namespace {
@@ -97,10 +106,19 @@ bool advance(ncclComm& comm, Transfer& transfer) {
   return true;
 }
 
-void run(Launch& launch) {
+void run(Launch launch) {
   auto& transfers = launch.transfers;
+  if (std::ranges::count(transfers, 0, &Transfer::bytes) != 0) violation("a transfer is empty");
   while (!transfers.empty()) {
-    if (launch.comm->aborted) return;
+    if (launch.comm->aborted) return launch.comm->shared->has_garbage.store(true);
+    if (launch.comm->shared->has_garbage) {
+      for (const Transfer& transfer : transfers) {
+        if (transfer.sends) continue;
+        std::memset(transfer.on_host ? transfer.on_host : resolve(transfer.data, transfer.bytes),
+                    0x4e, transfer.bytes);
+      }
+      break;
+    }
     bool moved = false;
     for (auto it = transfers.begin(); it != transfers.end(); ++it) {
       const auto shares_wire = [&](const Transfer& other) {
@@ -115,25 +133,45 @@ void run(Launch& launch) {
   for (const auto& step : launch.afterwards) step();
 }
 
-void put_on_stream(const std::shared_ptr<Launch>& launch) {
+void put_on_stream(const Launch& launch) {
   const std::lock_guard lock(launch_mutex);
-  cu::Context left;
-  cuCtxPushCurrent_v2(context_of(launch->ordinal));
-  enqueue(launch->stream, [launch, turn = launched++] {
-    while (finished != turn) nap();
-    run(*launch);
-    ++finished;
+  const bool is_captured = is_capturing(launch.stream);
+  if (is_captured) launch.comm->captured = true;
+  const bool is_ordered = !is_captured && setting("NCCL_LAUNCH_ORDER_IMPLICIT") == "1";
+  enqueue(launch.stream, [=, turn = is_captured ? 0 : launched++] {
+    while (is_ordered && finished < turn) nap();
+    const std::lock_guard alone(device_mutex);
+    run(launch);
+    finished += !is_captured;
   });
-  cuCtxPopCurrent_v2(&left);
 }
 
-Launch& group_for(ncclComm* comm, cu::Stream stream) {
-  if (comm->aborted || !comm->joined || comm->pending)
-    violation("a communicator is used before it is ready, or after its abort");
-  if (!open_group) violation("the simulation takes NCCL calls in groups only");
-  open_group->comm = comm;
-  open_group->stream = stream;
-  return *open_group;
+nccl::Result submit(const Launch& launch) {
+  ncclComm& comm = *launch.comm;
+  ++comm.inside;
+  if (!std::exchange(comm.connected, true)) ++comm.shared->connected;
+  while (comm.shared->connected < comm.size && !comm.aborted) nap();
+  const bool is_connected = !comm.aborted;
+  if (is_connected) note("launch"), put_on_stream(launch);
+  --comm.inside;
+  return is_connected ? 0 : kInvalidUsage;
+}
+
+// Outside a group, a call is launched at once.
+nccl::Result add(ncclComm* comm, cu::Stream stream, const std::function<void(Launch&)>& describe) {
+  if (comm->freed || comm->finalized) violation("a communicator is used after its end");
+  Launch alone;
+  Launch& launch = open_group ? *open_group : alone;
+  if (launch.comm && (launch.comm != comm || launch.stream != stream))
+    violation("the simulation takes one communicator and one stream for each group");
+  launch.comm = comm;
+  launch.stream = stream;
+  describe(launch);
+  return open_group ? 0 : submit(alone);
+}
+
+void await_kernels(const ncclComm& comm) {
+  for (const uint64_t all = launched; finished < all || comm.captured;) nap();
 }
 
 DType dtype_of(int type) {
@@ -141,6 +179,21 @@ DType dtype_of(int type) {
                               DType::int64,   DType::uint64,  DType::float16, DType::float32,
                               DType::float64, DType::bfloat16};
   return kTypes[type];
+}
+
+// So many times 1/n, rounded to a floating dtype.
+std::vector<std::byte> reciprocals(DType dtype, size_t count, int n) {
+  const double in_double = 1.0 / n;
+  const float in_float = 1.0f / n;
+  const uint16_t in_half =
+      dtype == DType::float16 ? Float16::store(in_float) : BFloat16::store(in_float);
+  const size_t size = size_of(dtype);
+  const void* one = size == 8   ? static_cast<const void*>(&in_double)
+                    : size == 4 ? static_cast<const void*>(&in_float)
+                                : &in_half;
+  std::vector<std::byte> all(count * size);
+  for (size_t i = 0; i < count; ++i) std::memcpy(&all[i * size], one, size);
+  return all;
 }
 
 // Every rank sends its part for `root` there.
@@ -158,14 +211,20 @@ void add_reduce(Launch& group, const void* input, void* output, size_t count, in
   }
   group.afterwards.push_back([=, &comm] {
     constexpr Reduction kOps[] = {Reduction::sum, Reduction::product, Reduction::max,
-                                  Reduction::min, Reduction::avg};
-    ReduceLaunch launch{resolve(output, bytes), {},       count, comm.size, comm.size,
-                        dtype_of(type),         kOps[op], false};
+                                  Reduction::min, Reduction::sum};
+    const DType dtype = dtype_of(type);
+    const auto combine = [&](std::byte* into, const std::byte* other, Reduction reduction) {
+      run_kernel({into, {into, other}, count, 2, 2, dtype, reduction, false}, 1, 1);
+    };
+    std::memcpy((*parts)[comm.me].data(), resolve(input, bytes), bytes);
+    if (op == nccl::kAvg) {
+      const std::vector<std::byte> factors = reciprocals(dtype, count, comm.size);
+      for (auto& part : *parts) combine(part.data(), factors.data(), Reduction::product);
+    }
     // Last to first, since NCCL promises no order.
-    for (int peer = 0; peer < comm.size; ++peer)
-      launch.sources[comm.size - 1 - peer] =
-          peer == comm.me ? resolve(input, bytes) : (*parts)[peer].data();
-    run_kernel(launch, 1, 1);
+    for (int peer = comm.size - 2; peer >= 0; --peer)
+      combine(parts->back().data(), (*parts)[peer].data(), kOps[op]);
+    std::memcpy(resolve(output, bytes), parts->back().data(), bytes);
   });
 }
 
@@ -187,20 +246,21 @@ extern "C" {
 std::atomic<long> sim_nccl_communicators;
 
 nccl::Result ncclGetVersion(int* version) {
+  note(__func__);
   return *version = std::stoi(setting("SIM_NCCL_VERSION", "22809")), 0;
 }
 const char* ncclGetErrorString(nccl::Result) { return "invalid usage"; }
 const char* ncclGetLastError(nccl::Comm) { return last_error; }
 
 nccl::Result ncclGetUniqueId(nccl::UniqueId* id) {
+  note(__func__);
   const int file = memfd_create("simulated-nccl", MFD_CLOEXEC);
   std::snprintf(id->bytes, sizeof id->bytes, "/proc/%d/fd/%d", getpid(), file);
   return ftruncate(file, sizeof(Shared));
 }
 
-nccl::Result ncclCommInitRankConfig(nccl::Comm* comm, int size, nccl::UniqueId id, int me,
-                                    nccl::Config* config) {
-  if (config->blocking != 0) violation("a blocking communicator cannot be aborted safely");
+nccl::Result ncclCommInitRank(nccl::Comm* comm, int size, nccl::UniqueId id, int me) {
+  note(__func__);
   const int file = open(id.bytes, O_RDWR | O_CLOEXEC);
   if (file < 0) return last_error = "the rank that made the id cannot be reached", kInvalidUsage;
   auto* shared = static_cast<Shared*>(
@@ -210,95 +270,120 @@ nccl::Result ncclCommInitRankConfig(nccl::Comm* comm, int size, nccl::UniqueId i
       std::hash<std::string>()(setting("NCCL_HOSTID")) << 8 | (current_card() + 1);
   if (shared->places[me].exchange(place) != 0)
     violation("a unique id is used for two communicators");
+  while (std::count(shared->places, shared->places + size, 0) != 0) nap();
+  std::vector<uint64_t> places(shared->places, shared->places + size);
+  std::ranges::sort(places);
+  if (std::ranges::adjacent_find(places) != places.end())
+    return last_error = "Duplicate GPU detected", kInvalidUsage;
   ++sim_nccl_communicators;
-  return *comm = new ncclComm{shared, size, me}, nccl::kInProgress;
+  return *comm = new ncclComm{shared, size, me}, 0;
 }
 
 nccl::Result ncclCommGetAsyncError(nccl::Comm comm, nccl::Result* state) {
-  if (comm->aborted) violation("a communicator is used after its abort");
-  std::vector<uint64_t> places(comm->shared->places, comm->shared->places + comm->size);
-  std::ranges::sort(places);
-  *state = nccl::kInProgress;
-  if (places.front() == 0) return 0;
-  if (std::ranges::adjacent_find(places) != places.end())
-    return last_error = "Duplicate GPU detected", *state = kInvalidUsage, 0;
-  comm->joined = true;
-  if (comm->pending && comm->polls_left-- > 0) return 0;
-  if (comm->pending) put_on_stream(comm->pending), comm->pending.reset();
+  note(__func__);
+  if (comm->freed) violation("a communicator is used after its end");
   return *state = nccl::kSuccess, 0;
 }
 
-nccl::Result ncclCommFinalize(nccl::Comm) { return nccl::kInProgress; }
+nccl::Result ncclCommFinalize(nccl::Comm comm) {
+  note(__func__);
+  if (comm->aborted || std::exchange(comm->finalized, true))
+    violation("a communicator is finalized after its end");
+  return await_kernels(*comm), 0;
+}
+
+nccl::Result ncclCommDestroy(nccl::Comm comm) {
+  note(__func__);
+  if (!comm->finalized || comm->freed.exchange(true))
+    violation("a communicator is destroyed twice, or without having been finalized");
+  return --sim_nccl_communicators, 0;
+}
+
+nccl::Result ncclCommRevoke(nccl::Comm comm, int) {
+  note(__func__);
+  return comm->aborted = true, 0;
+}
 
 nccl::Result ncclCommAbort(nccl::Comm comm) {
+  note(__func__);
+  if (comm->inside != 0 || comm->freed.exchange(true))
+    violation("a communicator is freed twice, or while a thread is inside a call");
   comm->aborted = true;
-  for (const uint64_t all = launched; finished < all;) nap();
+  await_kernels(*comm);
   return --sim_nccl_communicators, 0;
 }
 
 nccl::Result ncclGroupStart() {
-  open_group = std::make_unique<Launch>();
-  return open_group->ordinal = current_ordinal(), 0;
+  note(__func__);
+  return open_group = std::make_unique<Launch>(), 0;
 }
 
 nccl::Result ncclGroupEnd() {
-  const std::shared_ptr<Launch> group = std::move(open_group);
-  if (!group->comm) return 0;
-  group->comm->pending = group;
-  group->comm->polls_left = static_cast<int>(launched % 3);
-  return nccl::kInProgress;
+  note(__func__);
+  const std::unique_ptr<Launch> group = std::move(open_group);
+  return group->comm ? submit(*group) : 0;
 }
 
 nccl::Result ncclSend(const void* data, size_t count, int type, int peer, nccl::Comm comm,
                       cu::Stream stream) {
-  return group_for(comm, stream)
-             .transfers.push_back({true, peer, data, count * size_of(dtype_of(type)), 0}),
-         0;
+  note(__func__);
+  return add(comm, stream, [&](Launch& launch) {
+    launch.transfers.push_back({true, peer, data, count * size_of(dtype_of(type)), 0});
+  });
 }
 
 nccl::Result ncclRecv(void* data, size_t count, int type, int peer, nccl::Comm comm,
                       cu::Stream stream) {
-  return group_for(comm, stream)
-             .transfers.push_back({false, peer, data, count * size_of(dtype_of(type)), 0}),
-         0;
+  note(__func__);
+  return add(comm, stream, [&](Launch& launch) {
+    launch.transfers.push_back({false, peer, data, count * size_of(dtype_of(type)), 0});
+  });
 }
 
 nccl::Result ncclBroadcast(const void* input, void* output, size_t count, int type, int root,
                            nccl::Comm comm, cu::Stream stream) {
-  return add_broadcast(group_for(comm, stream), input, output, count * size_of(dtype_of(type)),
-                       root, 1),
-         0;
+  note(__func__);
+  return add(comm, stream, [&](Launch& launch) {
+    add_broadcast(launch, input, output, count * size_of(dtype_of(type)), root, 1);
+  });
 }
 
 nccl::Result ncclAllGather(const void* input, void* output, size_t count, int type, nccl::Comm comm,
                            cu::Stream stream) {
+  note(__func__);
   const size_t bytes = count * size_of(dtype_of(type));
-  for (int root = 0; root < comm->size; ++root)
-    add_broadcast(group_for(comm, stream), input, static_cast<std::byte*>(output) + root * bytes,
-                  bytes, root, 2);
-  return 0;
+  return add(comm, stream, [&](Launch& launch) {
+    for (int root = 0; root < comm->size; ++root)
+      add_broadcast(launch, input, static_cast<std::byte*>(output) + root * bytes, bytes, root, 2);
+  });
 }
 
 nccl::Result ncclReduce(const void* input, void* output, size_t count, int type, int op, int root,
                         nccl::Comm comm, cu::Stream stream) {
-  return add_reduce(group_for(comm, stream), input, output, count, type, op, root, 3), 0;
+  note(__func__);
+  return add(comm, stream,
+             [&](Launch& launch) { add_reduce(launch, input, output, count, type, op, root, 3); });
 }
 
 nccl::Result ncclAllReduce(const void* input, void* output, size_t count, int type, int op,
                            nccl::Comm comm, cu::Stream stream) {
-  for (int root = 0; root < comm->size; ++root)
-    add_reduce(group_for(comm, stream), input, output, count, type, op, root, 4);
-  return 0;
+  note(__func__);
+  return add(comm, stream, [&](Launch& launch) {
+    for (int root = 0; root < comm->size; ++root)
+      add_reduce(launch, input, output, count, type, op, root, 4);
+  });
 }
 
 nccl::Result ncclReduceScatter(const void* input, void* output, size_t count, int type, int op,
                                nccl::Comm comm, cu::Stream stream) {
-  for (int root = 0; root < comm->size; ++root) {
-    const auto* part =
-        static_cast<const std::byte*>(input) + root * count * size_of(dtype_of(type));
-    add_reduce(group_for(comm, stream), part, output, count, type, op, root, 5);
-  }
-  return 0;
+  note(__func__);
+  const size_t bytes = count * size_of(dtype_of(type));
+  return add(comm, stream, [&](Launch& launch) {
+    for (int root = 0; root < comm->size; ++root) {
+      add_reduce(launch, static_cast<const std::byte*>(input) + root * bytes, output, count, type,
+                 op, root, 5);
+    }
+  });
 }
 
 }  // extern "C"

@@ -32,7 +32,7 @@ extern "C" {
 
 // What the tests ask, through ctypes.
 extern std::atomic<long> sim_inits, sim_device_syncs, sim_bytes_through_host, sim_kernels,
-    sim_allocations;
+    sim_allocations, sim_allocated_bytes;
 }
 
 namespace sim {
@@ -44,6 +44,8 @@ constexpr cu::Result kInvalidValue = 1, kInvalidContext = 201, kNoPeerAccess = 2
 [[noreturn]] void violation(const std::string& rule);
 std::string setting(const char* name, const char* otherwise = "");
 void nap();
+// Adds a call to those that sim_take_calls() lists.
+void note(const char* call);
 
 const std::vector<int>& cards();
 // Of the current context. There must be one.
@@ -53,6 +55,8 @@ cu::Context context_of(int ordinal);
 
 void enqueue(cu::Stream stream, std::function<void()> work);
 bool is_idle(cu::Stream stream);
+// What is enqueued on such a stream goes into a graph, and runs at each replay.
+bool is_capturing(cu::Stream stream);
 void synchronize_device();
 
 // Where the contents of device memory really are. It must be allocated at this moment.

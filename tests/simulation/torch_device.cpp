@@ -65,6 +65,10 @@ struct Allocation {
 void free_allocation(void* erased) {
   const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(erased));
   const InContext context(allocation->stream.device_index());
+  // torch keeps a graph's memory for its replays.
+  if (is_capturing(handle_of(allocation->stream.id())) ||
+      is_capturing(handle_of(current_streams[allocation->stream.device_index()])))
+    return;
   for (const c10::Stream other : allocation->also_used_on) {
     const InContext same(other.device_index());
     cuStreamSynchronize(handle_of(other.id()));
@@ -115,8 +119,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     static size_t next = 0;
     const std::lock_guard lock(mutex);
     auto& pool = pools[device.index()];
-    return pool.size() < 8 ? pool.emplace_back(getNewStream(device, 0))
-                           : pool[next++ % pool.size()];
+    return pool.size() < 32 ? pool.emplace_back(getNewStream(device, 0))
+                            : pool[next++ % pool.size()];
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     const c10::Stream before = stream_on(stream.device());
@@ -257,6 +261,9 @@ extern "C" {
 void sim_set_device(int ordinal) { current_device = static_cast<c10::DeviceIndex>(ordinal); }
 int sim_current_device() { return current_device; }
 void* sim_current_stream() { return handle_of(stream_on(device_at(-1)).id()); }
+
+// Makes CUDA's per-thread default stream the current one, or else the legacy one.
+void sim_use_per_thread_stream(bool on) { current_streams[current_device] = on ? 2 ^ 0x5555 : 0; }
 
 // Keeps the current stream busy.
 void sim_sleep(double seconds) {

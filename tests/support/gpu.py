@@ -9,6 +9,7 @@ import types
 import pytest
 import torch
 
+import mesh as mon
 from mesh import _build, _gpu
 
 REAL = os.environ.get("MESH_TEST_GPU") == "real"
@@ -76,6 +77,36 @@ def counter(name, of="libcuda.so.1"):
     return ctypes.c_long.in_dll(library(of), f"sim_{name}").value
 
 
+def take_calls():
+    """How often each function of CUDA and NCCL has been called since the last time."""
+    take = library("libcuda.so.1").sim_take_calls
+    take.restype = ctypes.c_char_p
+    pairs = (entry.split("=") for entry in take().decode().split())
+    return {name.removesuffix("_v2"): int(count) for name, count in pairs}
+
+
+def capture(body):
+    """Captures what `body` enqueues in a CUDA graph, and returns a function that replays it."""
+    torch.accelerator.synchronize()
+    if REAL:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            body()
+        return graph.replay
+    driver, device = library("libcuda.so.1"), library("libtorch_device.so")
+    driver.sim_end_capture.restype = ctypes.c_void_p
+
+    def here():
+        return device.sim_current_device(), ctypes.c_void_p(device.sim_current_stream())
+
+    with torch.Stream(_gpu.device(device.sim_current_device())):
+        driver.sim_begin_capture(*here())
+        try:
+            body()
+        finally:
+            graph = ctypes.c_void_p(driver.sim_end_capture(here()[1]))
+    return lambda: driver.sim_replay(*here(), graph)
+
+
 def sleep(seconds):
     """Keeps the current stream busy."""
     if REAL:
@@ -95,6 +126,24 @@ def routes():
         if REAL and torch.cuda.device_count() < 2
         else ["shared", "distinct", "hosts"]
     )
+
+
+def nccl_routes():
+    return [route for route in routes() if route != "shared"]
+
+
+def filled(value, count=200):
+    """With the tests' small thresholds, this is two pieces of a message, and one round."""
+    return torch.full((count,), float(value), device=mon.get_device())
+
+
+def warm_up(rank):
+    """Sets up both routes of a pair."""
+    mon.all_reduce(filled(0))
+    torch.accelerator.synchronize()  # With MESH_AGREE=0, nothing else would order these two.
+    mon.sendrecv(filled(0), 1 - rank, filled(0), 1 - rank)
+    torch.accelerator.synchronize()
+    mon.barrier()
 
 
 def variables(route, size):

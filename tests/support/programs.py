@@ -150,12 +150,15 @@ def run_collectives(rank, steps, exact, group=None):
             step = step | {"global_root": dist.get_global_rank(group, step["root"])}
         args, outputs, expected = plan_collective(step, rank, mon.get_world_size(group), exact)
         work = getattr(mon, step["name"])(*args, group=group, **step["options"])
-        checks.append((work, outputs, expected))
-    for work, outputs, expected in reversed(checks):
+        # NCCL multiplies by a rounded 1/n before it sums, and rounds at every step.
+        is_rounded = step["op"] == "avg" and not exact and step["layouts"][0].startswith("gpu")
+        checks.append((work, outputs, expected, is_rounded))
+    for work, outputs, expected, is_rounded in reversed(checks):
         if work is not None:
             work.wait()
         for output, answer in zip(outputs, expected, strict=True):
-            assert_same(output, answer)
+            has_error = is_rounded and (answer.is_floating_point() or answer.is_complex())
+            assert_same(output, answer, 4 * torch.finfo(answer.dtype).eps if has_error else 0)
 
 
 @st.composite

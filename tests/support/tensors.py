@@ -97,5 +97,5 @@ def reduced(tensors, op):
     return total.to(dtype)
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(flat(actual), expected.flatten(), rtol=0, atol=0, equal_nan=True)
+def assert_same(actual, expected, atol=0):
+    torch.testing.assert_close(flat(actual), expected.flatten(), rtol=0, atol=atol, equal_nan=True)

@@ -1,31 +1,31 @@
 #pragma once
 
-#include <deque>
-
 #include "collective/engine.h"
-#include "collective/gpu/route.h"
+#include "collective/gpu/gpu_watchdog.h"
 #include "collective/hierarchical/hierarchical.h"
 
 namespace mesh {
 
 // One group's collectives on GPUs. It has the members agree on the host, chooses the route, and
-// watches over the work that is enqueued.
-//
-// A call returns before the GPU has run it. If a member then dies, or the timeout passes, a thread
-// lets the streams go on, says that the results are void, and has every later call raise.
+// hands what is enqueued to the watchdog. A call returns before the GPU has run it.
 class GpuGroup {
  public:
   GpuGroup(GroupControl& control, Engine& engine, Workspace& workspace,
            std::optional<Hierarchical>& hierarchical);
 
-  void run(Caller& caller, const Collective& call);
-  void require_intact() const {
-    if (failed_.load(std::memory_order_acquire)) throw_failure();
-  }
-  bool has_failed() const { return failed_.load(std::memory_order_acquire); }
-  bool is_busy() const;
+  // Several calls become one launch, where the route can do that.
+  void run(Caller& caller, std::span<const Collective> calls);
+  // Throws unless the work that has ended on the GPU is valid.
+  void await_verdict(Caller& caller, const Signature& call);
+  bool has_judged_ended_work() { return watchdog_.has_judged_ended_work(); }
+  void require_intact() const { watchdog_.require_intact(); }
+  bool has_failed() const { return watchdog_.has_failed(); }
+  bool is_busy() const { return watchdog_.is_busy(); }
+  bool has_graphs() const { return watchdog_.has_graphs(); }
   // Null before the first call.
-  const char* route_name() const;
+  const char* route_name() const { return route_name_.load(); }
+  // How often the members' hosts have waited for each other, apart from setting up.
+  uint64_t rendezvous_count() const { return rendezvous_count_.load(std::memory_order_relaxed); }
 
   // Waits until the GPU has finished, and the other members need nothing more from this process.
   void finish(Caller& caller);
@@ -34,22 +34,12 @@ class GpuGroup {
 
  private:
   class HostRound;
-  struct Operation {
-    uint32_t number;
-    Signature signature;
-    Instant deadline;
-  };
-  // How far the GPU has got. The watcher reads it from memory, because a call of the driver's could
-  // block behind the very work that it has to free.
-  struct Completion;
 
-  [[noreturn]] void throw_failure() const;
+  // Returns the earliest time at which a member can have launched the call.
+  Instant agree(GpuCall& gpu_call, bool has_data);
+  void set_up(GpuCall& gpu_call);
   std::unique_ptr<GpuRoute> choose_route(GpuCall& gpu_call);
-  void launch(GpuCall& gpu_call);
-  bool watch();
-  void retire_finished();
-  std::optional<Error> find_failure(const Operation& oldest);
-  void cut_short(const Signature& call, const Error& cause);
+  void capture(GpuCall& gpu_call);
 
   const Group& group_;
   GroupControl& control_;
@@ -57,16 +47,10 @@ class GpuGroup {
   Workspace& workspace_;
   std::optional<Hierarchical>& hierarchical_;
 
-  mutable std::mutex mutex_;
   std::unique_ptr<GpuRoute> route_;
-  std::shared_ptr<Completion> completion_;
-  std::deque<Operation> in_flight_;
-  std::optional<Error> failure_;
-  std::atomic<bool> failed_{false};
-  // These belong to the watching thread.
-  Instant next_look_{};
-  Instant abandoned_since_ = kNever;
-  ProgressThread watcher_;
+  std::atomic<const char*> route_name_{nullptr};
+  std::atomic<uint64_t> rendezvous_count_{0};
+  GpuWatchdog watchdog_;
 };
 
 }  // namespace mesh

@@ -1,7 +1,6 @@
 #include "collective/gpu/gpu_transport.h"
 
-#include "device/cuda/ipc_pipe.h"
-#include "device/nccl/nccl_pipe.h"
+#include "device/nccl/local_pipe.h"
 #include "p2p/outbox.h"
 
 namespace mesh {
@@ -12,6 +11,7 @@ Gpu& GpuTransport::use(int ordinal) {
     if (!gpu_) {
       reducer_.emplace(Gpu::of(ordinal), kernel_file_, reduce_in_torch_);
       gpu_ = &Gpu::of(ordinal);
+      pool_.emplace(*gpu_, *peers_.endpoint().arena(), settings_.tuning.gpu_piece_bytes);
       in_use_.store(true, std::memory_order_release);
     }
   }
@@ -31,12 +31,12 @@ std::unique_ptr<GpuDownload> GpuTransport::make_download() {
 }
 
 std::unique_ptr<GpuPipe> GpuTransport::make_pipe(int peer, Outbox& outbox) {
-  const size_t piece_bytes = settings_.tuning.gpu_piece_bytes;
-  if (Connection& connection = outbox.connection(); connection.local() && settings_.cuda_ipc) {
-    const std::shared_ptr<ShmConnection> local(connection.shared_from_this(), connection.local());
-    return std::make_unique<IpcPipe>(*gpu_, *peers_.endpoint().arena(), local, peer, piece_bytes);
-  }
-  return std::make_unique<NcclPipe>(*gpu_, order_, outbox, piece_bytes);
+  auto nccl = std::make_unique<NcclPipe>(*gpu_, *pool_, order_, outbox, peer);
+  Connection& connection = outbox.connection();
+  if (!connection.local() || !settings_.cuda_ipc) return nccl;
+  const std::shared_ptr<ShmConnection> local(connection.shared_from_this(), connection.local());
+  auto ipc = std::make_unique<IpcPipe>(*gpu_, *peers_.endpoint().arena(), *pool_, local, peer);
+  return std::make_unique<LocalPipe>(std::move(ipc), std::move(nccl));
 }
 
 void GpuTransport::free_retired() {
@@ -44,7 +44,8 @@ void GpuTransport::free_retired() {
 }
 
 void GpuTransport::close() {
-  NcclComm::await_aborts(10s);
+  NcclComm::await_ends(10s);
+  if (in_use()) pool_->retire();
   free_retired();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "collective/gpu/gpu_reducer.h"
+#include "device/cuda/staging_pool.h"
 #include "device/nccl/launch_order.h"
 #include "transport/peer_table.h"
 
@@ -15,7 +16,7 @@ class GpuTransport final : public GpuAccess {
         settings_(settings),
         kernel_file_(std::move(kernel_file)),
         reduce_in_torch_(std::move(reduce_in_torch)),
-        order_(peers.world().rank) {}
+        order_(peers.world().rank, settings.agree_between_hosts) {}
 
   // The first call chooses this rank's GPU. A later one throws if it names another.
   Gpu& use(int ordinal);
@@ -39,6 +40,7 @@ class GpuTransport final : public GpuAccess {
   std::mutex mutex_;
   Gpu* gpu_ = nullptr;
   std::optional<GpuReducer> reducer_;
+  std::optional<StagingPool> pool_;
 };
 
 }  // namespace mesh

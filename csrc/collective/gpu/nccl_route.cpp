@@ -1,17 +1,19 @@
 #include "collective/gpu/nccl_route.h"
 
 namespace mesh {
+
 NcclRoute::NcclRoute(Gpu& gpu, const GpuReducer& reducer, LaunchOrder& order, GpuCall& gpu_call)
     : gpu_(gpu), reducer_(reducer), order_(order), group_(gpu_call.group) {
   nccl::UniqueId id{};
   gpu_call.together([&] {
     nccl::library();
+    order.enforce_on_device();
     if (group_.me == 0) id = NcclComm::make_id();
   });
   id = gpu_call.share(id)[0];
   gpu_call.caller.release();
   comm_.emplace(gpu, id, group_.size(), group_.me);
-  gpu_call.poll_until([&] { return comm_->ready(); });
+  gpu_call.control.poll_until(gpu_call.caller, gpu_call.signature, [&] { return comm_->ready(); });
 }
 
 std::optional<NcclRoute::Native> NcclRoute::find_native(const Collective& call) const {
@@ -47,149 +49,162 @@ std::optional<NcclRoute::Native> NcclRoute::find_native(const Collective& call) 
   }
 }
 
-void NcclRoute::run(GpuCall& gpu_call) {
-  const Collective& call = gpu_call.call;
-  const auto native = call.kernel ? find_native(call) : std::nullopt;
-  if (call.kernel && !native && !scratch_) {
+void NcclRoute::prepare(GpuCall& gpu_call) {
+  if (!proposes_early_) return;
+  gpu_call.own.turn = gpu_call.turn.emplace(order_, true).number();
+  gpu_call.own.all_propose = true;
+}
+
+void NcclRoute::await_turn(GpuCall& gpu_call) {
+  const LaunchInfo& all = gpu_call.all;
+  // A group whose members come late would delay this rank's other launches time and again.
+  if (gpu_call.turn && gpu_call.turn->was_in_the_way()) proposes_early_ = false;
+  const std::chrono::microseconds spread(all.last_arrival - all.first_arrival);
+  if (!all.all_propose || spread > LaunchOrder::kLongestSpread) {
+    gpu_call.own.turn = gpu_call.turn.emplace(order_).number();
+    gpu_call.rendezvous();
+  }
+  gpu_call.turn->settle(all.turn);
+  gpu_call.control.poll_until(gpu_call.caller, gpu_call.signature,
+                              [&] { return gpu_call.turn->has_come(); });
+}
+
+Block NcclRoute::find_scratch(GpuCall& gpu_call) {
+  auto& kept = gpu_call.own.any_captures ? scratch_of_graphs_ : scratch_;
+  if (!kept) {
     const size_t bytes = std::max<size_t>(gpu_call.control.settings().tuning.gpu_stage_bytes,
                                           group_.size() * kCacheLine);
-    std::shared_ptr<DeviceMemory> scratch;
-    gpu_call.together([&] { scratch = std::make_shared<DeviceMemory>(gpu_, bytes); });
-    scratch_ = std::move(scratch);
+    std::shared_ptr<DeviceMemory> made;
+    gpu_call.together([&] { made = std::make_shared<DeviceMemory>(gpu_, bytes); });
+    kept = std::move(made);
   }
-
-  LaunchOrder::Turn turn(order_);
-  uint64_t highest = 0;
-  // Members whose blocks lie differently must still make the same NCCL call.
-  equal_parts_ = call.in_one_buffer;
-  if (gpu_call.control.settings().agree_between_hosts) {
-    Signature own = call.signature;
-    own.digest = turn.number();
-    own.flags = equal_parts_;
-    for (const Signature& theirs : gpu_call.gather(own)) {
-      highest = std::max(highest, theirs.digest);
-      equal_parts_ &= theirs.flags != 0;
-    }
-  }
-  turn.settle(highest);
-  gpu_call.poll_until([&] { return turn.has_come(); });
-  !call.kernel ? move(gpu_call)
-  : native     ? reduce_natively(gpu_call, *native)
-               : reduce_with_own_kernel(gpu_call);
+  return kept->block();
 }
 
-void NcclRoute::launch(GpuCall& gpu_call, FunctionRef<void> operations) try {
-  comm_->issue(operations);
-  gpu_call.poll_until([&] { return comm_->ready(); });
-} catch (...) {
-  comm_->abort();  // Or NCCL would go on to launch, after the call has ended.
-  throw;
+void NcclRoute::run(GpuCall& gpu_call) {
+  if (gpu_call.control.settings().agree_between_hosts) await_turn(gpu_call);
+  const auto is_ours = [&](const Collective& call) { return needs_own_kernel(call); };
+  const Block scratch =
+      std::ranges::any_of(gpu_call.calls, is_ours) ? find_scratch(gpu_call) : Block{};
+  if (gpu_call.own.any_captures) comm_->note_capture();
+  if (!std::ranges::all_of(gpu_call.calls, is_ours)) {
+    const Launch launch(*comm_);
+    launch.group([&] {
+      for (const Collective& call : gpu_call.calls) {
+        if (is_ours(call) || call.signature.count == 0) continue;
+        const bool in_one_buffer = gpu_call.all.all_in_one_buffer;
+        call.kernel ? reduce_natively(launch, call, in_one_buffer)
+                    : move(launch, call, in_one_buffer);
+      }
+    });
+  }
+  for (const Collective& call : gpu_call.calls) {
+    if (is_ours(call)) reduce_with_own_kernel(call, scratch);
+  }
+  gpu_call.turn.reset();
 }
 
-void NcclRoute::move(GpuCall& gpu_call) {
-  const Collective& call = gpu_call.call;
+void NcclRoute::move(const Launch& launch, const Collective& call, bool in_one_buffer) {
   const GpuStream stream = call.stream;
   if (call.signature.kind == Kind::broadcast) {
     const Block data = call.inputs.empty() ? call.outputs[0] : call.inputs[0];
-    return launch(gpu_call, [&] {
-      comm_->add(&nccl::Library::ncclBroadcast, stream, data.data(), data.data(), data.size(),
-                 nccl::kUint8, int{call.signature.root});
-    });
+    return launch.call(&nccl::Library::ncclBroadcast, stream, data.data(), data.data(), data.size(),
+                       nccl::kUint8, int{call.signature.root});
   }
-  if (call.signature.kind == Kind::all_gather && equal_parts_) {
-    return launch(gpu_call, [&] {
-      comm_->add(&nccl::Library::ncclAllGather, stream, call.inputs[0].data(),
-                 call.outputs[0].data(), call.inputs[0].size(), nccl::kUint8);
-    });
+  if (call.signature.kind == Kind::all_gather && in_one_buffer) {
+    return launch.call(&nccl::Library::ncclAllGather, stream, call.inputs[0].data(),
+                       call.outputs[0].data(), call.inputs[0].size(), nccl::kUint8);
   }
   const Block own = block_from(call, group_, group_.me);
   gpu_.copy(own, clip(block_for(call, group_, group_.me), 0, own.size()), stream);
-  launch(gpu_call, [&] {
-    for (int member = 0; member < group_.size(); ++member) {
-      if (member == group_.me) continue;
-      comm_->add_send(block_for(call, group_, member), member, stream);
-      comm_->add_receive(block_from(call, group_, member), member, stream);
-    }
-  });
+  for (int member = 0; member < group_.size(); ++member) {
+    if (member == group_.me) continue;
+    launch.send(block_for(call, group_, member), member, stream);
+    launch.receive(block_from(call, group_, member), member, stream);
+  }
 }
 
-void NcclRoute::reduce_natively(GpuCall& gpu_call, Native native) {
-  const Collective& call = gpu_call.call;
+void NcclRoute::reduce_natively(const Launch& launch, const Collective& call, bool in_one_buffer) {
+  const Native native = *find_native(call);
   const int type = native.type, op = native.op;
   const size_t element = native.element_bytes;
   std::byte* output = call.outputs.empty() ? nullptr : call.outputs[0].data();
   const auto add_reduce = [&](Block input, int root) {
     if (input.empty()) return;
-    comm_->add(&nccl::Library::ncclReduce, call.stream, input.data(),
-               root == group_.me ? output : input.data(), input.size() / element, type, op, root);
+    launch.call(&nccl::Library::ncclReduce, call.stream, input.data(),
+                root == group_.me ? output : input.data(), input.size() / element, type, op, root);
   };
   const Block first = call.inputs[0];
   const auto whole = call.signature.kind == Kind::all_reduce ? &nccl::Library::ncclAllReduce
                                                              : &nccl::Library::ncclReduceScatter;
-  launch(gpu_call, [&] {
-    if (call.signature.kind == Kind::reduce) return add_reduce(first, call.signature.root);
-    if (call.signature.kind == Kind::all_reduce || equal_parts_)
-      return comm_->add(whole, call.stream, first.data(), output, first.size() / element, type, op);
-    for (int member = 0; member < group_.size(); ++member) add_reduce(call.inputs[member], member);
-  });
+  if (call.signature.kind == Kind::reduce) return add_reduce(first, call.signature.root);
+  if (call.signature.kind == Kind::all_reduce || in_one_buffer)
+    return launch.call(whole, call.stream, first.data(), output, first.size() / element, type, op);
+  for (int member = 0; member < group_.size(); ++member) add_reduce(call.inputs[member], member);
 }
 
 // NCCL only moves the bytes. Each element is reduced once, on one member, so all get the same bits.
-void NcclRoute::reduce_with_own_kernel(GpuCall& gpu_call) {
-  const Collective& call = gpu_call.call;
+void NcclRoute::reduce_with_own_kernel(const Collective& call, Block scratch) {
   const Block output = call.outputs.empty() ? Block{} : call.outputs[0];
   if (call.signature.kind == Kind::reduce_scatter)
-    return reduce_scatter_blocks(gpu_call, call.inputs, output);
+    return reduce_scatter_blocks(call, call.inputs, output, scratch);
   std::vector<Block> inputs(group_.size());
   if (call.signature.kind == Kind::reduce) {
     inputs[call.signature.root] = call.inputs[0];
-    return reduce_scatter_blocks(gpu_call, inputs, output);
+    return reduce_scatter_blocks(call, inputs, output, scratch);
   }
   const size_t bytes = round_up(divide_up(output.size(), group_.size()), kCacheLine);
   const auto slice = [&](Block whole, int member) { return clip(whole, member * bytes, bytes); };
   for (int member = 0; member < group_.size(); ++member)
     inputs[member] = slice(call.inputs[0], member);
-  reduce_scatter_blocks(gpu_call, inputs, slice(output, group_.me));
-  launch(gpu_call, [&] {
+  reduce_scatter_blocks(call, inputs, slice(output, group_.me), scratch);
+  const Launch launch(*comm_);
+  launch.group([&] {
     for (int member = 0; member < group_.size(); ++member) {
       if (member == group_.me) continue;
-      comm_->add_send(slice(output, group_.me), member, call.stream);
-      comm_->add_receive(slice(output, member), member, call.stream);
+      launch.send(slice(output, group_.me), member, call.stream);
+      launch.receive(slice(output, member), member, call.stream);
     }
   });
 }
 
-void NcclRoute::reduce_scatter_blocks(GpuCall& gpu_call, std::span<const Block> inputs,
-                                      Block output) {
-  const size_t stride = round_down(scratch_->block().size() / group_.size(), kCacheLine);
+void NcclRoute::reduce_scatter_blocks(const Collective& call, std::span<const Block> inputs,
+                                      Block output, Block scratch) {
+  const size_t stride = round_down(scratch.size() / group_.size(), kCacheLine);
   const size_t largest = std::ranges::max(inputs, {}, &Block::size).size();
   std::vector<Block> sources(group_.size());
   for (size_t offset = 0; offset < largest; offset += stride) {
     const Block piece = clip(output, offset, stride);
-    launch(gpu_call, [&] {
-      for (int member = 0; member < group_.size(); ++member) {
-        sources[member] = clip(inputs[member], offset, stride);
-        if (member == group_.me) continue;
-        comm_->add_send(sources[member], member, gpu_call.call.stream);
-        sources[member] = scratch_->block().subspan(member * stride, piece.size());
-        comm_->add_receive(sources[member], member, gpu_call.call.stream);
-      }
-    });
-    reducer_.reduce(gpu_call.call, sources, piece);
+    {
+      const Launch launch(*comm_);
+      launch.group([&] {
+        for (int member = 0; member < group_.size(); ++member) {
+          sources[member] = clip(inputs[member], offset, stride);
+          if (member == group_.me) continue;
+          launch.send(sources[member], member, call.stream);
+          sources[member] = scratch.subspan(member * stride, piece.size());
+          launch.receive(sources[member], member, call.stream);
+        }
+      });
+    }
+    reducer_.reduce(call, sources, piece);
   }
 }
 
-bool NcclRoute::is_flushed() try {
+void NcclRoute::check() {
+  if (flush_until_.load() == kNever) comm_->ready();
+}
+
+bool NcclRoute::flush() {
   // What NCCL still has to send goes in moments. It may take longer only by waiting for the others
   // to finalize too, and closing is no barrier.
-  if (flush_until_ == kNever) flush_until_ = Clock::now() + 2s, comm_->finalize();
-  return comm_->ready() || Clock::now() > flush_until_;
-} catch (const Error&) {
-  return true;
+  if (flush_until_.load() == kNever) flush_until_ = Clock::now() + 2s, comm_->close();
+  return comm_->is_flushed() || Clock::now() > flush_until_.load();
 }
 
 void NcclRoute::retire(std::function<bool()> is_idle) {
   if (scratch_) gpu_.retire(std::move(scratch_), std::move(is_idle));
+  if (scratch_of_graphs_) gpu_.retire(std::move(scratch_of_graphs_), [] { return false; });
 }
 
 }  // namespace mesh

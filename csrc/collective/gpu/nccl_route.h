@@ -12,36 +12,43 @@ namespace mesh {
 class NcclRoute final : public GpuRoute {
  public:
   NcclRoute(Gpu& gpu, const GpuReducer& reducer, LaunchOrder& order, GpuCall& gpu_call);
+  ~NcclRoute() override { comm_->close(); }
 
   const char* name() const override { return "NCCL"; }
+  void prepare(GpuCall& gpu_call) override;
   void run(GpuCall& gpu_call) override;
-  bool is_flushed() override;
+  bool flush() override;
   void retire(std::function<bool()> is_idle) override;
-  void check() override { comm_->ready(); }
-  void cut_short() override { comm_->abort(); }
+  void check() override;
+  void cut_short(Duration notice) override { comm_->abort(notice); }
   bool runs_ahead_of_members() const override { return true; }
 
  private:
+  using Launch = NcclComm::Launch;
   struct Native {
     int type, op;
     size_t element_bytes;
   };
 
   std::optional<Native> find_native(const Collective& call) const;
-  void launch(GpuCall& gpu_call, FunctionRef<void> operations);
-  void move(GpuCall& gpu_call);
-  void reduce_natively(GpuCall& gpu_call, Native native);
-  void reduce_with_own_kernel(GpuCall& gpu_call);
-  void reduce_scatter_blocks(GpuCall& gpu_call, std::span<const Block> inputs, Block output);
+  bool needs_own_kernel(const Collective& call) const { return call.kernel && !find_native(call); }
+  void await_turn(GpuCall& gpu_call);
+  Block find_scratch(GpuCall& gpu_call);
+  void move(const Launch& launch, const Collective& call, bool in_one_buffer);
+  void reduce_natively(const Launch& launch, const Collective& call, bool in_one_buffer);
+  void reduce_with_own_kernel(const Collective& call, Block scratch);
+  void reduce_scatter_blocks(const Collective& call, std::span<const Block> inputs, Block output,
+                             Block scratch);
 
   Gpu& gpu_;
   const GpuReducer& reducer_;
   LaunchOrder& order_;
   const Group& group_;
   std::optional<NcclComm> comm_;
-  std::shared_ptr<DeviceMemory> scratch_;
-  bool equal_parts_ = false;  // In the current call, on all members.
-  Instant flush_until_ = kNever;
+  // CUDA graphs have their own, since mesh cannot order their replays with other calls.
+  std::shared_ptr<DeviceMemory> scratch_, scratch_of_graphs_;
+  bool proposes_early_ = true;
+  std::atomic<Instant> flush_until_{kNever};
 };
 
 }  // namespace mesh

@@ -3,42 +3,64 @@
 #include <algorithm>
 
 #include "collective/group_control.h"
+#include "device/nccl/launch_order.h"
 
 namespace mesh {
 
-// The hosts of a group's members, during one collective on their GPUs.
+// What a member posts beside its signature, so that one rendezvous settles all that a launch needs.
+struct LaunchInfo {
+  void merge(const LaunchInfo& other);
+
+  uint64_t turn = 0;  // The highest proposal for the launch order.
+  // When the members arrived, in microseconds of their wall clocks.
+  int64_t first_arrival = 0, last_arrival = 0;
+  uint32_t fill = 0;  // Over CUDA IPC, what the member's counter says once its buffer is filled.
+  bool all_propose = false;
+  bool all_in_one_buffer = false;  // Members whose blocks lie differently must make one NCCL call.
+  bool any_captures = false, all_capture = false;
+};
+
+// The hosts of a group's members, during one launch of collectives on their GPUs.
 class GpuCall {
  public:
-  GpuCall(GroupControl& control, Caller& caller, const Collective& call)
-      : group(control.group()), control(control), caller(caller), call(call) {}
+  GpuCall(GroupControl& control, Caller& caller, std::span<const Collective> calls);
 
-  // Waits for every member's `own`.
-  virtual std::span<const Signature> gather(const Signature& own) = 0;
+  // Posts `own`, and waits for every member's. Throws on all of them if their calls differ.
+  virtual void rendezvous() = 0;
+  // What a member has posted in the latest rendezvous. Only for a group on one host.
+  virtual LaunchInfo posted_by(int member) const = 0;
 
-  // The same for anything. On one host it takes a message for each pair, so it is for setting up.
+  // Gathers anything. On one host it takes a message for each pair, so it is for setting up.
   template <class Plain>
-  std::vector<Plain> share(const Plain& own) {
-    std::vector<Plain> all(group.size(), own);
-    fill_in_others(std::as_writable_bytes(std::span(all)));
-    return all;
+  std::vector<Plain> share(const Plain& mine) {
+    std::vector<Plain> everyones(group.size(), mine);
+    fill_in_others(std::as_writable_bytes(std::span(everyones)));
+    return everyones;
   }
 
   // Runs `step`. If it fails on any member, all throw its reason.
   void together(FunctionRef<void> step);
-  // Waits for something that the GPU or NCCL does.
-  void poll_until(FunctionRef<bool> ready);
+  // Throws an error that every member is known to find, which leaves them in step.
+  [[noreturn]] void refuse(const std::string& reason) const;
 
   const Group& group;
   GroupControl& control;
   Caller& caller;
-  const Collective& call;
-  size_t largest_block = 0;  // Of all members, once they have agreed.
+  const std::span<const Collective> calls;  // There are several if they were coalesced.
+  const Signature signature;                // It stands for all of them.
+  const GpuStream stream;
+
+  LaunchInfo own;
+  LaunchInfo all;            // Without a rendezvous, this is the member's own.
+  size_t largest_block = 0;  // Of all members, after a rendezvous.
+  bool is_prepared = false;  // The first rendezvous came after GpuRoute::prepare().
+  std::optional<LaunchOrder::Turn> turn;
 
  protected:
   ~GpuCall() = default;
 
-  // `all` has an equal part for each member.
-  virtual void fill_in_others(Block all) = 0;
+  // `everyones` has an equal part for each member.
+  virtual void fill_in_others(Block everyones) = 0;
 };
 
 // How a group's collectives move data between GPUs.
@@ -47,19 +69,23 @@ class GpuRoute {
   virtual ~GpuRoute() = default;
 
   virtual const char* name() const = 0;
+  // Does what can come before the rendezvous, which may yet refuse the call.
+  virtual void prepare(GpuCall& gpu_call) = 0;
   // Enqueues the call on its stream.
   virtual void run(GpuCall& gpu_call) = 0;
-  // Whether the other members no longer depend on this process.
-  virtual bool is_flushed() = 0;
+  // Begins the orderly end. Returns whether the other members no longer depend on this process.
+  virtual bool flush() = 0;
   // Hands the memory to Gpu::retire. It is in use until `is_idle`.
   virtual void retire(std::function<bool()> is_idle) = 0;
 
   // The rest may be called on any thread, also during run().
   // Throws if what was enqueued cannot be trusted.
   virtual void check() = 0;
-  // Lets the streams go on, with or without their data.
-  virtual void cut_short() = 0;
-  // Whether enqueued work may wait for a launch that a member has yet to make.
+  // Lets the streams go on, with or without their data. If the other members' streams could go on
+  // too, without check() telling them so, it first gives them `notice` to learn of the failure.
+  virtual void cut_short(Duration notice) = 0;
+  // Whether the GPUs wait for each other by themselves. A launch then needs no rendezvous, can be
+  // captured, and may wait for one that a member has yet to make.
   virtual bool runs_ahead_of_members() const = 0;
 };
 

@@ -66,9 +66,9 @@ void Hierarchical::run(Caller& caller, const Collective& call) {
   if (call.signature.reduction == Reduction::none) copy_own_block(call, group_);
 }
 
-size_t Hierarchical::agree(Caller& caller, const Collective& call) {
+size_t Hierarchical::agree(Caller& caller, const Collective& call, Payload& payload) {
   begin(caller, call);
-  return run_first_phase(call, nullptr).signature.bytes();
+  return run_first_phase(call, &payload).signature.bytes();
 }
 
 void Hierarchical::share(Caller& caller, const Collective& call, Block all) {

@@ -15,8 +15,8 @@ class Hierarchical {
   Hierarchical(GroupControl& control, Workspace& workspace);
 
   void run(Caller& caller, const Collective& call);
-  // Only compares the calls. Returns the size of the largest block of any member.
-  size_t agree(Caller& caller, const Collective& call);
+  // Only runs the first phase. Returns the size of the largest block of any member.
+  size_t agree(Caller& caller, const Collective& call, Payload& payload);
   // A step of `call` that fills in the other members' equal parts of `all`.
   void share(Caller& caller, const Collective& call, Block all);
   void free_buffers();

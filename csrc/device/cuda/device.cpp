@@ -22,8 +22,6 @@ Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
   cu::check(cu::driver().cuDeviceGet(&device, ordinal), "find the GPU");
   cu::check(cu::driver().cuDeviceGetUuid_v2(&uuid_, device), "identify the GPU");
   cu::check(cu::driver().cuDevicePrimaryCtxRetain(&context_, device), "open the GPU");
-  incoming_ = new_stream();
-  outgoing_ = new_stream();
   free_ = new_stream();
   // The default pool gives everything back at each synchronisation, and is slow to grow again.
   const cu::PoolProperties properties{.device = device};
@@ -31,6 +29,10 @@ Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
   call("create a memory pool", &Driver::cuMemPoolCreate, &pool_, &properties);
   call("set up a memory pool", &Driver::cuMemPoolSetAttribute, pool_, cu::kReleaseThreshold,
        &kept_bytes);
+  // Or the driver could make the free stream wait for a user's, to reuse what was freed there.
+  int is_allowed = 0;
+  call("set up a memory pool", &Driver::cuMemPoolSetAttribute, pool_, cu::kReuseByWaiting,
+       &is_allowed);
 }
 
 Block Gpu::allocate(size_t bytes) const {
@@ -44,6 +46,16 @@ GpuStream Gpu::new_stream() const {
   GpuStream stream;
   call("create a stream", &Driver::cuStreamCreate, &stream, cu::kNonBlockingStream);
   return stream;
+}
+
+GpuStream Gpu::stream_for(int peer, Purpose purpose) {
+  std::unique_lock lock(mutex_);
+  if (const auto found = streams_.find({peer, purpose}); found != streams_.end())
+    return found->second;
+  lock.unlock();
+  const GpuStream made = new_stream();
+  lock.lock();
+  return streams_.try_emplace({peer, purpose}, made).first->second;
 }
 
 void Gpu::copy(Block to, Block from, GpuStream stream) const {
@@ -95,20 +107,36 @@ void Gpu::free_retired() {
   }
 }
 
-GpuEvent::GpuEvent(const Gpu& gpu) : gpu_(gpu) {
+GpuEvent::GpuEvent(Gpu& gpu) : gpu_(gpu) {
+  if (const std::lock_guard lock(gpu.mutex_); !gpu.spare_events_.empty()) {
+    event_ = gpu.spare_events_.back();
+    gpu.spare_events_.pop_back();
+    return;
+  }
   gpu.call("create an event", &Driver::cuEventCreate, &event_, cu::kEventWithoutTiming);
+}
+
+GpuEvent::~GpuEvent() {
+  constexpr size_t kMostSpare = 1024;
+  if (const std::lock_guard lock(gpu_.mutex_); gpu_.spare_events_.size() < kMostSpare) {
+    gpu_.spare_events_.push_back(event_);
+    return;
+  }
+  gpu_.attempt(&Driver::cuEventDestroy, event_);
 }
 
 void GpuEvent::record(GpuStream stream) {
   gpu_.call("record an event", &Driver::cuEventRecord, event_, stream);
+  is_recorded_.store(true);
 }
 
 void GpuEvent::hold_up(GpuStream stream) const {
-  gpu_.call("wait for an event", &Driver::cuStreamWaitEvent, stream, event_, 0u);
+  if (is_recorded_.load())
+    gpu_.call("wait for an event", &Driver::cuStreamWaitEvent, stream, event_, 0u);
 }
 
 bool GpuEvent::done() const {
-  const cu::Result result = gpu_.attempt(&Driver::cuEventQuery, event_);
+  const cu::Result result = query();
   if (result != cu::kNotReady) cu::check(result, "finish work on the GPU");
   return result == cu::kSuccess;
 }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "device/cuda/driver.h"
@@ -21,20 +23,27 @@ class Gpu {
 
   // Makes the context current on this thread, which may be one that has never used the GPU.
   // It also keeps our calls from spoiling a CUDA graph that another thread is capturing.
+  // One inside another costs nothing.
   class Scope {
    public:
-    explicit Scope(const Gpu& gpu) {
+    explicit Scope(const Gpu& gpu) : gpu_(gpu), outer_(std::exchange(innermost_, &gpu)) {
+      if (outer_ == &gpu) return;
       cu::driver().cuCtxPushCurrent(gpu.context_);
       cu::driver().cuThreadExchangeStreamCaptureMode(&capture_mode_);
     }
     Scope(const Scope&) = delete;
     ~Scope() {
+      if ((innermost_ = outer_) == &gpu_) return;
       cu::Context left;
       cu::driver().cuThreadExchangeStreamCaptureMode(&capture_mode_);
       cu::driver().cuCtxPopCurrent(&left);
     }
 
    private:
+    static inline thread_local const Gpu* innermost_ = nullptr;
+
+    const Gpu& gpu_;
+    const Gpu* const outer_;
     int capture_mode_ = cu::kRelaxedCapture;
   };
 
@@ -51,9 +60,9 @@ class Gpu {
   int ordinal() const { return ordinal_; }
   // Unlike the ordinal, the same in every process.
   const cu::Uuid& uuid() const { return uuid_; }
-  GpuStream new_stream() const;
-  GpuStream incoming_stream() const { return incoming_; }
-  GpuStream outgoing_stream() const { return outgoing_; }
+  // A stream for each peer and purpose, so that no transfer waits behind an unrelated one.
+  enum class Purpose { buffered_send, buffered_receive, nccl_send, nccl_receive };
+  GpuStream stream_for(int peer, Purpose purpose);
 
   void copy(Block to, Block from, GpuStream stream) const;
   // A stream that never waits for another, so that the host can afford to wait for it.
@@ -74,22 +83,28 @@ class Gpu {
   void free_retired();
 
  private:
+  friend class GpuEvent;
+
   explicit Gpu(int ordinal);
+  GpuStream new_stream() const;
 
   const int ordinal_;
   cu::Context context_;
   cu::Uuid uuid_;
-  GpuStream incoming_, outgoing_, free_;
+  GpuStream free_;
   cu::Pool pool_;
   std::mutex mutex_;
+  std::map<std::pair<int, Purpose>, GpuStream> streams_;
+  std::vector<cu::Event> spare_events_;
   std::vector<std::pair<std::shared_ptr<void>, std::function<bool()>>> retired_;
 };
 
+// The driver's events are reused, since making and destroying one costs as much as a launch.
 class GpuEvent {
  public:
-  explicit GpuEvent(const Gpu& gpu);
+  explicit GpuEvent(Gpu& gpu);
   GpuEvent(const GpuEvent&) = delete;
-  ~GpuEvent() { gpu_.attempt(&cu::Driver::cuEventDestroy, event_); }
+  ~GpuEvent();
 
   void record(GpuStream stream);
   // The stream waits for the latest record so far.
@@ -97,14 +112,17 @@ class GpuEvent {
   // True too if it was never recorded. Throws if the GPU has failed.
   bool done() const;
   // Done, or failed.
-  bool over() const { return gpu_.attempt(&cu::Driver::cuEventQuery, event_) != cu::kNotReady; }
-  bool has_failed() const {
-    return over() && gpu_.attempt(&cu::Driver::cuEventQuery, event_) != cu::kSuccess;
-  }
+  bool over() const { return query() != cu::kNotReady; }
+  bool has_failed() const { return over() && query() != cu::kSuccess; }
 
  private:
-  const Gpu& gpu_;
+  cu::Result query() const {
+    return is_recorded_.load() ? gpu_.attempt(&cu::Driver::cuEventQuery, event_) : cu::kSuccess;
+  }
+
+  Gpu& gpu_;
   cu::Event event_;
+  std::atomic<bool> is_recorded_{false};
 };
 
 }  // namespace mesh

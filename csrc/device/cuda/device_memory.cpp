@@ -27,8 +27,12 @@ class StreamOrderedBuffer final : public GpuBuffer {
   void copy_to(Block to, Side side) override {
     side ? gpu_.copy(to, block_, use(*side)) : gpu_.download(to, block_, latest_);
   }
-  GpuStream incoming_stream() override { return use(gpu_.incoming_stream()); }
-  GpuStream outgoing_stream() override { return use(gpu_.outgoing_stream()); }
+  GpuStream stream_from(int peer) override {
+    return use(gpu_.stream_for(peer, Gpu::Purpose::buffered_receive));
+  }
+  GpuStream stream_to(int peer) override {
+    return use(gpu_.stream_for(peer, Gpu::Purpose::buffered_send));
+  }
 
  private:
   GpuStream use(GpuStream stream) {

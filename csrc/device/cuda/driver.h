@@ -32,21 +32,22 @@ struct Uuid {
 };
 
 // (our name, cuda.h's, value)
-#define MESH_CUDA_CONSTANTS(_)                               \
-  _(kSuccess, CUDA_SUCCESS, 0)                               \
-  _(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY, 2)               \
-  _(kNotReady, CUDA_ERROR_NOT_READY, 600)                    \
-  _(kNonBlockingStream, CU_STREAM_NON_BLOCKING, 1)           \
-  _(kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE, 0)         \
-  _(kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED, 2)      \
-  _(kReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 4) \
-  _(kPinnedAllocation, CU_MEM_ALLOCATION_TYPE_PINNED, 1)     \
-  _(kOnDevice, CU_MEM_LOCATION_TYPE_DEVICE, 1)               \
-  _(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING, 2)         \
-  _(kRegisterPortable, CU_MEMHOSTREGISTER_PORTABLE, 1)       \
-  _(kRegisterMapped, CU_MEMHOSTREGISTER_DEVICEMAP, 2)        \
-  _(kLazyPeerAccess, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)  \
-  _(kWaitAtLeast, CU_STREAM_WAIT_VALUE_GEQ, 0)               \
+#define MESH_CUDA_CONSTANTS(_)                                             \
+  _(kSuccess, CUDA_SUCCESS, 0)                                             \
+  _(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY, 2)                             \
+  _(kNotReady, CUDA_ERROR_NOT_READY, 600)                                  \
+  _(kNonBlockingStream, CU_STREAM_NON_BLOCKING, 1)                         \
+  _(kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE, 0)                       \
+  _(kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                    \
+  _(kReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 4)               \
+  _(kReuseByWaiting, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 3) \
+  _(kPinnedAllocation, CU_MEM_ALLOCATION_TYPE_PINNED, 1)                   \
+  _(kOnDevice, CU_MEM_LOCATION_TYPE_DEVICE, 1)                             \
+  _(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING, 2)                       \
+  _(kRegisterPortable, CU_MEMHOSTREGISTER_PORTABLE, 1)                     \
+  _(kRegisterMapped, CU_MEMHOSTREGISTER_DEVICEMAP, 2)                      \
+  _(kLazyPeerAccess, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)                \
+  _(kWaitAtLeast, CU_STREAM_WAIT_VALUE_GEQ, 0)                             \
   _(kWriteAfterFence, CU_STREAM_WRITE_VALUE_DEFAULT, 0)
 
 // (the name in cuda.h, the symbol that it stands for there, parameters)
@@ -59,7 +60,6 @@ struct Uuid {
   _(cuCtxPushCurrent, cuCtxPushCurrent_v2, Context)                                             \
   _(cuCtxPopCurrent, cuCtxPopCurrent_v2, Context*)                                              \
   _(cuStreamCreate, cuStreamCreate, Stream*, unsigned)                                          \
-  _(cuStreamDestroy, cuStreamDestroy_v2, Stream)                                                \
   _(cuStreamSynchronize, cuStreamSynchronize, Stream)                                           \
   _(cuStreamIsCapturing, cuStreamIsCapturing, Stream, int*)                                     \
   _(cuStreamWaitEvent, cuStreamWaitEvent, Stream, Event, unsigned)                              \

@@ -1,64 +1,77 @@
 #include "device/cuda/staging.h"
 
 namespace mesh {
+namespace {
 
-Staging::Staging(Gpu& gpu, std::shared_ptr<void> page_owner, std::byte* page)
+template <class Contents>
+Contents* page_of(ShmConnection& owner, uint64_t address) {
+  return reinterpret_cast<Contents*>(owner.arena().at(round_down(address, kPage), kPage));
+}
+
+}  // namespace
+
+StreamCounters::StreamCounters(Gpu& gpu, const std::shared_ptr<Arena::Allocation>& page)
     : gpu_(gpu),
-      page_owner_(std::move(page_owner)),
-      control_(reinterpret_cast<StagingControl*>(page)),
-      pinned_(gpu, {page, kPage}) {}
+      page_owner_(page),
+      address_(page->offset),
+      counters_(reinterpret_cast<Counter*>(page->block.data())),
+      pinned_(gpu, page->block) {}
 
-void Staging::set_on(GpuStream stream, int counter, uint32_t value) const {
+StreamCounters::StreamCounters(Gpu& gpu, const std::shared_ptr<ShmConnection>& owner,
+                               uint64_t address)
+    : gpu_(gpu),
+      page_owner_(owner),
+      address_(address),
+      counters_(page_of<Counter>(*owner, address)),
+      pinned_(gpu, {reinterpret_cast<std::byte*>(counters_), kPage}) {}
+
+void StreamCounters::set_on(GpuStream stream, int counter, uint32_t value) const {
   gpu_.call("signal from a stream", &cu::Driver::cuStreamWriteValue32, stream,
-            pinned_.address_of(&control_->counters[counter]), value, cu::kWriteAfterFence);
+            pinned_.address_of(&counters_[counter]), value, cu::kWriteAfterFence);
 }
 
-void Staging::await_on(GpuStream stream, int counter, uint32_t value) const {
+void StreamCounters::await_on(GpuStream stream, int counter, uint32_t value) const {
   gpu_.call("make a stream wait", &cu::Driver::cuStreamWaitValue32, stream,
-            pinned_.address_of(&control_->counters[counter]), value, cu::kWaitAtLeast);
+            pinned_.address_of(&counters_[counter]), value, cu::kWaitAtLeast);
 }
 
-OwnStaging::OwnStaging(Gpu& gpu, Arena& arena, size_t bytes,
-                       std::vector<std::shared_ptr<ShmConnection>> readers)
-    : OwnStaging(gpu, arena.allocate(kPage), bytes) {
-  readers_ = std::move(readers);
+uint64_t OwnStaging::share() {
+  if (!control().available.load()) {
+    control().ticket = memory_.share();
+    control().available.store(true);
+  }
+  return page_->offset;
 }
 
-OwnStaging::OwnStaging(Gpu& gpu, const std::shared_ptr<Arena::Allocation>& page, size_t bytes)
-    : Staging(gpu, page, page->block.data()), address_(page->offset), memory_(gpu, bytes) {
-  block_ = memory_.block();
-  control_->ticket = memory_.share();
-  control_->available.store(true);
-}
-
-bool OwnStaging::close() {
+bool OwnStaging::close(const Readers& readers) {
   // Sequentially consistent, as in PeerStaging: a reader sees this, or we see its mark.
-  control_->available.store(false);
-  for (size_t reader = 0; reader < readers_.size(); ++reader) {
-    if (control_->opened_by[reader].load() && readers_[reader]->process_exists()) return false;
+  control().available.store(false);
+  for (size_t reader = 0; reader < readers.size(); ++reader) {
+    if (control().opened_by[reader].load() && readers[reader]->process_exists()) return false;
   }
   return true;
 }
 
-PeerStaging::PeerStaging(Gpu& gpu, const std::shared_ptr<ShmConnection>& owner, int owner_rank,
-                         uint64_t address, size_t bytes, int reader)
-    : Staging(gpu, owner, owner->arena().at(round_down(address, kPage), kPage)), reader_(reader) {
-  control_->opened_by[reader].store(true);
+PeerStaging::PeerStaging(Gpu& gpu, std::shared_ptr<ShmConnection> owner, int owner_rank,
+                         uint64_t address, size_t reader)
+    : owner_(std::move(owner)),
+      control_(*page_of<StagingControl>(*owner_, address)),
+      reader_(reader % kMostLocalRanks) {
+  control_.opened_by[reader_].store(true);
   try {
-    if (!control_->available.load() || !owner->process_exists() || control_->ticket.bytes != bytes)
+    if (!control_.available.load() || !owner_->process_exists())
       throw Error(Failure::peer_died, concat("rank ", owner_rank, " has left, with its GPU memory"),
                   owner_rank);
-    memory_.emplace(gpu, control_->ticket, concat("rank ", owner_rank));
+    memory_.emplace(gpu, control_.ticket, concat("rank ", owner_rank));
   } catch (const Error&) {
     close();
     throw;
   }
-  block_ = memory_->block();
 }
 
 void PeerStaging::close() {
   memory_.reset();
-  control_->opened_by[reader_].store(false);
+  control_.opened_by[reader_].store(false);
 }
 
 }  // namespace mesh

@@ -1,10 +1,8 @@
 #pragma once
 
-// A rank's staging memory on its GPU, which other ranks of the host read, and the counters by which
-// their streams and hosts take turns.
-//
-// The counters lie in shared host memory, and not in IPC events, so that the host can let a stream
-// go on when the rank that it waits for has died.
+// What the ranks of one host share to move data between their GPUs: staging memory, and the
+// counters by which their streams and hosts take turns. Each has a page in its owner's arena, whose
+// address is all that another rank needs.
 
 #include "base/settings.h"
 #include "device/cuda/device_memory.h"
@@ -12,31 +10,30 @@
 
 namespace mesh {
 
-struct StagingControl {
+// They lie in shared host memory, and not in IPC events, so that the host can let a stream go on
+// when the rank that it waits for has died.
+class StreamCounters {
+ public:
   static constexpr int kCounters = 8;
 
-  MemoryTicket ticket;
-  std::atomic<bool> available;
-  std::atomic<bool> cut_short;  // The owner has let streams go on without their data.
-  std::atomic<bool> opened_by[kMostLocalRanks];
-  struct alignas(2 * kCacheLine) {
-    std::atomic<uint32_t> value;
-  } counters[kCounters];
-};
-static_assert(sizeof(StagingControl) <= kPage);
+  StreamCounters(Gpu& gpu, Arena& arena) : StreamCounters(gpu, arena.allocate(kPage)) {}
+  StreamCounters(Gpu& gpu, const std::shared_ptr<ShmConnection>& owner, uint64_t address);
 
-class Staging {
- public:
-  Block block() const { return block_; }
-  StagingControl& control() const { return *control_; }
+  uint64_t address() const { return address_; }
+  // The rest of the page, which starts as zeros.
+  template <class Plain>
+  Plain& beside() const {
+    static_assert(kCounters * sizeof(Counter) + sizeof(Plain) <= kPage);
+    return *reinterpret_cast<Plain*>(counters_ + kCounters);
+  }
 
   // Counters wrap around, here as in the driver.
   bool has_reached(int counter, uint32_t value) const {
-    return static_cast<int32_t>(control_->counters[counter].value.load(std::memory_order_acquire) -
-                                value) >= 0;
+    const uint32_t present = counters_[counter].value.load(std::memory_order_acquire);
+    return static_cast<int32_t>(present - value) >= 0;
   }
   void set_now(int counter, uint32_t value) const {
-    control_->counters[counter].value.store(value, std::memory_order_release);
+    counters_[counter].value.store(value, std::memory_order_release);
   }
   // Once the stream's earlier work is visible everywhere.
   void set_on(GpuStream stream, int counter, uint32_t value) const;
@@ -44,44 +41,64 @@ class Staging {
   // it safely only when it is also the order of submission.
   void await_on(GpuStream stream, int counter, uint32_t value) const;
 
- protected:
-  Staging(Gpu& gpu, std::shared_ptr<void> page_owner, std::byte* page);
+ private:
+  struct alignas(2 * kCacheLine) Counter {
+    std::atomic<uint32_t> value;
+  };
+
+  StreamCounters(Gpu& gpu, const std::shared_ptr<Arena::Allocation>& page);
 
   Gpu& gpu_;
   const std::shared_ptr<void> page_owner_;
-  StagingControl* const control_;
+  const uint64_t address_;
+  Counter* const counters_;
   const Pinned pinned_;
-  Block block_;
 };
 
-class OwnStaging : public Staging {
- public:
-  // A reader passes its index in `readers` to PeerStaging. Entries may be null.
-  OwnStaging(Gpu& gpu, Arena& arena, size_t bytes,
-             std::vector<std::shared_ptr<ShmConnection>> readers);
+// The ranks that may open a rank's staging memory. Each passes its index here to PeerStaging.
+using Readers = std::vector<std::shared_ptr<ShmConnection>>;
 
-  uint64_t address() const { return address_; }
+struct StagingControl {
+  MemoryTicket ticket;
+  std::atomic<bool> available;
+  std::atomic<bool> opened_by[kMostLocalRanks];
+};
+static_assert(sizeof(StagingControl) <= kPage);
+
+class OwnStaging {
+ public:
+  OwnStaging(Gpu& gpu, Arena& arena, size_t bytes)
+      : page_(arena.allocate(kPage)), memory_(gpu, bytes) {}
+
+  Block block() const { return memory_.block(); }
+  // Lets other ranks open it, and returns its address.
+  uint64_t share();
   // Lets no further reader in. True once none has it open, so that it may be freed.
-  bool close();
+  bool close(const Readers& readers);
 
  private:
-  OwnStaging(Gpu& gpu, const std::shared_ptr<Arena::Allocation>& page, size_t bytes);
+  StagingControl& control() const {
+    return *reinterpret_cast<StagingControl*>(page_->block.data());
+  }
 
-  const uint64_t address_;
+  const std::unique_ptr<Arena::Allocation> page_;
   const DeviceMemory memory_;
-  std::vector<std::shared_ptr<ShmConnection>> readers_;
 };
 
-class PeerStaging : public Staging {
+class PeerStaging {
  public:
-  PeerStaging(Gpu& gpu, const std::shared_ptr<ShmConnection>& owner, int owner_rank,
-              uint64_t address, size_t bytes, int reader);
+  PeerStaging(Gpu& gpu, std::shared_ptr<ShmConnection> owner, int owner_rank, uint64_t address,
+              size_t reader);
   ~PeerStaging() { close(); }
+
+  Block block() const { return memory_->block(); }
 
  private:
   void close();
 
-  const int reader_;
+  const std::shared_ptr<ShmConnection> owner_;
+  StagingControl& control_;
+  const size_t reader_;
   std::optional<PeerMemory> memory_;
 };
 

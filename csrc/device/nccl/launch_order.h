@@ -1,9 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
+#include <map>
 #include <mutex>
-#include <set>
+
+#include "base/clock.h"
 
 namespace mesh {
 
@@ -13,53 +14,52 @@ namespace mesh {
 // threads launch whenever their peers are ready. So each party to a launch proposes a number above
 // all that it has seen, and the highest proposal counts. A rank launches by rising numbers; one
 // that is still only a proposal holds up the higher ones, since it may stay below them.
+//
+// A collective saves an exchange by proposing *early*, before the other members have arrived. One
+// of them may first need a launch that this proposal holds up, so an early proposal lapses after
+// kLapse. No member uses the early proposals of a call whose members arrived over kLongestSpread
+// apart, which is far less. They then propose again.
 class LaunchOrder {
  public:
-  explicit LaunchOrder(int rank) : rank_(rank) {}
+  static constexpr Duration kLapse = 1s, kLongestSpread = 250ms;
+
+  LaunchOrder(int rank, bool is_agreed) : rank_(rank), is_agreed_(is_agreed) {}
+
+  // Has NCCL keep the host's order on the device too. Call it before making a communicator.
+  void enforce_on_device();
 
   // A place in the order, from the proposal until the launch has been made or given up.
   class Turn {
    public:
-    explicit Turn(LaunchOrder& order) : order_(order) {
-      const std::lock_guard lock(order.mutex_);
-      number_ = ++order.clock_ << kRankBits | order.rank_;
-      order.waiting_.insert(number_);
-    }
+    explicit Turn(LaunchOrder& order, bool is_early = false);
     Turn(const Turn&) = delete;
-    ~Turn() {
-      const std::lock_guard lock(order_.mutex_);
-      order_.waiting_.erase(order_.waiting_.find(number_));
-    }
+    ~Turn();
 
-    uint64_t number() const { return number_; }
+    uint64_t number() const { return place_->first; }
     // Call once, with the highest of the other parties' proposals.
-    void settle(uint64_t highest) {
-      const std::lock_guard lock(order_.mutex_);
-      order_.waiting_.erase(order_.waiting_.find(number_));
-      number_ = std::max(number_, highest);
-      order_.waiting_.insert(number_);
-      order_.clock_ = std::max(order_.clock_, number_ >> kRankBits);
-      settled_ = true;
-    }
-    bool is_settled() const { return settled_; }
-    bool has_come() const {
-      const std::lock_guard lock(order_.mutex_);
-      return settled_ && *order_.waiting_.begin() == number_;
-    }
+    void settle(uint64_t highest);
+    bool is_settled() const { return is_settled_; }
+    bool has_come();
+    // Whether another launch has had to wait for this early proposal for a noticeable time.
+    bool was_in_the_way() const;
 
    private:
     LaunchOrder& order_;
-    uint64_t number_;
-    bool settled_ = false;
+    std::multimap<uint64_t, Turn*>::iterator place_;
+    const Instant lapses_at_;
+    Instant held_up_since_ = kNever;
+    bool is_settled_ = false;
+    bool was_in_the_way_ = false;
   };
 
  private:
   static constexpr int kRankBits = 22;  // They make every proposal unique.
 
   const uint64_t rank_;
+  const bool is_agreed_;
   std::mutex mutex_;
   uint64_t clock_ = 0;
-  std::multiset<uint64_t> waiting_;
+  std::multimap<uint64_t, Turn*> waiting_;
 };
 
 }  // namespace mesh

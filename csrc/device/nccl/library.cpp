@@ -16,6 +16,7 @@ Library load_library() {
   table.ncclGetVersion(&table.version);
   if (table.version < kOldestVersion)
     fail(Failure::other, "NCCL is too old: its version is ", table.version, ". ", kAdvice);
+  if (table.version >= kFirstWithRevoke) file.find(table.ncclCommRevoke, "ncclCommRevoke");
   return table;
 }
 

@@ -3,7 +3,6 @@
 // The part of NCCL that mesh uses, declared here so that building needs no NCCL.
 // tests/gpu/declarations.cpp compares this with nccl.h.
 
-#include <climits>
 #include <cstddef>
 
 struct CUstream_st;
@@ -15,24 +14,12 @@ using Result = int;
 using Comm = ncclComm*;
 using Stream = CUstream_st*;
 
-// The release that defined the fields of Config. Later ones take their defaults for the rest.
+// This is the first release that can order the launches of several communicators.
 inline constexpr int kOldestVersion = 22602;
+inline constexpr int kFirstWithRevoke = 22807;
 
 struct UniqueId {
   char bytes[128];
-};
-
-struct Config {
-  size_t size = sizeof(Config);
-  unsigned magic = 0xcafebeef;
-  unsigned version = kOldestVersion;
-  int blocking = 0;  // Only then can another thread abort safely.
-  int cgaClusterSize = INT_MIN;
-  int minCTAs = INT_MIN;
-  int maxCTAs = INT_MIN;
-  const char* netName = nullptr;
-  int splitShare = INT_MIN;
-  int trafficClass = INT_MIN;
 };
 
 // (our name, nccl.h's, value)
@@ -61,9 +48,10 @@ struct Config {
   _(ncclGetErrorString, const char*, Result)                                     \
   _(ncclGetLastError, const char*, Comm)                                         \
   _(ncclGetUniqueId, Result, UniqueId*)                                          \
-  _(ncclCommInitRankConfig, Result, Comm*, int, UniqueId, int, Config*)          \
+  _(ncclCommInitRank, Result, Comm*, int, UniqueId, int)                         \
   _(ncclCommGetAsyncError, Result, Comm, Result*)                                \
   _(ncclCommFinalize, Result, Comm)                                              \
+  _(ncclCommDestroy, Result, Comm)                                               \
   _(ncclCommAbort, Result, Comm)                                                 \
   _(ncclGroupStart, Result, void)                                                \
   _(ncclGroupEnd, Result, void)                                                  \
@@ -83,6 +71,7 @@ struct Library {
 #define MESH_FUNCTION(name, Returned, ...) Returned (*name)(__VA_ARGS__);
   MESH_NCCL_FUNCTIONS(MESH_FUNCTION)
 #undef MESH_FUNCTION
+  Result (*ncclCommRevoke)(Comm, int) = nullptr;  // From kFirstWithRevoke on.
   int version;
 };
 

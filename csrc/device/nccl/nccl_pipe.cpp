@@ -7,57 +7,30 @@
 namespace mesh {
 namespace {
 
-constexpr size_t kNcclSlots = 4;
 constexpr int kSender = 0, kReceiver = 1;  // Their ranks in a communicator.
 
-// The tags of `pipe` frames. The receiver says all but `kSettled`.
-enum Said { kUniqueId, kProposal, kSettled, kTaken };
+// The tags of `pipe` frames. The sender says `kSettled` and `kSent`, and the receiver the others.
+enum Said { kUniqueId, kProposal, kSettled, kSent, kTaken };
 
 }  // namespace
 
-struct NcclPipe::Slots {
-  Slots(Gpu& gpu, size_t piece_bytes)
-      : gpu(gpu),
-        piece_bytes(piece_bytes),
-        memory(gpu, kNcclSlots * piece_bytes),
-        stream(gpu.new_stream()) {
-    for (size_t i = 0; i < 2 * kNcclSlots; ++i) events.emplace_back(gpu);
-  }
-  ~Slots() { gpu.attempt(&cu::Driver::cuStreamDestroy, stream); }
-
-  Block of(uint64_t piece, size_t bytes) const {
-    return memory.block().subspan(piece % kNcclSlots * piece_bytes, bytes);
-  }
-  // The latest copy between the slot and a tensor, and NCCL's latest use of the slot.
-  GpuEvent& copied(uint64_t piece) { return events[piece % kNcclSlots]; }
-  GpuEvent& moved(uint64_t piece) { return events[kNcclSlots + piece % kNcclSlots]; }
-
-  Gpu& gpu;
-  const size_t piece_bytes;
-  const DeviceMemory memory;
-  const GpuStream stream;
-  std::deque<GpuEvent> events;
-};
-
 NcclPipe::~NcclPipe() {
-  for (const auto& slots : {out_.slots, in_.slots}) {
-    if (slots)
-      gpu_.retire(slots, [kept = slots.get()] {
-        return std::ranges::all_of(kept->events, &GpuEvent::over);
-      });
+  for (Direction* direction : {&out_, &in_}) {
+    if (direction->comm && direction->pieces.empty()) direction->comm->close();
   }
 }
 
 uint64_t NcclPipe::open() {
   nccl::library();
-  if (!out_.slots) out_.slots = std::make_shared<Slots>(gpu_, piece_bytes_);
+  pool_.first_segment();
   return 0;
 }
 
 void NcclPipe::connect(uint64_t) {
   if (in_.comm) return;
+  open();
+  order_.enforce_on_device();
   const nccl::UniqueId id = NcclComm::make_id();
-  if (!in_.slots) in_.slots = std::make_shared<Slots>(gpu_, piece_bytes_);
   in_.comm.emplace(gpu_, id, 2, kReceiver);
   outbox_.notify({.kind = FrameKind::pipe, .tag = kUniqueId}, &id, sizeof id);
 }
@@ -66,50 +39,69 @@ void NcclPipe::tell(int what, uint64_t number) {
   outbox_.notify({.kind = FrameKind::pipe, .tag = what, .count = number});
 }
 
-bool NcclPipe::try_push(Block piece, GpuStream stream) {
-  if (out_.added - out_.left == kNcclSlots) return false;
-  gpu_.copy(out_.slots->of(out_.added, piece.size()), piece, stream);
-  out_.slots->copied(out_.added++).record(stream);
-  out_.unlaunched.emplace_back(piece.size());
+bool NcclPipe::take_slot(Direction& direction, Piece& piece) {
+  auto used = std::make_shared<GpuEvent>(gpu_);
+  const auto slot = pool_.try_take(&direction, piece.bytes,
+                                   [used] { return used.use_count() == 1 && used->over(); });
+  if (slot) piece.slot = slot->block, piece.used = std::move(used);
+  return slot.has_value();
+}
+
+bool NcclPipe::try_push(Block data, GpuStream stream) {
+  if (out_.pieces.size() == StagingPool::kPiecesInFlight) return false;
+  Piece& piece = out_.pieces.emplace_back(data.size());
+  if (!take_slot(out_, piece)) return out_.pieces.pop_back(), false;
+  gpu_.copy(piece.slot, data, stream);
+  piece.used->record(stream);
   return true;
 }
 
 void NcclPipe::expect(size_t bytes) {
   if (!in_.comm) throw ProtocolError("a piece came that nobody asked for");
-  in_.unlaunched.emplace_back(bytes);
-  ++in_.added;
+  in_.pieces.emplace_back(bytes);
 }
 
-bool NcclPipe::has_arrived() {
-  if (in_.left == in_.launched || !in_.slots->moved(in_.left).done()) return false;
-  in_.comm->ready();  // NCCL's kernels also end when it fails.
-  return true;
+bool NcclPipe::has_moved_oldest(Direction& direction) {
+  if (direction.launched == 0) return false;
+  const bool has_ended = direction.pieces.front().used->done();
+  direction.comm->ready();  // NCCL's kernels also end when it fails.
+  return has_ended;
 }
+
+uint64_t NcclPipe::drop_oldest(Direction& direction) {
+  direction.pieces.pop_front();
+  --direction.launched;
+  return ++direction.left;
+}
+
+bool NcclPipe::has_arrived() { return has_moved_oldest(in_) && confirmed_ > in_.left; }
 
 void NcclPipe::pop(Block to, GpuStream stream) {
-  if (!to.empty()) {
-    gpu_.copy(to, in_.slots->of(in_.left, to.size()), stream);
-    in_.slots->copied(in_.left).record(stream);
+  if (const Piece& piece = in_.pieces.front(); !to.empty()) {
+    gpu_.copy(to, piece.slot, stream);
+    piece.used->record(stream);
   }
-  tell(kTaken, ++in_.left);
+  tell(kTaken, drop_oldest(in_));
 }
 
 void NcclPipe::on_frame(const Frame& frame) {
   const auto first_unsettled = [](Direction& direction) {
-    return std::ranges::find_if(direction.unlaunched, [](const Piece& piece) {
-      return !piece.turn || !piece.turn->is_settled();
+    return std::ranges::find_if(direction.pieces, [](const Piece& piece) {
+      return !piece.issued && (!piece.turn || !piece.turn->is_settled());
     });
   };
   const int said = frame.header.tag;
-  if (said == kUniqueId && out_.slots && !out_.comm && frame.bytes == sizeof(nccl::UniqueId)) {
+  if (said == kUniqueId && !sends() && frame.bytes == sizeof(nccl::UniqueId)) {
     std::memcpy(&out_id_.emplace(), frame.payload, frame.bytes);
   } else if (const auto sent = first_unsettled(out_);
-             said == kProposal && sent != out_.unlaunched.end()) {
+             said == kProposal && sent != out_.pieces.end()) {
     sent->turn.emplace(order_).settle(frame.header.count);
     tell(kSettled, sent->turn->number());
   } else if (const auto due = first_unsettled(in_);
-             said == kSettled && due != in_.unlaunched.end() && due->turn) {
+             said == kSettled && due != in_.pieces.end() && due->turn) {
     due->turn->settle(frame.header.count);
+  } else if (said == kSent) {
+    confirmed_ = frame.header.count;
   } else if (said == kTaken) {
     taken_ = frame.header.count;
   } else {
@@ -118,52 +110,52 @@ void NcclPipe::on_frame(const Frame& frame) {
 }
 
 bool NcclPipe::progress() {
-  if (out_id_) out_.comm.emplace(gpu_, *std::exchange(out_id_, {}), 2, kSender);
+  if (out_id_) {
+    order_.enforce_on_device();
+    out_.comm.emplace(gpu_, *std::exchange(out_id_, {}), 2, kSender);
+  }
   bool moved = propose();
   moved |= launch(out_);
   moved |= launch(in_);
-  for (; out_.left != out_.launched && out_.slots->moved(out_.left).done(); moved = true)
-    ++out_.left;
-  for (Direction* direction : {&out_, &in_}) {
-    if (direction->left != direction->launched) direction->comm->ready();
-  }
+  for (; has_moved_oldest(out_); moved = true) tell(kSent, drop_oldest(out_));
   return moved;
 }
 
 // A turn holds up the rank's other launches, so it is taken only when nothing else is missing.
 bool NcclPipe::propose() {
-  uint64_t number = in_.launched;
-  for (Piece& piece : in_.unlaunched) {
-    if (!piece.turn) {
-      if (number - in_.left >= kNcclSlots || (number == 0 && !in_.comm->ready())) return false;
-      tell(kProposal, piece.turn.emplace(order_).number());
-      return true;
-    }
-    ++number;
-  }
-  return false;
+  const auto next = std::ranges::find(in_.pieces, nullptr, &Piece::used);
+  if (next == in_.pieces.end() ||
+      size_t(next - in_.pieces.begin()) >= StagingPool::kPiecesInFlight || !in_.comm->ready() ||
+      !take_slot(in_, *next))
+    return false;
+  tell(kProposal, next->turn.emplace(order_).number());
+  return true;
 }
 
 bool NcclPipe::launch(Direction& direction) {
-  if (direction.unlaunched.empty() || !direction.comm) return false;
-  Piece& piece = direction.unlaunched.front();
+  if (direction.launched == direction.pieces.size() || !direction.comm) return false;
+  Piece& piece = direction.pieces[direction.launched];
   if (!direction.comm->ready() || !piece.turn || !piece.turn->has_come()) return false;
-  Slots& slots = *direction.slots;
-  if (std::exchange(piece.issued, true)) {
-    slots.moved(direction.launched++).record(slots.stream);
-    direction.unlaunched.pop_front();
-    return true;
+  if (!std::exchange(piece.issued, true)) {
+    const bool is_send = &direction == &out_;
+    const GpuStream stream =
+        gpu_.stream_for(peer_rank_, is_send ? Gpu::Purpose::nccl_send : Gpu::Purpose::nccl_receive);
+    const auto calls = [=, slot = piece.slot, used = piece.used](const NcclComm::Launch& launch) {
+      used->hold_up(stream);
+      is_send ? launch.send(slot, kReceiver, stream) : launch.receive(slot, kSender, stream);
+      used->record(stream);
+    };
+    // NCCL connects the ranks in the first launch, and so waits there for the peer's.
+    if (direction.left + direction.launched == 0)
+      return direction.comm->launch_in_background(calls), true;
+    calls(NcclComm::Launch(*direction.comm));
   }
-  slots.copied(direction.launched).hold_up(slots.stream);
-  const Block data = slots.of(direction.launched, piece.bytes);
-  direction.comm->issue([&] {
-    &direction == &out_ ? out_.comm->add_send(data, kReceiver, slots.stream)
-                        : in_.comm->add_receive(data, kSender, slots.stream);
-  });
+  piece.turn.reset();
+  ++direction.launched;
   return true;
 }
 
 // Until NCCL has finished: if the peer died, somebody must be there to abort it.
-bool NcclPipe::busy() const { return out_id_ || out_.left != out_.added || in_.left != in_.added; }
+bool NcclPipe::busy() const { return out_id_ || !out_.pieces.empty() || !in_.pieces.empty(); }
 
 }  // namespace mesh

@@ -2,8 +2,8 @@
 
 #include <poll.h>
 #include <sys/mman.h>
-#include <unistd.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <utility>
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from mesh._native import C
+from mesh.actor._rpc.gpu_buffers import GpuBuffers
 
 _MOST_FREE_BUFFERS = 64
 _MOST_FREE_BYTES = 128 << 20
@@ -18,12 +18,12 @@ class BufferPool:
     """Keeps free buffers for reuse, because fresh memory is several times slower to fill."""
 
     def __init__(self) -> None:
-        # CUDA IPC cannot open a buffer in the process that owns it, so those are found by ticket.
-        self.own_gpu_buffers: weakref.WeakValueDictionary[bytes, C.GpuSharedBuffer]
-        self.own_gpu_buffers = weakref.WeakValueDictionary()
+        self.gpu_buffers = GpuBuffers()
         self._free: list[_Entry] = []
 
     def take(self, gpu: int | None, size: int) -> _Entry:
+        if gpu is not None:
+            return (gpu, size), self.gpu_buffers.take(gpu, size)
         step = 1 << max(size.bit_length() - 3, 12)
         kind = (gpu, size + -size % step)
         entry: _Entry
@@ -34,14 +34,15 @@ class BufferPool:
                 except ValueError:  # Another thread has taken it.
                     continue
                 return entry
-        if gpu is None:
-            return kind, C.SharedBuffer(kind[1])
-        buffer = C.GpuSharedBuffer(gpu, kind[1])
-        self.own_gpu_buffers[buffer.ticket] = buffer
-        return kind, buffer
+        return kind, C.SharedBuffer(kind[1])
 
     def put_back(self, entries: list[_Entry]) -> None:
-        self._free += entries
+        for entry in entries:
+            (gpu, _), buffer = entry
+            if gpu is None:
+                self._free.append(entry)
+            else:
+                self.gpu_buffers.put_back(buffer)
         while (
             len(self._free) > _MOST_FREE_BUFFERS
             or sum(kind[1] for kind, _ in list(self._free)) > _MOST_FREE_BYTES

@@ -97,10 +97,14 @@ def write_pieces(pickled: bytes, parts: list[Part], envelope_bytes: int, is_remo
     lease, ticket = Lease(state.pool), b""
     inline = layout.host_bytes <= room
     host: Any = bytearray(layout.host_bytes) if inline else lease.add(None, layout.host_bytes)
-    if (gpu := layout.write(memoryview(host))) is not None:
-        buffer = lease.add(gpu.device.index, len(gpu))
-        buffer.fill(gpu)
+    if layout.gpu_bytes:
+        ordinal = own_gpu().index
+        buffer = lease.add(ordinal, layout.gpu_bytes)
+        layout.write(memoryview(host), gpu=buffer.tensor)
+        C.synchronize_current_stream(ordinal)  # So the receiver needs no order of streams.
         ticket = buffer.ticket
+    else:
+        layout.write(memoryview(host))
     location = _LOCATION.pack(0 if inline else host.offset, layout.host_bytes, len(ticket)) + ticket
     if inline:
         return _INLINE, location + host, lease if ticket else None, lease.bytes
@@ -120,16 +124,13 @@ def read_body(
     offset, size, ticket_bytes = _LOCATION.unpack_from(contents)
     end = _LOCATION.size + ticket_bytes
     host = memoryview(contents)[end:] if form == _INLINE else connection.in_peer_heap(offset, size)
-    gpu = pickling.make_gpu_buffer(host, own_gpu(current_gpu)) if ticket_bytes else None
-    if gpu is not None:
-        _read_gpu_buffer(contents[_LOCATION.size : end], gpu)
-    return pickling.copy_out(host, gpu, current_gpu)
-
-
-def _read_gpu_buffer(ticket: bytes, tensor: torch.Tensor) -> None:
-    if not _gpu.is_gpu(tensor.device):
+    if not ticket_bytes:
+        return pickling.copy_out(host, None, current_gpu)
+    device = own_gpu(current_gpu)
+    if not _gpu.is_gpu(device):
         raise MeshError("a GPU tensor was sent to a process that sees no GPU; send tensor.cpu()")
-    if own := state.pool.own_gpu_buffers.get(ticket):
-        own.read(tensor)
-    else:
-        C.read_gpu_shared_buffer(ticket, tensor)
+    shared = state.pool.gpu_buffers.open(contents[_LOCATION.size : end], device.index)
+    try:
+        return pickling.copy_out(host, shared, current_gpu)
+    finally:
+        C.synchronize_current_stream(device.index)  # The sender will use the buffer again.
