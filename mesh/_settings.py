@@ -26,7 +26,7 @@ class Tuning:
     chunk_bytes: int = 1 * MIB  # The pieces of a direct copy.
     stage_bytes: int = 256 * KIB  # Each of a rank's two stage buffers in a group.
     slice_bytes: int = 16 * KIB  # Above this much reading per rank, ranks split a reduction.
-    direct_bytes: int = 48 * KIB  # From here, scatter and a pair's gather copy directly.
+    direct_bytes: int = 48 * KIB  # From here on, more and more collectives copy directly.
     shared_bytes: int = 8 * KIB  # From here, collectives use mon.empty buffers in place.
     network_bytes: int = 4 * MIB  # Between hosts, gradient buckets and a leader's buffers.
     bucket_bytes: int = 128 * KIB  # On one host, smaller gradients are packed together.

@@ -6,6 +6,9 @@ namespace {
 // This is the queue whose worker this thread is.
 thread_local const CallQueue* worked_for = nullptr;
 
+// A wait that comes this soon after the start of its job leaves nothing to overlap with.
+constexpr Duration kAtOnce = 50us;
+
 }  // namespace
 
 class CallQueue::Job final : public Work {
@@ -15,7 +18,8 @@ class CallQueue::Job final : public Work {
         signature(given->signature()),
         timeout(caller.timeout()),
         scope(caller.scope()),
-        called(owner.engine_->progress().has_cancellations() ? Clock::now() : Instant{}),
+        started(Clock::now()),
+        called(owner.engine_->progress().has_cancellations() ? started : Instant{}),
         owner_(owner.weak_from_this()) {
     attachment = std::move(given);
   }
@@ -25,16 +29,24 @@ class CallQueue::Job final : public Work {
     settle(&caller);
     rethrow();
   }
-  bool poll(Caller&) override { return done(); }
+  bool poll(Caller&) override { return expect_no_wait(), done(); }
   uint64_t scope_id() const { return scope ? scope->id : 0; }
 
   Procedure& procedure;  // Until the job is settled.
   const Signature signature;
   const Duration timeout;
   const ScopePtr scope;
-  const Instant called;  // The clock is read only once there are cancellations to compare it with.
+  const Instant started;
+  const Instant called;  // It is set only once there are cancellations to compare it with.
 
  private:
+  void expect_no_wait() override {
+    if (const auto owner = done() ? nullptr : owner_.lock()) {
+      const std::lock_guard lock(owner->mutex_);
+      owner->wake_worker();
+    }
+  }
+
   std::weak_ptr<CallQueue> owner_;
 };
 
@@ -65,7 +77,13 @@ class CallQueue::Turn {
 
 void CallQueue::announce_change() {
   if (sleepers_ != 0) changed_.notify_all();
-  if (front_job_can_run() || stopped_.load(std::memory_order_relaxed)) worker_needed_.notify_one();
+  if ((front_job_can_run() && !worker_naps_) || stopped_.load(std::memory_order_relaxed))
+    worker_needed_.notify_one();
+}
+
+void CallQueue::wake_worker() {
+  jobs_are_awaited_at_once_ = false;
+  if (std::exchange(worker_naps_, false)) worker_needed_.notify_one();
 }
 
 void CallQueue::run(Caller& caller, Procedure& procedure) {
@@ -88,6 +106,7 @@ bool CallQueue::sleep_until(Caller& caller, std::unique_lock<SpinLock>& lock, Re
          "using");
   }
   caller.release();
+  if (!queue_.empty()) wake_worker();
   const auto describe_wait = [&] {
     return Awaiting{call ? describe(*call, *group_) : "", {}, Awaiting::own_thread};
   };
@@ -174,7 +193,9 @@ std::shared_ptr<Work> CallQueue::start(Caller& caller, std::unique_ptr<Procedure
   }
   if (!worker_.joinable())
     worker_ = start_thread("mesh-group", [self = shared_from_this()] { self->work(); });
+  if (!queue_.empty()) wake_worker();
   queue_.push_back(job);
+  ++jobs_started_;
   if (worked_for == this) {
     // A callback may go on to wait for this job's future, which only this thread could complete.
     Caller patient;
@@ -223,6 +244,7 @@ std::shared_ptr<CallQueue::Job> CallQueue::run_front_job(std::unique_lock<SpinLo
 void CallQueue::await_job(Caller& caller, Job& job) {
   engine_->messenger().require_own_process();
   UserThreads::note_this_thread();
+  const Instant arrived = Clock::now();
   std::unique_lock lock(mutex_);
   // Running it here saves two thread switches. With a timeout it must be left able to go on.
   const auto can_run_here = [&] {
@@ -235,14 +257,35 @@ void CallQueue::await_job(Caller& caller, Job& job) {
          to_seconds(caller.timeout()), " s waiting for ", describe(job.signature, *group_),
          ", which goes on. Check that every member makes this call");
   }
+  if (!caller.has_timeout() && arrived - job.started < kAtOnce) jobs_are_awaited_at_once_ = true;
   if (!job.done()) run_front_job(lock, &caller);
+}
+
+void CallQueue::await_work(std::unique_lock<SpinLock>& lock) {
+  constexpr Duration kNap = 1ms;
+  constexpr int kMostIdleNaps = 10;
+  for (int idle_naps = 0; !stopped_.load();) {
+    if (!jobs_are_awaited_at_once_) {
+      if (front_job_can_run()) return;
+      worker_needed_.wait(lock);
+      continue;
+    }
+    const uint64_t started_before = jobs_started_;
+    worker_naps_ = true;
+    worker_needed_.wait_for(lock, kNap);
+    worker_naps_ = false;
+    idle_naps = jobs_started_ == started_before ? idle_naps + 1 : 0;
+    const bool is_neglected =
+        front_job_can_run() && Clock::now() - queue_.front()->started > kAtOnce;
+    if (is_neglected || idle_naps >= kMostIdleNaps) jobs_are_awaited_at_once_ = false;
+  }
 }
 
 void CallQueue::work() {
   worked_for = this;
   std::unique_lock lock(mutex_);
   for (;;) {
-    worker_needed_.wait(lock, [&] { return front_job_can_run() || stopped_.load(); });
+    await_work(lock);
     if (!front_job_can_run()) return;
     unsettled_.push_back(run_front_job(lock, nullptr));
     // In order, and on this one thread, so that callbacks issue their collectives in order too.

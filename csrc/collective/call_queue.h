@@ -13,6 +13,9 @@ namespace mesh {
 //
 // A blocking one runs on its caller's thread. An asynchronous one, a job, runs on the group's
 // worker thread, or on a thread that waits for it.
+//
+// Waking the worker costs several times as much as a small collective. So while the user waits for
+// each job as soon as it has started, the worker is not woken, and only looks in now and then.
 class CallQueue : public std::enable_shared_from_this<CallQueue> {
  public:
   CallQueue(std::shared_ptr<Engine> engine, std::shared_ptr<const Group> group)
@@ -51,6 +54,8 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   bool is_running() const { return turn_holder_ != std::thread::id(); }
   void skip(const ScopePtr& scope);
   void announce_change();
+  void wake_worker();
+  void await_work(std::unique_lock<SpinLock>& lock);
   void work();
 
   const std::shared_ptr<Engine> engine_;
@@ -68,6 +73,9 @@ class CallQueue : public std::enable_shared_from_this<CallQueue> {
   // Collectives of these scopes were dropped while another one was running.
   std::vector<ScopePtr> owed_skips_;
   int sleepers_ = 0;
+  bool jobs_are_awaited_at_once_ = false;
+  bool worker_naps_ = false;
+  uint64_t jobs_started_ = 0;
   std::thread worker_;
 };
 

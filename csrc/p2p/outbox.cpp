@@ -86,6 +86,9 @@ bool Outbox::try_bounce(Request& request) {
   if (data.size() <= frame_bytes_ / 4 || data.size() > buffers.bytes()) return false;
   // The peer can copy from a shared buffer by itself, and so only once.
   if (data.size() > eager_bytes_ && connection_.local()->locate(data).shared()) return false;
+  // A collective's block gets no answer that would bring the buffer back, so it is copied directly.
+  if (data.size() > eager_bytes_ && is_step(request.tag) && connection_.local()->copies_directly())
+    return false;
   if (!connection_.out.has_room(divide_up(data.size(), frame_bytes_), sizeof(BounceBuffers::Piece)))
     return false;
   const int buffer = buffers.take();
@@ -237,8 +240,13 @@ bool Outbox::stream() {
     auto& [id, rendezvous] = *found;
     const Block rest = rendezvous.request->data.subspan(rendezvous.moved);
     const uint64_t frames = connection_.out.frames_written();
+    // In a long stream, the time to fill the pipeline no longer matters.
+    const bool is_long =
+        connection_.local() && rendezvous.request->data.size() >= 128 * frame_bytes_;
+    const size_t frame_bytes =
+        is_long ? std::min(2 * frame_bytes_, connection_.out.largest_payload()) : frame_bytes_;
     const size_t taken =
-        connection_.stream({.kind = FrameKind::data, .count = id}, rest, frame_bytes_);
+        connection_.stream({.kind = FrameKind::data, .count = id}, rest, frame_bytes);
     // An empty message that the receiver's limit has held back still needs its one frame.
     if (connection_.out.frames_written() == frames) break;
     moved = true;

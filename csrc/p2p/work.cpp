@@ -7,6 +7,7 @@
 namespace mesh {
 
 void Work::then(std::function<void()> callback) {
+  expect_no_wait();
   {
     const std::lock_guard lock(mutex_);
     if (!done()) {

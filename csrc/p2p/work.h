@@ -34,6 +34,9 @@ class Work {
   // Ends the work early with this error, where that is still possible.
   virtual void cancel(std::exception_ptr /*reason*/) {}
 
+  // Somebody depends on the end, but may never call wait().
+  virtual void expect_no_wait() {}
+
   bool done() const { return done_.load(std::memory_order_acquire); }
   std::exception_ptr error() const { return done() ? error_ : nullptr; }
   void rethrow() const {

@@ -1,4 +1,4 @@
-// What `mesh bench` needs to show the least that TCP and the cores' caches cost. A loop in Python
+// What `mesh bench` needs to time TCP, the cores' caches and the kernels alone. A loop in Python
 // would add as much to each message as the libraries that are compared with it do.
 
 #include <sched.h>
@@ -8,7 +8,9 @@
 #include <cerrno>
 
 #include "base/error.h"
+#include "kernels/reduce.h"
 #include "python/bindings.h"
+#include "torch/operand.h"
 
 namespace mesh {
 namespace {
@@ -49,9 +51,25 @@ void pass_cache_line(uintptr_t address, uint64_t first, uint64_t end) {
   }
 }
 
+// Sums `other` into `total` so many times, with the kernel of one instruction set.
+void repeat_sum(std::string_view instructions, pybind11::handle total, pybind11::handle other,
+                int repeats) {
+  auto simd = best_simd();
+  while (simd != Simd::portable && instructions != name_of(simd))
+    simd = static_cast<Simd>(static_cast<int>(simd) - 1);
+  const Operand into(total.ptr(), Use::update, "total"), from(other.ptr(), Use::read, "other");
+  if (instructions != name_of(simd) || into.block().size() != from.block().size())
+    fail(Failure::bad_value, "this processor lacks ", instructions, ", or the sizes differ");
+  const ReduceKernel kernel = find_kernel(into.dtype(), Reduction::sum, simd);
+  std::byte* const targets[] = {into.block().data()};
+  const std::byte* const sources[] = {into.block().data(), from.block().data()};
+  while (repeats-- > 0) kernel({targets, 1, sources, 2, into.count(), 2});
+}
+
 }  // namespace
 
 void bind_benchmark(pybind11::module_& module) {
+  module.def("repeat_sum", &repeat_sum);
   module.def("pass_cache_line", &pass_cache_line);
   module.def("bare_send", &transfer_all<::send>);
   module.def("bare_recv", &transfer_all<::recv>);

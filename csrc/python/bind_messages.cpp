@@ -94,6 +94,12 @@ py::object recv_pickle(const Invocation& invocation) {
     PythonCaller caller(route.timeout);
     route.communicator->run(caller, request);
   }
+  // A small bare pickle becomes `bytes`, which is much quicker to make and to read than a Bytes.
+  if (const Block data = request.object.block();
+      !data.empty() && data.size() <= 4096 && data[0] == std::byte{0x80}) {
+    return py::make_tuple(py::bytes(reinterpret_cast<const char*>(data.data()), data.size()),
+                          request.source);
+  }
   return py::make_tuple(std::move(request.object), request.source);
 }
 

@@ -85,6 +85,15 @@ void transfer_attached(Communicator& communicator, bool sends, py::handle bytes,
   communicator.run(caller, request);
 }
 
+// Sends an empty message in place of the next part. It is in no cancel scope, because a cancelled
+// one may be the reason.
+void withdraw_attached(Communicator& communicator, int peer, int number) {
+  PythonCaller caller(kForever, nullptr);
+  communicator.start(caller,
+                     std::make_shared<Request>(direction_of(true), communicator.group(), peer,
+                                               attached_tag(number), DType::uint8, Block{}));
+}
+
 // The first step of a call that Python builds from several. Each member gives a word, and perhaps
 // a few bytes that may make further steps needless.
 struct Opening {
@@ -156,6 +165,7 @@ void bind_objects(py::module_& module) {
   });
   module.def("start_attached", &start_attached);
   module.def("transfer_attached", &transfer_attached);
+  module.def("withdraw_attached", &withdraw_attached);
   module.def("gather_sizes", &gather_sizes);
   module.def("gather_small", &gather_small);
 }

@@ -253,20 +253,35 @@ Backend::WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 }
 
 template <class CallOptions>
-Backend::WorkPtr Backend::submit(CallInfo info, const CallOptions& options,
-                                 std::unique_ptr<TensorProcedure> procedure) {
-  PythonCaller caller(options.timeout == c10d::kUnsetTimeout ? members().timeout()
-                                                             : to_duration(options.timeout));
+Duration Backend::timeout_of(const CallOptions& options) const {
+  return options.timeout == c10d::kUnsetTimeout ? members().timeout()
+                                                : to_duration(options.timeout);
+}
+
+Backend::WorkPtr Backend::make_work(const CallInfo& info) {
   auto work = c10::make_intrusive<BackendWork>(rank_, info.type, info.title, info.inputs,
-                                               std::move(info.outputs), ++sequence_);
-  if (options.asyncOp) {
-    work->attach(start_procedure(members(), caller, std::move(procedure)));
-  } else {
-    members().run(caller, *procedure);
-    procedure->for_each_operand(&Operand::require_unmoved);
-    work->attach(nullptr);
-  }
+                                               info.outputs.vec(), ++sequence_);
   if (coalescing_) coalescing_->push_back(work);
+  return work;
+}
+
+// As with torch's NCCL backend, a blocking call returns no work, unless a profiler is listening.
+Backend::WorkPtr Backend::run(const CallInfo& info, Duration timeout, TensorProcedure& procedure) {
+  PythonCaller caller(timeout);
+  const WorkPtr work = at::hasCallbacks() ? make_work(info) : (++sequence_, WorkPtr());
+  members().run(caller, procedure);
+  procedure.for_each_operand(&Operand::require_unmoved);
+  if (work) static_cast<BackendWork&>(*work).attach(nullptr);
+  return work;
+}
+
+template <class CallOptions>
+Backend::WorkPtr Backend::submit(const CallInfo& info, const CallOptions& options,
+                                 std::unique_ptr<TensorProcedure> procedure) {
+  if (!options.asyncOp) return run(info, timeout_of(options), *procedure);
+  PythonCaller caller(timeout_of(options));
+  const WorkPtr work = make_work(info);
+  static_cast<BackendWork&>(*work).attach(start_procedure(members(), caller, std::move(procedure)));
   return work;
 }
 
@@ -280,15 +295,20 @@ Backend::WorkPtr Backend::endCoalescing() {
 }
 
 template <class CallOptions, class Describe>
-Backend::WorkPtr Backend::collective(CallInfo info, const CallOptions& options,
+Backend::WorkPtr Backend::collective(const CallInfo& info, const CallOptions& options,
                                      Describe describe_call) {
+  if (!options.asyncOp) {
+    CollectiveCall call(members().group());
+    describe_call(call);
+    return run(info, timeout_of(options), call);
+  }
   auto call = std::make_unique<CollectiveCall>(members().group());
   describe_call(*call);
-  return submit(std::move(info), options, std::move(call));
+  return submit(info, options, std::move(call));
 }
 
 template <class CallOptions, class Describe>
-Backend::WorkPtr Backend::coalesced(CallInfo info, const CallOptions& options,
+Backend::WorkPtr Backend::coalesced(const CallInfo& info, const CallOptions& options,
                                     Describe describe_call) {
   const size_t count = info.inputs.size();
   if (count == 0) fail(Failure::bad_value, "a coalesced collective needs at least one tensor");
@@ -301,7 +321,7 @@ Backend::WorkPtr Backend::coalesced(CallInfo info, const CallOptions& options,
     call.mark_followers(count - 1 - i);
   }
   batch->require_independent_calls();
-  return submit(std::move(info), options, std::move(batch));
+  return submit(info, options, std::move(batch));
 }
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
@@ -320,7 +340,7 @@ Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptio
   const int root = checked_member(options.rootRank);
   CallInfo info{OpType::BROADCAST, "mesh:broadcast", tensors, tensors};
   if (tensors.size() == 1) {
-    return collective(std::move(info), options,
+    return collective(info, options,
                       [&](CollectiveCall& call) { call.broadcast(tensors[0], root); });
   }
   if (options.rootTensor < 0 || options.rootTensor >= std::ssize(tensors))
@@ -328,7 +348,7 @@ Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptio
   if (root == rank_) {
     for (at::Tensor& tensor : tensors) tensor.detach().copy_(tensors[options.rootTensor].detach());
   }
-  return coalesced(std::move(info), options,
+  return coalesced(info, options,
                    [&](CollectiveCall& call, size_t i) { call.broadcast(tensors[i], root); });
 }
 
@@ -336,13 +356,13 @@ Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptio
   if (tensors.empty() || tensors[0].is_sparse()) return allreduce_sparse(tensors, options);
   const Reduction reduction = reduction_of(options.reduceOp);
   for (const at::Tensor& tensor : tensors) premultiplied(tensor, options.reduceOp, true);
-  CallInfo info{OpType::ALLREDUCE, "mesh:all_reduce", tensors, tensors};
+  const CallInfo info{OpType::ALLREDUCE, "mesh:all_reduce", tensors, tensors};
   if (tensors.size() == 1) {
-    return collective(std::move(info), options,
+    return collective(info, options,
                       [&](CollectiveCall& call) { call.all_reduce(tensors[0], reduction); });
   }
   reduce_locally(tensors, reduction);
-  return coalesced(std::move(info), options,
+  return coalesced(info, options,
                    [&](CollectiveCall& call, size_t i) { call.all_reduce(tensors[i], reduction); });
 }
 
@@ -398,7 +418,7 @@ Backend::WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
 
 Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                           const c10d::AllgatherOptions& options) {
-  return collective({OpType::_ALLGATHER_BASE, "mesh:all_gather", {input}, {output}}, options,
+  return collective({OpType::_ALLGATHER_BASE, "mesh:all_gather", input, output}, options,
                     [&](CollectiveCall& call) { call.all_gather_single(output, input); });
 }
 
@@ -443,7 +463,7 @@ Backend::WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
     }
     parts = output.detach().view({size_, input.numel()}).unbind();
   }
-  return collective({OpType::GATHER, "mesh:gather", {input}, {output}}, options,
+  return collective({OpType::GATHER, "mesh:gather", input, output}, options,
                     [&](CollectiveCall& call) { call.gather(input, arrays_of(parts), root); });
 }
 #endif
@@ -471,8 +491,8 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
 
 Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                                const c10d::ReduceScatterOptions& options) {
-  return collective({OpType::_REDUCE_SCATTER_BASE, "mesh:reduce_scatter", {input}, {output}},
-                    options, [&](CollectiveCall& call) {
+  return collective({OpType::_REDUCE_SCATTER_BASE, "mesh:reduce_scatter", input, output}, options,
+                    [&](CollectiveCall& call) {
                       call.reduce_scatter_single(output,
                                                  premultiplied(input, options.reduceOp, false),
                                                  reduction_of(options.reduceOp));
@@ -501,7 +521,7 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                         std::vector<int64_t>& output_splits,
                                         std::vector<int64_t>& input_splits,
                                         const c10d::AllToAllOptions& options) {
-  return collective({OpType::ALLTOALL_BASE, "mesh:all_to_all", {input}, {output}}, options,
+  return collective({OpType::ALLTOALL_BASE, "mesh:all_to_all", input, output}, options,
                     [&](CollectiveCall& call) {
                       call.all_to_all_single(output, input, output_splits, input_splits);
                     });

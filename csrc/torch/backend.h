@@ -112,18 +112,21 @@ class Backend final : public c10d::Backend {
   struct CallInfo {
     c10d::OpType type;
     const char* title;  // For the profiler.
-    const Tensors& inputs;
-    Tensors outputs;
+    c10::ArrayRef<at::Tensor> inputs, outputs;
   };
 
   template <class CallOptions>
-  WorkPtr submit(CallInfo info, const CallOptions& options,
+  Duration timeout_of(const CallOptions& options) const;
+  WorkPtr make_work(const CallInfo& info);
+  WorkPtr run(const CallInfo& info, Duration timeout, TensorProcedure& procedure);
+  template <class CallOptions>
+  WorkPtr submit(const CallInfo& info, const CallOptions& options,
                  std::unique_ptr<TensorProcedure> procedure);
   template <class CallOptions, class Describe>
-  WorkPtr collective(CallInfo info, const CallOptions& options, Describe describe_call);
+  WorkPtr collective(const CallInfo& info, const CallOptions& options, Describe describe_call);
   // One collective for each input, run together.
   template <class CallOptions, class Describe>
-  WorkPtr coalesced(CallInfo info, const CallOptions& options, Describe describe_call);
+  WorkPtr coalesced(const CallInfo& info, const CallOptions& options, Describe describe_call);
   WorkPtr message(c10d::OpType type, const char* title, Tensors& tensors, int member, int tag);
   int checked_member(int64_t member) const;
   void close(bool aborted);

@@ -12,10 +12,10 @@ namespace mesh {
 // A call of the backend, as torch sees it. Without attached work it is one that ran at once.
 class BackendWork final : public c10d::Work {
  public:
-  BackendWork(int rank, c10d::OpType type, const char* title, const std::vector<at::Tensor>& inputs,
+  BackendWork(int rank, c10d::OpType type, const char* title, c10::ArrayRef<at::Tensor> inputs,
               std::vector<at::Tensor> outputs, uint64_t sequence)
       : c10d::Work(rank, type, at::hasCallbacks() ? title : nullptr,
-                   at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
+                   at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt),
         outputs_(std::move(outputs)),
         sequence_(sequence) {}
 

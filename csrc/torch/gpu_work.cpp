@@ -53,6 +53,8 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
     return over;
   }
 
+  void expect_no_wait() override { host_part->expect_no_wait(); }
+
   void cancel(std::exception_ptr reason) override {
     host_part->cancel(std::move(reason));
     if (host_part->done()) host_part->settle();

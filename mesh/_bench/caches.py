@@ -1,7 +1,7 @@
 """Whether the cores of ranks 0 and 1 share a cache, which decides who wins at some sizes.
 
-A virtual machine reports a topology that it does not keep to, so this is measured: by how long a
-cache line takes from one core to the other.
+A virtual machine reports a topology that it does not keep to. So beside what the kernel says, each
+result has the time that a cache line took from one core to the other while it was measured.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import mmap
 import os
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 import mesh
@@ -19,8 +20,6 @@ from mesh._native import C
 from mesh._runtime.world import current_session
 
 _CROSSINGS = 2000
-# Within one last-level cache a line takes 20 to 70 ns, and between two it takes over 90.
-_SHARED_BELOW_NS = 80
 
 
 class CacheProbe:
@@ -58,7 +57,18 @@ class CacheProbe:
         return (time.perf_counter() - start) / _CROSSINGS * 1e9
 
 
-def describe_cores(crossings: list[float | None]) -> dict[str, Any]:
+def describe_cores(crossings: list[float | None]) -> dict[str, float | None]:
     known = [ns for ns in crossings if ns is not None]
-    median = statistics.median(known) if known else None
-    return {"cache_line_ns": median, "cores_share_cache": median and median < _SHARED_BELOW_NS}
+    return {"cache_line_ns": statistics.median(known) if known else None}
+
+
+def find_shared_cache() -> str | None:
+    """The nearest cache that the first two usable cores share, as the kernel reports it."""
+    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        return None
+    first, second = (Path(f"/sys/devices/system/cpu/cpu{core}/cache") for core in cores[:2])
+    for cache in sorted(first.glob("index*")):
+        users = [(each / cache.name / "shared_cpu_map").read_text() for each in (first, second)]
+        if users[0] == users[1]:
+            return f"L{(cache / 'level').read_text().strip()}"
+    return None

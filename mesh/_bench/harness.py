@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 import mesh
+from mesh._bench.caches import find_shared_cache
 from mesh._bench.plan import Plan
 from mesh._bootstrap.cores import usable_cores
 from mesh._native import C
@@ -83,6 +84,7 @@ def describe_machine() -> dict[str, Any]:
     machine = {
         "cpu": model[1] if model else platform.machine(),
         "cores": usable_cores(),
+        "shared_cache": find_shared_cache(),
         "simd": C.simd(),
         "kernel": platform.release(),
         "python": platform.python_version(),

@@ -27,9 +27,6 @@ from mesh._settings import Timeout, to_seconds
 
 Group = dist.ProcessGroup | None
 
-# In place of a large part, this says that the sender has given up on the object.
-_WITHDRAWAL = bytearray()
-
 
 @dataclass
 class _Arriving:
@@ -72,7 +69,7 @@ def send_object(
                 C.transfer_attached(members, True, part, peer, number, time_left())
         except BaseException:
             with suppress(MeshError):
-                C.start_attached(members, True, _WITHDRAWAL, peer, number)
+                C.withdraw_attached(members, peer, number)
             raise
 
 
@@ -108,6 +105,8 @@ def recv_object(
         arriving = _take_half_received(src, group, tag, group_src)
         if arriving is None:
             host, sender = C.recv_object(src, group, tag, group_src, timeout)
+            if type(host) is bytes:
+                return (pickle.loads(host), sender) if return_src else pickle.loads(host)
             if host is None or not pickling.has_attachments(host):
                 obj = None if host is None else _unpack_or_put_back(host, sender, group, tag)
                 return (obj, sender) if return_src else obj
@@ -222,8 +221,8 @@ def _receive_attachments(
         part, room = pickling.make_blank(kind, size)
         try:
             C.transfer_attached(members, False, room, sender, number + 1, time_left())
-        except MismatchError:
-            C.transfer_attached(members, False, _WITHDRAWAL, sender, number + 1, None)
+        except MismatchError:  # An empty message says that the sender has given up.
+            C.transfer_attached(members, False, bytearray(), sender, number + 1, None)
             return False
         arriving.large.append(part)
     if arriving.gpu is None and gpu_bytes(arriving.host):

@@ -255,7 +255,7 @@ def test_a_message_whose_sender_has_aborted_is_not_delivered(ranks):
 @gpu.simulated_only
 def test_a_death_frees_a_host_that_waits_inside_nccl(ranks):
     def connect(rank):
-        # An empty all_to_all makes the communicator and launches nothing, so NCCL has not connected.
+        # An empty all_to_all makes the communicator, but launches nothing that would connect it.
         mon.all_to_all_single(filled(0, 0), filled(0, 0))
 
     def wait_inside(rank):

@@ -44,6 +44,13 @@ class AllReduce {
   // With one sender, that copies while the root reduces, and no result has to travel.
   bool is_pair_reduce() const { return members_ == 2 && call_.signature.root >= 0; }
 
+  // There are several pieces, so that the two work at the same time.
+  size_t pair_stride() const {
+    const size_t piece = round_up(input_.size() / 8, kCacheLine);
+    return std::min(workspace_.lane_capacity(),
+                    std::max<size_t>(piece, workspace_.tuning().frame_bytes));
+  }
+
   // Each member reduces one slice of the tensor.
   size_t slice_bytes() const { return round_up(divide_up(input_.size(), members_), kCacheLine); }
   Block slice(Block whole, int member) const {
@@ -59,7 +66,7 @@ class AllReduce {
   void stage(size_t chunk) {
     if (is_small()) return copy_bytes(workspace_.next(input_.size()), input_.data(), input_.size());
     if (is_pair_reduce()) {
-      const size_t stride = workspace_.lane_capacity();
+      const size_t stride = pair_stride();
       const Block piece = clip(input_, chunk * stride, stride);
       if (me_ != call_.signature.root)
         copy_bytes(workspace_.lane_to(1 - me_, stride), piece.data(), piece.size());
@@ -83,7 +90,7 @@ class AllReduce {
   }
 
   void at_root() {
-    const size_t stride = workspace_.lane_capacity();
+    const size_t stride = pair_stride();
     for (size_t chunk = 0;;) {
       if (const Block piece = clip(output_, chunk * stride, stride); !piece.empty()) {
         workspace_.sources[me_] = input_.data() + chunk * stride;

@@ -55,11 +55,13 @@ class Exchange {
     const size_t size = call_.signature.bytes();
     if (size >= workspace_.tuning().shared_bytes && all_shared(workspace_, call_.inputs))
       return true;
-    // The kernel's copy is slower than two of ours when everybody both writes and reads lanes, or
-    // when several readers share a staged block.
-    const bool one_way = call_.signature.root >= 0;
-    const bool one_reader = personal_ || workspace_.size() == 2;
-    if (size < workspace_.tuning().direct_bytes || !one_way || !one_reader) return false;
+    // Staging wins where several readers share a block. Where a pair both write and read lanes, it
+    // also wins until a call no longer fits into the cores' own caches.
+    const bool one_way = call_.signature.root >= 0, is_pair = workspace_.size() == 2;
+    const size_t least = workspace_.tuning().direct_bytes * (one_way ? 1 : 8);
+    if (size < least || !(is_pair || (personal_ && one_way))) return false;
+    // An all_gather reads its input once for both copies, which pays when that comes from memory.
+    if (call_.signature.kind == Kind::all_gather && size > 8 * least) return false;
     for (int member = 0; member < workspace_.size(); ++member) {
       if (member != workspace_.me() && !workspace_.peer(member).copies_directly()) return false;
     }
@@ -119,19 +121,30 @@ class Exchange {
   const size_t blocks_;  // How many each sender has.
 };
 
+// A pair's broadcast or gather moves one block, and both sides copy a message at once.
+void exchange_as_message(Workspace& workspace, const Collective& call) {
+  workspace.open(call.signature);
+  const int me = workspace.me(), other = 1 - me;
+  const bool receives = !call.outputs.empty(), gathers = call.outputs.size() == 2;
+  const GroupControl::Swap swap{workspace.rank_of(other), receives ? Block{} : call.inputs[0],
+                                receives ? call.outputs[gathers ? other : 0] : Block{}};
+  workspace.swap({&swap, 1}, kBlockTag);
+  if (const Block own = gathers ? call.inputs[0] : Block{};
+      gathers && own.data() != call.outputs[me].data())
+    copy_piece(call.outputs[me].data(), own.data(), own.size(), 2 * own.size());
+}
+
 }  // namespace
 
 void exchange(Workspace& workspace, const Collective& call) {
-  const bool sends = !call.inputs.empty();
-  if (call.signature.kind == Kind::broadcast && workspace.size() == 2 &&
-      call.signature.bytes() >= workspace.tuning().frame_bytes) {
-    // As a message, so that both sides copy at once.
-    workspace.open(call.signature);
-    const GroupControl::Swap swap{workspace.rank_of(1 - workspace.me()),
-                                  sends ? call.inputs[0] : Block{},
-                                  sends ? Block{} : call.outputs[0]};
-    return workspace.swap({&swap, 1}, kBlockTag);
-  }
+  const Signature& signature = call.signature;
+  const Tuning& tuning = workspace.tuning();
+  const bool is_message =
+      workspace.size() == 2 &&
+      (signature.kind == Kind::broadcast ? signature.bytes() > tuning.eager_bytes
+       : signature.kind == Kind::gather  ? signature.bytes() >= 2 * tuning.direct_bytes
+                                         : false);
+  if (is_message) return exchange_as_message(workspace, call);
   Exchange(workspace, call).run();
 }
 

@@ -13,8 +13,6 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from mesh import _gpu
 from mesh._errors import MeshError
 from mesh._native import C
