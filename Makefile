@@ -155,7 +155,9 @@ format: .venv/installed
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
 bench: setup
-	$(BIN)/pip install --quiet torchmonarch==0.7.0 ray==2.61.0 torchft==0.2.0 \
+	$(BIN)/pip install --quiet --no-deps --prefix build/mpich mpich==5.0.2
+	$(BIN)/pip install --quiet --no-deps --prefix build/intelmpi impi-rt==2021.19.3
+	$(BIN)/pip install --quiet transformers==5.27.1 torchmonarch==0.7.0 ray==2.61.0 torchft==0.2.0 \
 		opentelemetry-sdk==1.39.0  # torchft fails to import beside the newest.
 	$(BIN)/python benchmarks/run_all.py
 

@@ -32,7 +32,7 @@ def growth_table(hosts=HOSTS):
         times = [with_spread(row, "us") for row in (ours, theirs)]
         ratio = theirs["median_us"] / ours["median_us"]
         lines.append([count, *times, f"{ratio:.2f}", str(ours["sockets"]), str(theirs["sockets"])])
-    header = ["hosts", "mesh, µs", "Open MPI, µs", "times as fast as Open MPI"]
+    header = ["hosts", "mesh, µs", "Open MPI, µs", "lead over Open MPI"]
     return table([*header, "mesh's sockets", "Open MPI's sockets"], lines)
 
 

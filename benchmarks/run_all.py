@@ -3,7 +3,7 @@
 Run with `make bench`, on an otherwise idle machine. Arguments choose tables by name.
 """
 
-import itertools
+import importlib.metadata
 import json
 import os
 import re
@@ -11,43 +11,26 @@ import sys
 import tempfile
 
 import between_hosts
-from tables import NAMES, ROOT, SIZES, G, K, M, by_case, number, run_script, table, with_spread
+import one_host
+from tables import NAMES, ROOT, SIZES, G, M, by_case, grid, number, run_script, table, with_spread
 
 from mesh._bench import harness
 from mesh._bench.plan import OPERATIONS, Plan
-from mesh._bench.plot import plot
 from mesh._bench.report import format_size
 
 PAGE = ROOT / "docs/performance.md"
-# The powers of two, half way between them, and just past each threshold.
-SWEEP = sorted(
-    {4, 64, 512, *(K << n for n in range(15)), *(3 * K << n for n in range(13))}
-    | {size + 64 for size in (4 * K, 16 * K, 32 * K, 128 * K, 256 * K, 512 * K)}
-)
 RANKS = [2, 4, 8, 16, 32]
-BOTH, RIVALS = ["message", "all_reduce"], ["mesh", "openmpi"]
+RIVALS = ["mesh", "openmpi"]
 
 PLANS = {
-    "headline": Plan(2, BOTH, SIZES, ["mesh", "mesh-empty", "openmpi", "gloo"]),
-    "collectives": Plan(2, list(OPERATIONS[2:]), SIZES, RIVALS),
     "backend": Plan(2, ["all_reduce"], SIZES, ["dist-mesh", "gloo"]),
-    "crowded": Plan(4, ["all_reduce"], [4, M, 16 * M], RIVALS),
-    "two hosts": Plan(2, BOTH, SIZES, ["mesh", "openmpi", "gloo", "tcp"], hosts=2),
+    "two hosts": Plan(2, one_host.BOTH, SIZES, ["mesh", "openmpi", "gloo", "tcp"], hosts=2),
     "hosts": Plan(4, ["all_reduce"], [4, M, 16 * M, 64 * M], ["mesh", "gloo"], hosts=2),
-    "rewritten": Plan(2, BOTH, SIZES[:5], RIVALS, buffers="rewritten"),
-    "cold": Plan(2, BOTH, SIZES[:5], RIVALS, buffers="cold"),
-    "compute": Plan(2, BOTH, SIZES[:4], RIVALS, compute_us=1000, round_seconds=0.1),
-    "fallback": Plan(2, ["message"], SIZES[2:], RIVALS, direct_copy=False),
-    "large": Plan(2, BOTH, [256 * M, G], RIVALS, rounds=5),
 }
 
 
-def measure(plan, picture=None):
-    report = harness.run(plan)
-    cases = by_case(report["results"])
-    if picture:
-        plot(report, ROOT / "docs" / picture)
-    return cases
+def measure(plan):
+    return by_case(harness.run(plan)["results"])
 
 
 def speedup(rows, ours="mesh", rival="openmpi"):
@@ -60,7 +43,7 @@ def with_speedup(rows):
 
 def communication_table(name):
     plan = PLANS[name]
-    groups = measure(plan, "performance.png" if name == "headline" else None)
+    groups = measure(plan)
     rival = "openmpi" if "openmpi" in plan.contenders else "gloo"
     ours = [contender for contender in plan.contenders if "mesh" in contender]
     return table(
@@ -69,7 +52,7 @@ def communication_table(name):
             "size",
             *(f"{NAMES[c]}, µs" for c in plan.contenders),
             f"{NAMES[ours[0]]}, p99",
-            f"times as fast as {NAMES[rival]}",
+            f"lead over {NAMES[rival]}",
         ],
         [
             [
@@ -84,34 +67,9 @@ def communication_table(name):
     )
 
 
-def sweep_table():
-    operations = [*BOTH, "all_gather"]
-    groups = measure(Plan(2, operations, SWEEP, RIVALS), "sizes.png")
-    lines = []
-    for operation in operations:
-        ratios = {size: speedup(groups[operation, size]) for size in SWEEP}
-        per_byte = {size: groups[operation, size]["mesh"]["median_us"] / size for size in SWEEP}
-        steps = {b: per_byte[b] / per_byte[a] for a, b in itertools.pairwise(SWEEP)}
-        weakest, steepest = min(ratios, key=ratios.get), max(steps, key=steps.get)
-        lines.append(
-            [
-                operation,
-                f"{ratios[weakest]:.2f}, at {format_size(weakest)}",
-                f"{steps[steepest]:.2f} times, at {format_size(steepest)}",
-            ]
-        )
-    return table(["", "least times as fast as Open MPI", "largest rise in time per byte"], lines)
-
-
 def collectives_between_hosts():
     cases = measure(Plan(2, list(OPERATIONS[2:]), SIZES, RIVALS, hosts=2, rounds=7))
-    lines = {}
-    for (operation, _), rows in cases.items():
-        lines.setdefault(operation, []).append(with_speedup(rows))
-    return table(
-        ["", *map(format_size, SIZES)],
-        [[name, *cells, *[""] * (len(SIZES) - len(cells))] for name, cells in lines.items()],
-    )
+    return grid({case: with_speedup(rows) for case, rows in cases.items()})
 
 
 def ranks_table():
@@ -163,20 +121,34 @@ def weights_table():
 
 
 def machine_line():
+    versions = {
+        mpi: next(importlib.metadata.distributions(path=map(str, folders))).version
+        for mpi in ("mpich", "intelmpi")
+        for folders in [ROOT.glob(f"build/{mpi}/lib/python*/site-packages")]
+    }
     return (
-        "Measured on {cores} cores of {cpu} ({simd}), with Python {python}, torch {torch}, "
-        "and Open MPI {openmpi} through mpi4py {mpi4py}."
-    ).format(**harness.describe_machine())
+        "Measured on {cores} cores of {cpu} ({simd}), with Python {python} and torch {torch}. The "
+        "peers are Open MPI {openmpi},\nMPICH {mpich} and Intel MPI {intelmpi}, through mpi4py "
+        "{mpi4py}."
+    ).format(**harness.describe_machine(), **versions)
 
 
 SECTIONS = {
     "machine": machine_line,
+    "headline": one_host.headline_table,
+    "sweep": one_host.sweep_table,
+    "collectives": one_host.collectives_table,
+    "conditions": one_host.conditions_table,
+    "large": one_host.large_table,
+    "objects": one_host.objects_table,
+    "dispatch": one_host.dispatch_table,
+    "kernels": one_host.kernels_table,
+    "generation": lambda: run_script("generation.py", ranks=2),
     **{name: lambda name=name: communication_table(name) for name in PLANS},
     "training": training_table,
     "hosts collectives": collectives_between_hosts,
     "growth": between_hosts.growth_table,
     "hosts training": lambda: training_table("--hosts=2", "--rounds=11"),
-    "sweep": sweep_table,
     "ranks": ranks_table,
     "footprint": footprint,
     "actors": lambda: run_script("actors.py"),

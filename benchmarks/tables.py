@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from mesh._bench.report import format_size
+
 ROOT = Path(__file__).resolve().parents[1]
 K, M, G = 1 << 10, 1 << 20, 1 << 30
 SIZES = [4, 4 * K, 64 * K, M, 16 * M, 64 * M]
@@ -12,6 +14,8 @@ NAMES = {
     "mesh-empty": "`mon.empty`",
     "dist-mesh": "`dist` on mesh",
     "openmpi": "Open MPI",
+    "mpich": "MPICH",
+    "intelmpi": "Intel MPI",
     "gloo": "Gloo",
     "tcp": "a bare socket",
 }
@@ -30,6 +34,15 @@ def with_spread(row, unit):
 
 def table(header, rows):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def grid(cells):
+    """A table of cells that are given by row and size. A barrier, which has no size, goes first."""
+    sizes = sorted({size for _, size in cells} - {0})
+    rows = {}
+    for (row, size), cell in cells.items():
+        rows.setdefault(row, [""] * len(sizes))[sizes.index(size) if size else 0] = cell
+    return table(["", *map(format_size, sizes)], [[row, *each] for row, each in rows.items()])
 
 
 def by_case(results):

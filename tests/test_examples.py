@@ -81,3 +81,18 @@ def test_reinforcement_learning_raises_the_reward(options):
     rewards = torch.tensor([float(found) for found in re.findall(r"reward (\S+),", output)])
     assert rewards[-8:].mean() > rewards[:4].mean() + 0.1, output
     assert "weights took" in output
+
+
+@pytest.mark.programs
+def test_tensor_parallel_generation_gives_the_text_of_transformers():
+    from transformers import AutoTokenizer, GPT2LMHeadModel
+
+    name, prompt = "distilbert/distilgpt2", "A tensor is"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokens = GPT2LMHeadModel.from_pretrained(name).generate(
+        **tokenizer(prompt, return_tensors="pt"), max_new_tokens=12, do_sample=False
+    )
+    # Five ranks divide neither the heads nor the vocabulary evenly.
+    example = [EXAMPLES / "generate_tensor_parallel.py", prompt, "--model", name, "--tokens", 12]
+    output = run(*MESH_RUN, "-n", 5, *example, timeout=110).stdout
+    assert output.startswith(tokenizer.decode(tokens[0]) + "\n")

@@ -1,5 +1,7 @@
 """Installs mesh as a user would, outside the checkout. Run with `make test-install`."""
 
+import json
+import os
 import shutil
 import sys
 
@@ -7,6 +9,7 @@ import pytest
 from support.system import EXAMPLES, ROOT, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+PYTHON = "{}.{}".format(*sys.version_info)
 
 
 @pytest.fixture(scope="module")
@@ -74,3 +77,33 @@ def test_an_install_runs_the_ring_and_leaves_torch_alone(sources, user, source, 
     shutil.copy(EXAMPLES / "ring.py", user)
     assert run(tools / "mesh", "run", "-n", 2, "ring.py", **options).stdout.count("of 2 got") == 2
     assert torch_files(user) == before
+
+
+def trainers_results(tools, folder, *flags, **options):
+    shutil.copytree(ROOT / "tests/integrations/unedited", folder)
+    run(tools / "mesh", "run", "-n", 2, *flags, "with_trainer.py", ".", cwd=folder, **options)
+    return json.loads((folder / "0.json").read_text())
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("source", ["manylinux", "git"])
+def test_a_fresh_install_runs_an_unedited_trainer_on_mesh(sources, tmp_path, source):
+    tools, cache = tmp_path / "venv/bin", tmp_path / "cache"
+    environment = {"MESH_CACHE_DIR": str(cache)}
+    if source == "manylinux":
+        wheels = [ROOT / "tools/wheels.py", "--python", PYTHON, "--torch", "2.13.0"]
+        run(sys.executable, *wheels, timeout=1200)
+        package = max(ROOT.glob(f"dist/*-cp{PYTHON.replace('.', '')}-*.whl"), key=os.path.getmtime)
+        environment["PATH"] = str(tools)  # It has no compiler.
+    else:
+        package = sources["git"]
+    run(sys.executable, "-m", "venv", tools.parent)
+    others = ["torch==2.13.0", "transformers==5.27.1", "accelerate"]
+    run(tools / "pip", "install", *others, package, timeout=800)
+
+    options = {"env": environment, "timeout": 800}
+    losses, _, carrier = trainers_results(tools, tmp_path / "ours", "--drop-in", **options)
+    expected, _, gloo = trainers_results(tools, tmp_path / "theirs", **options)
+    assert (carrier, gloo) == ("mesh", "torch")
+    assert len(losses) > 2 and losses == pytest.approx(expected, rel=1e-6)
+    assert cache.exists() == (source == "git")

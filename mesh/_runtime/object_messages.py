@@ -105,7 +105,7 @@ def recv_object(
         arriving = _take_half_received(src, group, tag, group_src)
         if arriving is None:
             host, sender = C.recv_object(src, group, tag, group_src, timeout)
-            if type(host) is bytes:
+            if isinstance(host, bytes):
                 return (pickle.loads(host), sender) if return_src else pickle.loads(host)
             if host is None or not pickling.has_attachments(host):
                 obj = None if host is None else _unpack_or_put_back(host, sender, group, tag)

@@ -161,7 +161,7 @@ def unpack_weights(host: Any, *_: object) -> Any:
 
 
 def _has_header(host: Any) -> bool:
-    return memoryview(host)[:1] == b"\0"
+    return bytes(memoryview(host)[:1]) == b"\0"
 
 
 def _read_table(host: Any) -> tuple[int, ...]:

@@ -1,0 +1,100 @@
+"""Objects whose large parts travel as messages of their own. pickle gives the expected values."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from support.system import eventually
+
+import mesh as mon
+
+LARGE = 1 << 20
+
+
+def make_object(seed):
+    random = np.random.default_rng(seed)
+    data, frozen = random.bytes(LARGE + seed), random.random(LARGE // 8)
+    frozen.flags.writeable = False
+    # The text and the bytes before `data` end as the opcode of large bytes would.
+    opcode = pickle.BINBYTES + len(data).to_bytes(4, "little")
+    return {
+        "twice": [opcode, data, data],
+        "mutable": bytearray(random.bytes(LARGE)),
+        "text": "é" * LARGE,
+        "arrays": [random.random((400, 500)).T, frozen, np.arange(3), np.empty(0)],
+        "tensors": [torch.from_numpy(random.random(LARGE // 8))] * (1 + seed),
+    }
+
+
+def check_object(received, seed):
+    expected = pickle.loads(pickle.dumps(make_object(seed), 5))
+    for key in ("twice", "mutable", "text"):
+        assert received[key] == expected[key] and type(received[key]) is type(expected[key])
+    assert type(received["twice"][1]) is bytes and received["twice"][1] is received["twice"][2]
+    for ours, theirs in zip(received["arrays"], expected["arrays"], strict=True):
+        assert np.array_equal(ours, theirs) and ours.strides == theirs.strides
+        assert ours.flags.writeable == theirs.flags.writeable
+    torch.testing.assert_close(received["tensors"], expected["tensors"], rtol=0, atol=0)
+
+
+def test_large_parts_keep_their_types_and_identities(routed):
+    def body(rank):
+        mon.send_object(make_object(rank), 1 - rank, tag=1)
+        mon.send_object(make_object(rank + 2), 1 - rank, tag=2)
+        work = mon.isend_object(changing := make_object(rank), 1 - rank, tag=3)
+        changing["mutable"][0] ^= 1
+        changing["arrays"][0][:] = changing["tensors"][0][:] = 0
+        for tag, seed in ((2, 3 - rank), (3, 1 - rank), (1, 1 - rank)):
+            check_object(mon.recv_object(tag=tag), seed)
+        work.wait()
+
+    routed(2).run(body)
+
+
+def test_collectives_carry_objects_of_mixed_sizes(routed):
+    def body(rank):
+        own = make_object(rank) if rank else 7
+        mon.all_gather_object(everywhere := [None] * 3, own)
+        mon.gather_object(own, at_root := [None] * 3 if rank == 1 else None, dst=1)
+        mon.broadcast_object_list(copies := list(everywhere) if rank == 2 else [None] * 3, src=2)
+        for objects in filter(None, (everywhere, at_root, copies)):
+            assert objects[0] == 7
+            check_object(objects[1], 1), check_object(objects[2], 2)
+        mon.scatter_object_list(mine := [None], everywhere if rank == 0 else None)
+        assert mine == [7] if rank == 0 else check_object(mine[0], rank) is None
+
+        for length in (0, 10, 100, 5000):
+            mon.all_gather_object(everywhere, "x" * (rank * length))
+            assert everywhere == ["x" * (member * length) for member in range(3)]
+
+    routed(3).run(body)
+
+
+@pytest.mark.parametrize("make", [bytes, bytearray, lambda size: np.ones(size, np.uint8)])
+def test_a_large_part_is_not_copied_into_a_pickle(ranks, make):
+    def body(rank):
+        value = [make(8 * LARGE)]
+        tracemalloc.start()
+        if rank == 0:
+            mon.send_object(value, 1)
+        else:
+            assert len(mon.recv_object(0)[0]) == 8 * LARGE
+        return tracemalloc.get_traced_memory()[1] // LARGE
+
+    assert ranks(2).run(body) == [0, 8]
+
+
+def test_an_object_whose_send_timed_out_is_never_delivered(routed, tmp_path):
+    def body(rank):
+        if rank == 0:
+            with pytest.raises(mon.MeshTimeoutError):
+                mon.send_object([np.ones(8 * LARGE), np.ones(8 * LARGE)], 1, timeout=0.05)
+            (tmp_path / "gave up").touch()
+            mon.send_object(make_object(0), 1)
+        else:
+            eventually((tmp_path / "gave up").exists)
+            check_object(mon.recv_object(0), 0)
+
+    routed(2, {"MESH_BUFFER_LIMIT": "0"}).run(body)
