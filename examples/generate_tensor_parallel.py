@@ -3,7 +3,7 @@
     mesh run -n 2 examples/generate_tensor_parallel.py "The fastest way to move a tensor is"
 
 Each rank holds some heads of each attention layer, a part of each MLP and a part of the vocabulary,
-as in Megatron-LM. So each token takes two small all-reduces for each layer, and one more at the end.
+as in Megatron-LM. So each token takes two small all-reduces for each layer, and one to choose it.
 """
 
 import argparse

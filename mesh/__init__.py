@@ -1,4 +1,4 @@
-"""mesh moves tensors between processes. See README.md, and docs/api.md for every call."""
+"""mesh moves tensors between processes. See README.md, and docs/reference.md for every call."""
 
 import importlib as _importlib
 import typing as _typing

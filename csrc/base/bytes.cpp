@@ -45,7 +45,10 @@ Bytes::Bytes(size_t size) : size_(size) {
   if (size == 0) return;
   // Page faults cost more than the copy that fills a fresh buffer, so large ones take huge pages.
   const bool huge = size >= 2 * kHugePage;
-  void* data = huge ? std::aligned_alloc(kHugePage, round_up(size, kHugePage)) : std::malloc(size);
+  // Tensors may come to lie in a large buffer, and torch aligns those to a cache line.
+  const size_t unit = huge ? kHugePage : kCacheLine;
+  void* data =
+      size >= 16 * kPage ? std::aligned_alloc(unit, round_up(size, unit)) : std::malloc(size);
   if (data == nullptr) {
     errno = ENOMEM;
     fail_system(concat("allocate ", size, " bytes"));

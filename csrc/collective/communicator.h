@@ -48,7 +48,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void require_usable() const { calls_->runner().require_usable(); }
   bool has_timed_out() const { return calls_->runner().has_timed_out(); }
   // Throws if the GPU's part of an earlier collective was cut short.
-  void require_gpu_results() const { calls_->runner().gpu_group().require_intact(); }
+  const GpuGroup& gpu_group() const { return calls_->runner().gpu_group(); }
   // Returns how many cancelled scopes have left the members with different histories. It first
   // waits for the scopes that are winding down and, if asked to, for other scopes' pending
   // collectives.

@@ -164,7 +164,15 @@ GroupControl::News GroupControl::read_news(const Signature& call) {
   lock.changed = !lock->closed && lock->protocol.drain_all();
   const auto* abandonment = lock->membership.abandonment(group_, group_.generation);
   if (!abandonment) return {true, std::nullopt};
-  return {true, lock->membership.describe(group_, *abandonment, describe(call, group_))};
+  return {true, lock->membership.describe(group_, *abandonment, describe(call, group_)),
+          abandonment->departure.cause == Departure::voided};
+}
+
+bool GroupControl::give_up_on_gpu(Departure departure, const Error& error) {
+  Lock lock(progress_);
+  if (lock->closed) return false;
+  give_up(lock, departure, &error);
+  return lock.changed = lock->protocol.gpu_messages.void_sends(error);
 }
 
 Error GroupControl::prefer_death_to(const Error& error) const {
@@ -188,7 +196,10 @@ void GroupControl::notify_members(const Lock& lock, Departure departure, const C
 }
 
 void GroupControl::give_up(Departure departure, const Error* error) {
-  const Lock lock(progress_);
+  give_up(Lock(progress_), departure, error);
+}
+
+void GroupControl::give_up(const Lock& lock, Departure departure, const Error* error) {
   departure.generation += group_.generation;
   // The first member to fail has told all the others. A second notice could be taken for the cause.
   const auto* earlier = lock->membership.abandonment(group_, departure.generation);

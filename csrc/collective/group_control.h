@@ -45,6 +45,8 @@ class GroupControl {
   // Tells the other members that this one has given up on the group's collectives.
   // Departure::generation counts from the present one.
   void give_up(Departure departure, const Error* error = nullptr);
+  // The same, and fails the GPU's sends that are under way. Returns whether there were any.
+  bool give_up_on_gpu(Departure departure, const Error& error);
   // Ends this rank's part in the group. `memory` is kept until no member can be reading it.
   void leave(std::shared_ptr<void> memory);
 
@@ -55,6 +57,7 @@ class GroupControl {
   struct News {
     bool is_complete;              // False if the engine's lock was taken.
     std::optional<Error> failure;  // Why work that the GPU has for the call may never end.
+    bool is_urgent = false;        // That work may soon end with garbage.
   };
   News read_news(const Signature& call);
   // A transport's error is often the first sign of a death. This returns PeerDied if a member has
@@ -96,6 +99,7 @@ class GroupControl {
                                     const Signature& call);
   std::optional<Error> find_remote_death(const Signature& call);
   const Membership::Abandonment* find_abandonment(const Lock& lock) const;
+  void give_up(const Lock& lock, Departure departure, const Error* error);
   void abandon(const Lock& lock, const ScopePtr& scope);
   Error timeout_error(Caller& caller, const Signature& call, std::span<const int> awaited);
   std::vector<int> trace_late_ranks(std::span<const int> awaited);

@@ -56,7 +56,7 @@ void Monitor::Watch::look(Instant now) {
   if (now - since_ < show_after) return;
   Awaiting awaiting = describe_();
   if (awaiting.call.empty()) return;
-  if (awaiting.next_needed) awaiting.ranks = {*awaiting.next_needed};
+  if (awaiting.next_needed) awaiting.ranks.assign(1, *awaiting.next_needed);
   if (!slot_ || awaiting.ranks != shown_ranks_) show(awaiting);
   monitor_.own_.user_threads.store(UserThreads::count());
   monitor_.own_.has_callbacks.store(pending_callbacks.load() != 0);

@@ -56,7 +56,7 @@ struct Arrival : std::enable_shared_from_this<Arrival> {
   const uint64_t scope;
   uint64_t order;
   const size_t bytes = header.count * size_of(header.dtype);
-  ReadyToSend rendezvous{kEagerId, ReadyToSend::kStreamed, {}};
+  ReadyToSend rendezvous{kEagerId, ReadyToSend::kStreamed, 0, {}};
   Stage stage = Stage::moving;
   Request* receive = nullptr;
   Bytes storage;
@@ -67,6 +67,7 @@ struct Arrival : std::enable_shared_from_this<Arrival> {
   std::exception_ptr loss;  // This says why it was dropped, if not for its sender's end.
 
   // These are for a direct copy.
+  GatherList senders_buffers;
   uint64_t chunks_pulled = 0;
   bool all_claimed = false;
   int copy_error = 0;

@@ -19,6 +19,23 @@ struct Chunks {
   uint64_t count;
 };
 
+// Reads the bytes that follow those already received. Returns 0 or an errno.
+int read_piece(Arrival& arrival, Block piece) {
+  ShmConnection& sender = *arrival.peer->connection->local();
+  const ReadyToSend& announced = arrival.rendezvous;
+  if (announced.gathered == 0) return sender.read(announced.source, arrival.received, piece);
+  // After a withdrawal the list may be garbage. That can only spoil a message that is discarded.
+  GatherList& buffers = arrival.senders_buffers;
+  if (buffers.count() == 0) {
+    buffers = GatherList(announced.gathered);
+    if (const int code = sender.read(announced.source, 0, buffers.table())) return code;
+  }
+  return buffers.for_each(arrival.received, piece.size(), [&](size_t offset, Block there) {
+    return sender.read({reinterpret_cast<uintptr_t>(there.data())}, 0,
+                       piece.subspan(offset - arrival.received, there.size()));
+  });
+}
+
 }  // namespace
 
 Pull pull_chunk(Arrival& arrival, const Tuning& tuning) {
@@ -29,8 +46,7 @@ Pull pull_chunk(Arrival& arrival, const Tuning& tuning) {
   if (!arrival.all_claimed) {
     if (state.claimed.fetch_add(1, std::memory_order_relaxed) < chunks.count) {
       const Block piece = clip(arrival.target, arrival.received, chunks.bytes);
-      arrival.copy_error = arrival.peer->connection->local()->read(arrival.rendezvous.source,
-                                                                   arrival.received, piece);
+      arrival.copy_error = read_piece(arrival, piece);
       arrival.received += piece.size();
       ++arrival.chunks_pulled;
       if (arrival.copy_error == 0) return Pull::moved;
@@ -57,13 +73,16 @@ Pull pull_chunk(Arrival& arrival, const Tuning& tuning) {
   return Pull::complete;
 }
 
-std::optional<int> push_chunk(ShmConnection& connection, CopyState& state, Block data,
+std::optional<int> push_chunk(ShmConnection& connection, CopyState& state, const Request& send,
                               const Location& target, uint64_t& pushed, const Tuning& tuning) {
-  const Chunks chunks(data.size(), tuning);
+  const Chunks chunks(send.bytes(), tuning);
   // The claim only divides the work, so it can be relaxed. The receiver waits for each such chunk.
   if (state.claimed.fetch_add(1, std::memory_order_relaxed) >= chunks.count) return std::nullopt;
   const size_t offset = (chunks.count - ++pushed) * chunks.bytes;
-  const int code = connection.write(target, offset, clip(data, offset, chunks.bytes));
+  const size_t bytes = std::min(chunks.bytes, send.bytes() - offset);
+  const auto write = [&](size_t at, Block part) { return connection.write(target, at, part); };
+  const int code = send.gathered ? send.gathered->for_each(offset, bytes, write)
+                                 : write(offset, send.data.subspan(offset, bytes));
   if (code == 0) state.pushed.fetch_add(1, std::memory_order_release);
   return code;
 }

@@ -25,7 +25,7 @@ Pull pull_chunk(Arrival& arrival, const Tuning& tuning);
 
 // Copies the sender's next chunk, and counts it in `pushed`. Returns nothing if no chunk is left,
 // and else 0 or an errno.
-std::optional<int> push_chunk(ShmConnection& connection, CopyState& state, Block data,
+std::optional<int> push_chunk(ShmConnection& connection, CopyState& state, const Request& send,
                               const Location& target, uint64_t& pushed, const Tuning& tuning);
 
 Error direct_copy_error(int peer, int code);

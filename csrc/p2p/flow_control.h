@@ -15,11 +15,8 @@ class FlowControl {
   size_t buffered_bytes() const { return buffered_bytes_; }
 
   // One message of each sender is always let in, so that two ranks can each send before receiving.
-  // The parts of an object belong to the message that has its pickle.
   bool admits(const Arrival& arrival) const {
-    const bool is_part = arrival.header.tag < 0 && !is_step(arrival.header.tag);
-    return buffered_bytes_ + arrival.bytes <= limit_ || arrival.peer->buffered_messages == 0 ||
-           (is_part && arrival.peer->buffered_messages == 1);
+    return buffered_bytes_ + arrival.bytes <= limit_ || arrival.peer->buffered_messages == 0;
   }
 
   void charge(Arrival& arrival) {
@@ -29,7 +26,7 @@ class FlowControl {
     buffered_bytes_ += arrival.charged;
     Peer* peer = arrival.peer;
     if (!peer) return;
-    peer->buffered_messages += arrival.header.tag >= 0;  // An object and its parts are one.
+    peer->buffered_messages += arrival.header.tag >= 0;  // An object and its GPU tensors are one.
     if (buffered_bytes_ <= limit_ || std::exchange(peer->throttled, true)) return;
     throttled_.push_back(peer);
     peer->connection->throttle(true);

@@ -77,6 +77,8 @@ class GpuAccess {
   virtual std::unique_ptr<GpuBuffer> allocate(size_t bytes) = 0;
   virtual std::unique_ptr<GpuDownload> make_download() = 0;
   virtual std::unique_ptr<GpuPipe> make_pipe(int peer, Outbox& outbox) = 0;
+  // Throws, once, if a collective has left garbage that the user may now pass on unawares.
+  virtual void require_valid_inputs() {}
 
   std::vector<int> linked_ranks;  // The peers that have a pipe. The engine's lock guards this.
 
@@ -100,6 +102,7 @@ class GpuLink {
   GpuAccess& access;
   std::unique_ptr<GpuPipe> made;
   std::optional<Error> failure;  // This says why the pipe is gone for good.
+  bool has_told_peer = false;    // Of that failure.
   // An error that the peer's death may yet explain, and until when we wait for that news.
   std::optional<std::pair<Error, Instant>> suspected;
 

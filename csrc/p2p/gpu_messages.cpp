@@ -38,6 +38,7 @@ bool is_busy(const Peer& peer) {
 void GpuMessages::send(Request& request, Peer& peer) {
   Completions& completions = protocol_.completions;
   try {
+    gpu_.require_valid_inputs();
     peer.outbox.open_pipe();
   } catch (const Error& error) {
     return completions.fail(request, error);
@@ -131,11 +132,11 @@ void GpuMessages::break_pipe(Peer& peer, const Error& error, bool tell_peer) {
              " have failed: ", has_died ? concat("rank ", peer.rank, " died") : error.what()),
       peer.rank);
   Outbox& outbox = peer.outbox;
-  // This comes before the withdrawals, which would tell the peer to wait for another message.
   if (const std::string_view text = error.what(); tell_peer)
     outbox.notify({.kind = FrameKind::broken}, text.data(),
                   std::min(text.size(), Outbox::kLongestText));
   outbox.gpu.failure = reason;
+  outbox.gpu.has_told_peer = tell_peer;
   outbox.gpu.made.reset();
   outbox.gpu.suspected.reset();
   peer.pieces.clear();
@@ -150,6 +151,21 @@ void GpuMessages::break_pipe(Peer& peer, const Error& error, bool tell_peer) {
   for (Request* send : outbox.sends()) {
     if (send->side) protocol_.cancel(*send, reason);
   }
+}
+
+bool GpuMessages::void_sends(const Error& reason) {
+  bool found = false;
+  for (const int rank : gpu_.linked_ranks) {
+    Peer& peer = *protocol_.find(rank);
+    GpuLink& link = peer.outbox.gpu;
+    const auto is_on_gpu = [](const Request* send) { return send->side.has_value(); };
+    if (!link.made || peer.connection->state() != PeerState::alive ||
+        (link.made->flushed() && std::ranges::none_of(peer.outbox.sends(), is_on_gpu)))
+      continue;
+    link.suspected.emplace(reason, Clock::now());
+    found = true;
+  }
+  return found;
 }
 
 void GpuMessages::close(const Error& reason) {

@@ -20,6 +20,8 @@ class GpuMessages {
   // Returns whether anything moved.
   bool progress() { return !gpu_.linked_ranks.empty() && progress_pipes(); }
   bool busy() const { return !gpu_.linked_ranks.empty() && has_busy_pipe(); }
+  // Has the next progress() break each pipe with a send under way. Returns whether there is one.
+  bool void_sends(const Error& reason);
   // Fails what is left in all pipes.
   void close(const Error& reason);
 

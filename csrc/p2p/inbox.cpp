@@ -128,7 +128,8 @@ void Inbox::on_ready_to_send(Peer& peer, const Frame& frame) {
       make_arrival(peer.rank, &peer, frame.header, scope_of(peer, frame.header));
   const ReadyToSend& rendezvous = arrival->rendezvous = frame.payload_as<ReadyToSend>();
   const bool bad_copy =
-      rendezvous.is_direct() && (rendezvous.copy >= Ring::kCopies || peer.connection->is_remote());
+      rendezvous.is_direct() && (rendezvous.copy >= Ring::kCopies || peer.connection->is_remote() ||
+                                 rendezvous.gathered > arrival->bytes);
   if (bad_copy || rendezvous.id == kEagerId ||
       !peer.incomplete.emplace(rendezvous.id, arrival).second) {
     throw ProtocolError("a rendezvous has an impossible id or copy state");
@@ -178,7 +179,13 @@ void Inbox::on_placed(Peer& peer, const FrameHeader& header) {
 void Inbox::deliver_own(const Request& send) {
   const FrameHeader header = send.header(FrameKind::message);
   if (send.side) return keep_copy(make_arrival(send.peer, nullptr, header, send.scope), send);
-  on_message(send.peer, nullptr, send.scope, {header, send.data.data(), send.data.size()});
+  if (!send.gathered)
+    return on_message(send.peer, nullptr, send.scope, {header, send.data.data(), send.data.size()});
+  const Bytes whole(send.bytes());
+  send.gathered->for_each(0, whole.size(), [&](size_t offset, Block part) {
+    return copy_bytes(whole.data() + offset, part.data(), part.size()), 0;
+  });
+  on_message(send.peer, nullptr, send.scope, {header, whole.data(), whole.size()});
 }
 
 void Inbox::put_back(Request& receive, Peer* sender) {

@@ -65,8 +65,10 @@ bool Outbox::try_send(Request& request) {
   if (!is_ready_) [[unlikely]] {
     // The handshake decides the route of a larger message, and does not wait for the peer's calls.
     is_ready_ = connection_.is_ready();
-    if (!is_ready_) return request.data.size() <= eager_bytes_ && try_send_eagerly(request);
+    if (!is_ready_)
+      return !request.gathered && request.data.size() <= eager_bytes_ && try_send_eagerly(request);
   }
+  if (request.gathered) return try_announce(request);
   if (try_bounce(request)) return true;
   return request.data.size() > eager_bytes_ ? try_announce(request) : try_send_eagerly(request);
 }
@@ -140,12 +142,14 @@ bool Outbox::finish_departed() {
 
 bool Outbox::try_announce(Request& request) {
   if (!connection_.out.has_room(1, sizeof(ReadyToSend))) return false;
-  ReadyToSend announcement{next_id_++, ReadyToSend::kStreamed, {}};
+  ReadyToSend announcement{next_id_++, ReadyToSend::kStreamed, 0, {}};
   if (request.side) {
     announcement.source.address = pipe_address_;
   } else if (ShmConnection* local = connection_.local();
-             local && request.data.size() > eager_bytes_ && local->is_ready()) {
-    announcement.source = local->locate(request.data);
+             local && request.bytes() > eager_bytes_ && local->is_ready()) {
+    announcement.source =
+        local->locate(request.gathered ? request.gathered->table() : request.data);
+    announcement.gathered = request.gathered ? request.gathered->count() : 0;
     if (local->reaches(announcement.source)) announcement.copy = take_copy_state();
   }
   request.order = announcement.id;
@@ -156,8 +160,8 @@ bool Outbox::try_announce(Request& request) {
   return true;
 }
 
-uint64_t Outbox::take_copy_state() {
-  for (size_t index = 0; index < Ring::kCopies; ++index) {
+uint32_t Outbox::take_copy_state() {
+  for (uint32_t index = 0; index < Ring::kCopies; ++index) {
     if (copies_in_use_[index]) continue;
     copies_in_use_[index] = true;
     // These can be relaxed, because the frame that follows publishes them.
@@ -183,7 +187,7 @@ void Outbox::on_reply(const Frame& frame) {
   } else if (frame.header.kind == FrameKind::help && direct) {
     rendezvous.target = frame.payload_as<Location>();
     try {
-      if (request) connection_.local()->map(rendezvous.target, request->data.size());
+      if (request) connection_.local()->map(rendezvous.target, request->bytes());
       helping_.push_back(id);
     } catch (const Error&) {
       // There is no room to map the receiver's buffer, so the receiver copies all chunks itself.
@@ -238,21 +242,22 @@ bool Outbox::stream() {
       continue;
     }
     auto& [id, rendezvous] = *found;
-    const Block rest = rendezvous.request->data.subspan(rendezvous.moved);
+    const Request& request = *rendezvous.request;
+    const Block next = request.gathered ? request.gathered->from(rendezvous.moved)
+                                        : request.data.subspan(rendezvous.moved);
     const uint64_t frames = connection_.out.frames_written();
     // In a long stream, the time to fill the pipeline no longer matters.
-    const bool is_long =
-        connection_.local() && rendezvous.request->data.size() >= 128 * frame_bytes_;
+    const bool is_long = connection_.local() && request.bytes() >= 128 * frame_bytes_;
     const size_t frame_bytes =
         is_long ? std::min(2 * frame_bytes_, connection_.out.largest_payload()) : frame_bytes_;
     const size_t taken =
-        connection_.stream({.kind = FrameKind::data, .count = id}, rest, frame_bytes);
+        connection_.stream({.kind = FrameKind::data, .count = id}, next, frame_bytes);
     // An empty message that the receiver's limit has held back still needs its one frame.
     if (connection_.out.frames_written() == frames) break;
     moved = true;
     sent += taken;
     rendezvous.moved += taken;
-    if (taken == rest.size()) {
+    if (rendezvous.moved == request.bytes()) {
       all_written(*rendezvous.request);
       rendezvous_.erase(found);
     }
@@ -266,7 +271,7 @@ bool Outbox::help() {
   if (found != rendezvous_.end() && found->second.request) {
     Rendezvous& rendezvous = found->second;
     Request& request = *rendezvous.request;
-    const auto code = push_chunk(*connection_.local(), copy_state(rendezvous.copy), request.data,
+    const auto code = push_chunk(*connection_.local(), copy_state(rendezvous.copy), request,
                                  rendezvous.target, rendezvous.moved, tuning_);
     if (code == 0) return true;
     // If the receiver is gone, the news of that will end the request.
@@ -353,11 +358,13 @@ void Outbox::cancel(Request& request, std::exception_ptr reason) {
     return completions_.finish(request, std::move(reason));
   }
   const uint64_t id = found->first;
-  if (const uint64_t copy = found->second.copy; copy == ReadyToSend::kStreamed) {
+  if (const uint32_t copy = found->second.copy; copy == ReadyToSend::kStreamed) {
     rendezvous_.erase(found);
     // Steps pair up by their order, so this one keeps its place at the receiver, and no later one
     // can pass for it. The receiver's wait ends with the news that the collective has failed.
-    if (is_step(request.tag)) return completions_.finish(request, std::move(reason));
+    // So does a message in a broken pipe, whose receive must fail, and not wait for another.
+    if (is_step(request.tag) || (request.side && gpu.has_told_peer))
+      return completions_.finish(request, std::move(reason));
   } else {
     found->second.request = nullptr;
     // If the receiver has won, its reads of the buffer are over. If we win, it discards them.

@@ -64,7 +64,7 @@ class Outbox {
  private:
   struct Rendezvous {
     Request* request;  // This is null once withdrawn, while the peer may still touch `copy`.
-    uint64_t copy;
+    uint32_t copy;
     uint64_t moved = 0;  // These are the bytes streamed, or the chunks pushed.
     Location target{};
     bool to_gpu = false;
@@ -76,7 +76,7 @@ class Outbox {
   bool try_bounce(Request& request);
   bool try_send_eagerly(Request& request);
   bool try_announce(Request& request);
-  uint64_t take_copy_state();
+  uint32_t take_copy_state();
   CopyState& copy_state(uint64_t index) const { return connection_.out.shared().copies[index]; }
   void all_written(Request& request);
   bool finish_departed();

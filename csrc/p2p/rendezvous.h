@@ -6,14 +6,15 @@ namespace mesh {
 
 // The payload of a `ready_to_send` frame.
 struct ReadyToSend {
-  static constexpr uint64_t kStreamed = ~uint64_t{0};
-  static constexpr uint64_t kOnGpu = kStreamed - 1;  // Then `source` has the address of the pipe.
+  static constexpr uint32_t kStreamed = ~uint32_t{0};
+  static constexpr uint32_t kOnGpu = kStreamed - 1;  // Then `source` has the address of the pipe.
 
   bool is_direct() const { return copy < kOnGpu; }
 
   uint64_t id;
   // With an index into Ring::copies here, the receiver copies from `source` by itself.
-  uint64_t copy;
+  uint32_t copy;
+  uint32_t gathered;  // Unless this is zero, `source` is a GatherList with so many entries.
   Location source;
 };
 

@@ -26,10 +26,6 @@ void Request::cancel(std::exception_ptr reason) {
 }
 
 std::string Request::describe() const {
-  if (tag < 0 && !is_step(tag)) {
-    return concat(is_send() ? "send_object(" : "recv_object(", "a part of ", data.size(), " bytes",
-                  is_send() ? ", dst=" : ", src=", peer, ")");
-  }
   return concat(is_send() ? "send(" : "recv(", mesh::describe(dtype, count()),
                 is_send() ? ", dst=" : ", src=", peer == kAnySource ? "any" : std::to_string(peer),
                 ", tag=", tag, ")");

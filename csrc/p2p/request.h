@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/group.h"
+#include "p2p/gather_list.h"
 #include "p2p/gpu.h"
 #include "p2p/work.h"
 #include "transport/frame.h"
@@ -19,7 +20,7 @@ inline constexpr int kAnySource = -1;
 inline constexpr int kWorkspaceTag = -1;
 inline constexpr int kLeaderTag = -2;
 inline constexpr int kBlockTag = -3;
-// Those further below zero carry the parts of objects, and count as the user's.
+// Those further below zero carry the GPU tensors of objects, and count as the user's.
 constexpr bool is_step(int tag) { return tag < 0 && tag >= kBlockTag; }
 
 struct Arrival;
@@ -52,7 +53,8 @@ class Request final : public Work {
   void cancel(std::exception_ptr reason) override;
 
   bool is_send() const { return direction == Direction::send; }
-  uint64_t count() const { return data.size() / size_of(dtype); }
+  size_t bytes() const { return gathered ? gathered->bytes() : data.size(); }
+  uint64_t count() const { return bytes() / size_of(dtype); }
   FrameHeader header(FrameKind kind) const {
     return {kind, dtype, generation, tag, group->context, count()};
   }
@@ -68,6 +70,7 @@ class Request final : public Work {
   const int tag;
   const Group* const group;
   const Block data;
+  GatherList* gathered = nullptr;  // A large send from the host may have this in place of `data`.
   Side side;  // Once a request on a GPU has ended, all its copies are enqueued on that stream.
 
   // These are the results of a receive.

@@ -20,6 +20,7 @@ void Work::then(std::function<void()> callback) {
 
 std::exception_ptr Work::outcome() {
   if (!done() || error_) return error();
+  if (const auto failure = late_failure()) return failure;
   std::unique_lock lock(mutex_);
   const auto check = check_result;
   lock.unlock();  // The check may need the GIL.

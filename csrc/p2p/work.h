@@ -37,6 +37,9 @@ class Work {
   // Somebody depends on the end, but may never call wait().
   virtual void expect_no_wait() {}
 
+  // Results on a GPU may turn out to be void after the work has succeeded on the host.
+  virtual std::exception_ptr late_failure() { return nullptr; }
+
   bool done() const { return done_.load(std::memory_order_acquire); }
   std::exception_ptr error() const { return done() ? error_ : nullptr; }
   void rethrow() const {

@@ -1,6 +1,7 @@
 #include "kernels/overlap.h"
 #include "python/arguments.h"
 #include "python/bindings.h"
+#include "python/received_object.h"
 #include "torch/message_call.h"
 #include "torch/python_caller.h"
 
@@ -67,6 +68,24 @@ py::object send(const Invocation& invocation) {
   return py::none();
 }
 
+// Sends a list of contiguous buffers on the host as the message of one object.
+py::object send_gathered(const Invocation& invocation) {
+  const auto [buffers, dst, group, tag, group_dst, timeout] = invocation.bind<6>();
+  const Route route(invocation, Direction::send, group, dst, group_dst, tag, timeout);
+  if (!route.communicator) return py::none();
+  std::vector<Operand> operands;
+  GatherList list;
+  for (const py::handle buffer : py::handle(buffers))
+    list.add(operands.emplace_back(buffer.ptr(), Use::read, "a part of an object").block());
+  Request request = route.request(DType::object, {});
+  request.gathered = &list;
+  {
+    PythonCaller caller(route.timeout);
+    route.communicator->run(caller, request);
+  }
+  return py::none();
+}
+
 py::object recv(const Invocation& invocation) {
   const auto [tensor, src, group, tag, group_src, timeout] = invocation.bind<6>();
   const Route route(invocation, Direction::receive, group, src, group_src, tag, timeout);
@@ -85,6 +104,11 @@ py::object recv(const Invocation& invocation) {
   return py::int_(request.source);
 }
 
+void put_back(Communicator& communicator, Request& receive) {
+  const py::gil_scoped_release release;
+  communicator.engine().messenger().put_back(receive);
+}
+
 py::object recv_pickle(const Invocation& invocation) {
   const auto [src, group, tag, group_src, timeout] = invocation.bind<5>();
   const Route route(invocation, Direction::receive, group, src, group_src, tag, timeout);
@@ -94,22 +118,27 @@ py::object recv_pickle(const Invocation& invocation) {
     PythonCaller caller(route.timeout);
     route.communicator->run(caller, request);
   }
-  // A small bare pickle becomes `bytes`, which is much quicker to make and to read than a Bytes.
+  // A small bare pickle becomes `bytes`, which is much quicker to make and to read.
   if (const Block data = request.object.block();
       !data.empty() && data.size() <= 4096 && data[0] == std::byte{0x80}) {
     return py::make_tuple(py::bytes(reinterpret_cast<const char*>(data.data()), data.size()),
                           request.source);
   }
-  return py::make_tuple(std::move(request.object), request.source);
+  // A signal that came during a long copy would raise right after this call, and lose the object.
+  if (PyErr_CheckSignals() != 0) {
+    const py::error_already_set interruption;
+    put_back(*route.communicator, request);
+    throw interruption;
+  }
+  return py::make_tuple(ReceivedObject(std::move(request.object)), request.source);
 }
 
-// Makes an object that could not be unpacked the next message again. `pickle` is empty afterwards.
-void put_back_pickle(Communicator& communicator, Bytes& pickle, int source, int tag) {
+// Makes an object that could not be unpacked the next message again.
+void put_back_pickle(Communicator& communicator, ReceivedObject& object, int source, int tag) {
   Request request(Direction::receive, communicator.group(), source, tag, DType::object, {});
   request.source = source;
-  request.object = std::move(pickle);
-  const py::gil_scoped_release release;
-  communicator.engine().messenger().put_back(request);
+  request.object = object.take_back();
+  put_back(communicator, request);
 }
 
 template <Direction kDirection, bool kObject = false>
@@ -225,10 +254,13 @@ py::object probe(const Invocation& invocation) {
 }  // namespace
 
 void bind_messages(py::module_& module) {
-  py::class_<Bytes>(module, "Bytes", py::buffer_protocol()).def_buffer([](Bytes& bytes) {
-    return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.data()),
-                           static_cast<py::ssize_t>(bytes.size()));
-  });
+  py::class_<ReceivedObject>(module, "ReceivedObject", py::buffer_protocol())
+      .def("view", &ReceivedObject::view)
+      .def("hand_over", &ReceivedObject::hand_over)
+      .def_buffer([](ReceivedObject& object) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(object.block().data()),
+                               static_cast<py::ssize_t>(object.block().size()));
+      });
 
   define<send<false>>(
       module,
@@ -255,6 +287,8 @@ void bind_messages(py::module_& module) {
   module.def("put_back_object", &put_back_pickle);
   define<start_batch>(module, "batch_isend_irecv(operations)\n--\n\n");
   define<send<true>>(module, "send_object(pickle, dst, group, tag, group_dst, timeout)\n--\n\n");
+  define<send_gathered>(module,
+                        "send_gathered(buffers, dst, group, tag, group_dst, timeout)\n--\n\n");
   define<start<Direction::send, true>>(
       module, "isend_object(pickle, dst, group, tag, group_dst, timeout)\n--\n\n");
   define<recv_pickle>(module, "recv_object(src, group, tag, group_src, timeout)\n--\n\n");

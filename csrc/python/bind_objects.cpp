@@ -54,44 +54,19 @@ py::tuple make_blank(size_t size, bool is_mutable) {
   return py::make_tuple(made, wrap_memory(block, kOnHost, hold(made.ptr())));
 }
 
-int attached_tag(int number) { return kBlockTag - 1 - number; }
-Request::Direction direction_of(bool sends) {
-  return sends ? Request::Direction::send : Request::Direction::receive;
-}
-
-// A part of an object, in a message of its own. The pickle has its `number`.
+// The GPU tensors of an object, in a message of their own. The pickle has its `number`.
 py::object start_attached(Communicator& communicator, bool sends, py::handle tensor, int peer,
                           int number) {
   std::shared_ptr<Work> work;
   {
     PythonCaller caller;
-    const auto direction = direction_of(sends);
+    const auto direction = sends ? Request::Direction::send : Request::Direction::receive;
     work = start_request(
         communicator, caller,
         make_request(caller, direction, communicator.group(), make_operand(direction, tensor.ptr()),
-                     peer, attached_tag(number)));
+                     peer, kBlockTag - 1 - number));
   }
   return wrap_work(std::move(work), Py_None);
-}
-
-// The same as a blocking call, for contiguous bytes on the host.
-void transfer_attached(Communicator& communicator, bool sends, py::handle bytes, int peer,
-                       int number, py::handle timeout) {
-  const Operand operand(bytes.ptr(), sends ? Use::read : Use::write, "a part of an object");
-  Request request(direction_of(sends), communicator.group(), peer, attached_tag(number),
-                  DType::uint8, operand.block());
-  PythonCaller caller(to_timeout(timeout.ptr(), communicator.timeout()));
-  caller.before_copy(operand.block().size());
-  communicator.run(caller, request);
-}
-
-// Sends an empty message in place of the next part. It is in no cancel scope, because a cancelled
-// one may be the reason.
-void withdraw_attached(Communicator& communicator, int peer, int number) {
-  PythonCaller caller(kForever, nullptr);
-  communicator.start(caller,
-                     std::make_shared<Request>(direction_of(true), communicator.group(), peer,
-                                               attached_tag(number), DType::uint8, Block{}));
 }
 
 // The first step of a call that Python builds from several. Each member gives a word, and perhaps
@@ -164,8 +139,6 @@ void bind_objects(py::module_& module) {
     prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
   });
   module.def("start_attached", &start_attached);
-  module.def("transfer_attached", &transfer_attached);
-  module.def("withdraw_attached", &withdraw_attached);
   module.def("gather_sizes", &gather_sizes);
   module.def("gather_small", &gather_small);
 }

@@ -317,6 +317,7 @@ Error Membership::describe(const Group& group, const Abandonment& abandonment,
                    stuck + " gave up, because the call that it was in had failed on another rank",
                    rank);
     case Departure::timed_out: return out_of_step(Failure::timeout, " timed out");
+    case Departure::voided: return out_of_step(Failure::other, " may have used invalid data");
     case Departure::interrupted: return out_of_step(Failure::other, " was interrupted");
     default: return out_of_step(Failure::other, " failed");
   }

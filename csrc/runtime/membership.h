@@ -22,6 +22,7 @@ struct Departure {
     interrupted,
     lost_peer,
     failed,
+    voided,     // What it has enqueued on its GPU may read the garbage of another group.
     cancelled,  // Only this cause lets the group go on, in its next generation.
   };
 

@@ -15,7 +15,7 @@ void Messenger::fail_inherited() {
 }
 
 void Messenger::run(Caller& caller, Request& request, Request* second) {
-  caller.before_copy(request.data.size() + (second ? second->data.size() : 0));
+  caller.before_copy(request.bytes() + (second ? second->data.size() : 0));
   const auto ended = [&] { return request.done() && (!second || second->done()); };
   const auto cancel_both = [&](std::exception_ptr reason) {
     caller.release();
@@ -87,7 +87,7 @@ void Messenger::post(const Lock& lock, Caller& caller, Request& request) {
     request.scope = caller.scope_id();
     progress_.monitor().own().note_call(
         request.is_send() ? RankStatus::kSend : RankStatus::kReceive, request.peer,
-        request.data.size());
+        request.bytes());
   }
   try {
     if (lock->closed) fail(Failure::other, "mesh has been shut down");
@@ -142,7 +142,7 @@ void Messenger::refuse_send(const Lock& lock, Request& request) {
   // send raises. One that would have fitted into the ring is dropped, with a warning at shutdown.
   const PeerState state = lock->membership.state(request.peer);
   const Tuning& tuning = progress_.settings().tuning;
-  const size_t bytes = request.data.size(), capacity = ring_capacity(tuning, 1);
+  const size_t bytes = request.bytes(), capacity = ring_capacity(tuning, 1);
   const bool is_local = lock->peers.world().is_local(request.peer);
   const size_t largest =
       std::max(eager_limit(tuning, capacity, !is_local),

@@ -265,13 +265,12 @@ Backend::WorkPtr Backend::make_work(const CallInfo& info) {
   return work;
 }
 
-// As with torch's NCCL backend, a blocking call returns no work, unless a profiler is listening.
 Backend::WorkPtr Backend::run(const CallInfo& info, Duration timeout, TensorProcedure& procedure) {
   PythonCaller caller(timeout);
-  const WorkPtr work = at::hasCallbacks() ? make_work(info) : (++sequence_, WorkPtr());
+  const WorkPtr work = make_work(info);
   members().run(caller, procedure);
   procedure.for_each_operand(&Operand::require_unmoved);
-  if (work) static_cast<BackendWork&>(*work).attach(nullptr);
+  static_cast<BackendWork&>(*work).attach(nullptr);
   return work;
 }
 

@@ -43,7 +43,14 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
     }
     join();
     rethrow();
-    if (const auto group = communicator.lock()) group->require_gpu_results();
+    if (const auto failure = late_failure()) std::rethrow_exception(failure);
+  }
+
+  std::exception_ptr late_failure() override {
+    const auto reason = verdict ? verdict->get() : std::nullopt;
+    if (!reason) return nullptr;
+    if (const auto group = communicator.lock()) group->engine().gpu().unreported.take();
+    return std::make_exception_ptr(*reason);
   }
 
   bool poll(Caller& caller) override {
@@ -82,7 +89,9 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
   const std::shared_ptr<const c10::Stream> assigned;
   const c10::Stream side;
   std::shared_ptr<Work> host_part;
-  std::weak_ptr<Communicator> communicator;  // For a collective.
+  // These are for a collective.
+  std::weak_ptr<Communicator> communicator;
+  std::shared_ptr<const VoidResults> verdict;
 
  private:
   // An event inside a CUDA graph may not be asked.
@@ -126,14 +135,15 @@ void GpuWork::conclude(std::exception_ptr error, FunctionRef<void> last_step) {
 
 class OnSideStream final : public Procedure {
  public:
-  OnSideStream(std::shared_ptr<GpuWork> work, Procedure& inner)
-      : work_(std::move(work)), inner_(inner) {}
+  OnSideStream(std::shared_ptr<GpuWork> work, Procedure& inner, const GpuGroup& group)
+      : work_(std::move(work)), inner_(inner), group_(group) {}
 
   Signature signature() const override { return inner_.signature(); }
   void perform(Steps& steps) override {
     const c10::StreamGuard on_side(work_->side);
     work_->begin();
     inner_.perform(steps);
+    work_->verdict = group_.verdict();
   }
   void conclude(std::exception_ptr error) override {
     work_->conclude(std::move(error), [] {});
@@ -142,6 +152,7 @@ class OnSideStream final : public Procedure {
  private:
   const std::shared_ptr<GpuWork> work_;
   Procedure& inner_;
+  const GpuGroup& group_;
 };
 
 class MessageEnd final : public Attachment {
@@ -160,7 +171,7 @@ class MessageEnd final : public Attachment {
 
 void run_on_this_thread(Communicator& communicator, Caller& caller,
                         const std::shared_ptr<GpuWork>& work, Procedure& inner) {
-  OnSideStream procedure(work, inner);
+  OnSideStream procedure(work, inner, communicator.gpu_group());
   std::exception_ptr error;
   try {
     communicator.run(caller, procedure);
@@ -209,7 +220,8 @@ std::shared_ptr<Work> start_procedure(Communicator& communicator, Caller& caller
       (inner.only_enqueues() && !communicator.engine().settings().agree_between_hosts))
     run_on_this_thread(communicator, caller, work, inner);
   else
-    work->host_part = communicator.start(caller, std::make_unique<OnSideStream>(work, inner));
+    work->host_part = communicator.start(
+        caller, std::make_unique<OnSideStream>(work, inner, communicator.gpu_group()));
   return work;
 }
 

@@ -7,6 +7,7 @@ line is a JSON object. mesh's launchers keep a nameless one for the ranks of the
 from __future__ import annotations
 
 import enum
+import errno
 import hashlib
 import json
 import os
@@ -115,9 +116,11 @@ class JobLog:
         try:
             file = os.open(self.path, flags | os.O_NOFOLLOW * self._is_temporary, 0o600)
         except OSError as error:
+            is_limit = error.errno == errno.EMFILE
+            advice = "raise the limit (ulimit -n)" if is_limit else f"see {USER_VARIABLE}"
             raise MeshError(
                 f"cannot open {self.path}, in which elastic() lists the job's ranks "
-                f"({error.strerror}); see {USER_VARIABLE}"
+                f"({error.strerror}); {advice}"
             ) from None
         if os.fstat(file).st_uid != os.geteuid():
             os.close(file)

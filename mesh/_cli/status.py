@@ -25,7 +25,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "status", help="show what each rank of your running jobs waits for"
     )
-    parser.add_argument("--json", action="store_true", help="print a list of ranks as JSON")
+    parser.add_argument("--json", action="store_true", help="print the status as JSON")
     parser.set_defaults(execute=_execute)
 
 

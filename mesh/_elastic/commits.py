@@ -91,7 +91,7 @@ class Commits:
             if not self._states.loaders:
                 stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             if _gpu.count():
-                stack.enter_context(register_optimizer_step_pre_hook(_confirm_gpu_results))
+                stack.enter_context(register_optimizer_step_pre_hook(_confirm_before_step))
             yield
 
     def before_batch(self, loader: Any, starts_pass: bool) -> None:
@@ -207,7 +207,26 @@ class Commits:
         ]
 
 
-def _confirm_gpu_results(*_: object) -> None:
+def _confirm_before_step(
+    _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """A closure makes its gradients after this hook, so it confirms them by itself."""
+    _confirm_gpu_results()
+    is_positional = len(args) > 1  # The optimizer is the first.
+    if not callable(closure := args[1] if is_positional else kwargs.get("closure")):
+        return None
+
+    def confirming(*arguments: Any, **options: Any) -> Any:
+        loss = closure(*arguments, **options)
+        _confirm_gpu_results()
+        return loss
+
+    if is_positional:
+        return (args[0], confirming, *args[2:]), kwargs
+    return args, kwargs | {"closure": confirming}
+
+
+def _confirm_gpu_results() -> None:
     """A collective on a GPU may fail after it has returned, and a step cannot be undone."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_confirm_gpu_results)()  # type: ignore[no-any-return]

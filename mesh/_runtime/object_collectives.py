@@ -207,7 +207,7 @@ def _interpret(
 
 def _make_room(host: Any) -> tuple[list[Any], list[torch.Tensor]]:
     """The large parts that belong to this pickle, still blank, and the tensors to fill them by."""
-    blanks = [pickling.make_blank(*part) for part in pickling.list_large_parts(host)]
+    blanks = [pickling.make_blank(kind, size) for kind, _, size in pickling.list_large_parts(host)]
     return [part for part, _ in blanks], [room for _, room in blanks]
 
 

@@ -1,7 +1,8 @@
 """Objects as a pickle, followed by the raw bytes of the tensors and arrays in it.
 
 The tensors that lie on a GPU stay there, end to end in one buffer, which travels by itself. Between
-ranks, so does each large part. A small value of built-in types is a bare pickle, with no header.
+ranks, each large part is sent from where it lies. A small value of built-in types is a bare pickle,
+with no header.
 """
 
 from __future__ import annotations
@@ -24,13 +25,13 @@ from mesh._runtime.devices import own_gpu
 Part = torch.Tensor | memoryview | bytearray | bytes  # A tensor here is flat, and of bytes.
 
 _ALIGNMENT = 64
-# From here, a message of its own costs less than two further copies.
-_LARGE_BYTES = 128 << 10
+# A part of this size needs a rendezvous on every route, so sending it in place delays no sender.
+_LARGE_BYTES = 256 << 10
 # The first byte is zero, unlike a pickle's. Then come the bytes of the pickle and on the GPU, the
 # count of the parts, and the object's number.
 _HEADER = struct.Struct("<8xQQII")
-_BUFFER, _TENSOR, _GPU_TENSOR, _GPU_TENSOR_ON_HOST, _BYTES = range(5)
-_LARGE = 8  # This is added to the kind of a part that is not in the buffer.
+_BUFFER, _TENSOR, _GPU_TENSOR, _GPU_TENSOR_ON_HOST, _BYTES, _BYTEARRAY = range(6)
+_LARGE = 8  # This is added to the kind of a part that follows the buffer.
 
 
 class Pieces(NamedTuple):
@@ -97,6 +98,7 @@ class Layout:
             if isinstance(part, torch.Tensor) and not part.is_cpu:
                 kind = _GPU_TENSOR_ON_HOST if through_host or not len(part) else _GPU_TENSOR
             elif detach and len(part) >= _LARGE_BYTES:
+                kind = _BYTEARRAY if isinstance(part, bytearray) else kind
                 self._table += (kind + _LARGE, 0, len(part))
                 self.large.append(part)
                 continue
@@ -107,6 +109,11 @@ class Layout:
                 self.gpu_bytes = offset + len(part)
             else:
                 self.host_bytes = offset + len(part)
+        end = self.host_bytes
+        for index in range(0, len(self._table), 3) if self.large else ():
+            if self._table[index] >= _LARGE:
+                self._table[index + 1] = end + -end % _ALIGNMENT
+                end = self._table[index + 1] + self._table[index + 2]
 
     def list_ranges(self) -> list[tuple[int, int]]:
         """The offset and size of all that precedes the parts, and then of each part."""
@@ -139,12 +146,30 @@ class Packed(NamedTuple):
     gpu: torch.Tensor | None = None
     large: Sequence[Part] = ()  # These are the value's own memory.
 
+    def list_buffers(self) -> list[Any]:
+        """What makes up a message, end to end: `host`, and each large part at its offset."""
+        buffers, end = [self.host], len(self.host)
+        for part, (_, offset, size) in zip(self.large, list_large_parts(self.host), strict=True):
+            buffers += (bytes(offset - end), part)
+            end = offset + size
+        return buffers
 
-def pack(value: object, number: int = 0, is_snapshot: bool = False) -> Packed:
-    """Later changes to the value do not reach a snapshot. `number` names the attachments."""
+    def snapshot(self) -> Any:
+        """The same message in one buffer, which later changes to the value do not reach."""
+        if not self.large:
+            return self.host
+        buffers = self.list_buffers()
+        whole, end = memoryview(make_blank(_BUFFER, sum(map(len, buffers)))[0]), 0
+        for buffer in filter(len, buffers):
+            C.copy_array(whole[end : (end := end + len(buffer))], buffer)
+        return whole
+
+
+def pack(value: object, number: int = 0) -> Packed:
+    """`number` names the message of the GPU tensors."""
     if C.is_plain(value):
         return Packed(pickle.dumps(value, 5))
-    layout = Layout(split(value, with_bytes=True), detach=not is_snapshot)
+    layout = Layout(split(value, with_bytes=True), detach=True)
     size = layout.host_bytes
     host = bytearray(size) if size < _LARGE_BYTES else make_blank(_BUFFER, size)[0]
     return Packed(host, layout.write(memoryview(host), number), layout.large)
@@ -179,25 +204,17 @@ def gpu_bytes(host: Any) -> int:
     return size
 
 
-def list_large_parts(host: Any) -> list[tuple[int, int]]:
-    """The kind and the size of each part that travels by itself."""
+def list_large_parts(host: Any) -> list[tuple[int, int, int]]:
+    """The kind of each, its offset in a message, and its size."""
     table = _read_table(host) if _has_header(host) else ()
-    pairs = zip(table[::3], table[2::3], strict=True)
-    return [(kind - _LARGE, size) for kind, size in pairs if kind >= _LARGE]
-
-
-def attached_bytes(host: Any) -> int:
-    return gpu_bytes(host) + sum(size for _, size in list_large_parts(host))
-
-
-def has_attachments(host: Any) -> bool:
-    return _has_header(host) and attached_bytes(host) > 0
+    entries = zip(table[::3], table[1::3], table[2::3], strict=True)
+    return [(kind - _LARGE, offset, size) for kind, offset, size in entries if kind >= _LARGE]
 
 
 def make_blank(kind: int, size: int) -> tuple[Any, torch.Tensor]:
     """An uninitialised part, and a tensor through which it can be filled."""
     if kind != _TENSOR:
-        return C.make_blank(size, kind == _BUFFER)
+        return C.make_blank(size, kind != _BYTES)
     tensor = _bytes_on("cpu", size)
     C.prefer_huge_pages(tensor.data_ptr(), size)
     return tensor, tensor
@@ -248,6 +265,29 @@ def from_ranges(ranges: list[torch.Tensor], current_gpu: int | None = None) -> P
 
 def unpack(host: Any, gpu: torch.Tensor | None = None, large: Sequence[Part] = ()) -> Any:
     return copy_out(host, gpu, large=large).load() if _has_header(host) else pickle.loads(host)
+
+
+def unpack_message(message: C.ReceivedObject, gpu: torch.Tensor | None) -> Any:
+    """Large tensors and arrays stay where they have arrived."""
+    if not (parts := list_large_parts(message)):
+        return unpack(message, gpu)
+    # The pages of each view are freed with it, so the bytes before the first part get one too.
+    views = [message.view(0, parts[0][1]), *(message.view(*part[1:]) for part in parts)]
+    large = [_as_part(kind, view) for (kind, _, _), view in zip(parts, views[1:], strict=True)]
+    value = unpack(message, gpu, large)
+    message.hand_over()
+    return value
+
+
+def _as_part(kind: int, view: torch.Tensor) -> Any:
+    if kind == _TENSOR:
+        return view
+    if kind == _BUFFER:
+        return memoryview(view.numpy())  # type: ignore[arg-type]
+
+    part, room = make_blank(kind, len(view))  # Python's own types cannot borrow memory.
+    C.copy_array(room, view)
+    return part
 
 
 def _bytes_on(device: torch.device | str, size: int) -> torch.Tensor:

@@ -43,7 +43,7 @@ class Session:
         self.cores_per_rank = bootstrap.cores_per_rank
         self.unsent_gpu_tensors: dict[int, C.Work] = {}  # Of the latest object, by receiver.
         # An object whose unpacking was interrupted waits here, with its context and tag.
-        self.half_received: list[Any] = []
+        self.half_received: list[tuple[int, int, tuple[C.ReceivedObject, int, Any]]] = []
         if placement.local_rank is None:
             rank = placement.rank
             placement = dataclasses.replace(

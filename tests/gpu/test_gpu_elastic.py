@@ -1,5 +1,6 @@
 """Training on GPUs outlives a rank, and ends as one undisturbed process on the CPU does."""
 
+import functools
 import os
 import time
 from contextlib import closing
@@ -44,21 +45,22 @@ def train(rank, variables, dies):
     optimizer = make_optimizer(model)
     loader = mon.data_loader(SAMPLES, global_batch_size=BATCH)
 
+    def find_gradients(batch, is_last):
+        optimizer.zero_grad()
+        loss = model(batch).square().mean() * loader.weight
+        if is_last:
+            # The others' backward returns, but this GPU never gives its gradients.
+            model[0].weight.register_post_accumulate_grad_hook(lambda _: gpu.sleep(30))
+        loss.backward()
+        if is_last:
+            time.sleep(0.1)
+            die()
+
     def loop():
         while loader.epoch < EPOCHS:
             for index, batch in enumerate(loader):
-                optimizer.zero_grad()
-                loss = model(batch).square().mean() * loader.weight
-                is_last = dies and index == 2
-                if is_last:
-                    # The others' backward returns, but this GPU never gives its gradients.
-                    last = model[0].weight
-                    last.register_post_accumulate_grad_hook(lambda _: gpu.sleep(30))
-                loss.backward()
-                if is_last:
-                    time.sleep(0.1)
-                    die()
-                optimizer.step()
+                closure = functools.partial(find_gradients, batch, dies and index == 2)
+                optimizer.step(closure if variables["CLOSURE"] else closure())
 
     mon.elastic(loop, model, optimizer, loader, min_ranks=int(variables["MIN_RANKS"]))
     return {name: value.cpu() for name, value in model.state_dict().items()}
@@ -69,6 +71,7 @@ def test_a_step_whose_gradients_were_cut_short_is_taken_again(route):
     is_replaced = route != "hosts"
     common, each, hosts = gpu.variables(route, 3)
     common |= {"MESH_OVERLAP": "0", "MIN_RANKS": str(2 + is_replaced)}
+    common["CLOSURE"] = "1" * (route == "distinct")
     variables = [common | (each[rank] if each else {}) for rank in range(3)]
     with closing(Job(3, hosts)) as job:
         job.start(lambda rank: train(rank, variables[rank], rank == 2))

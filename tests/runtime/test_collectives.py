@@ -19,11 +19,14 @@ MIB = 1 << 20
     [
         name
         for name in mon.__all__
-        if hasattr(dist, name) and name not in ("Work", "ReduceOp", "device_mesh")
+        if hasattr(dist, name)
+        and getattr(mon, name) is not getattr(dist, name)
+        and name not in ("Work", "ReduceOp", "device_mesh")
     ],
 )
 def test_a_name_shared_with_torch_takes_its_arguments(name):
-    theirs = list(inspect.signature(getattr(dist, name)).parameters.values())
+    theirs = inspect.signature(getattr(dist, name)).parameters.values()
+    theirs = [parameter for parameter in theirs if not parameter.name.startswith("_")]
     ours = list(inspect.signature(getattr(mon, name)).parameters.values())
     assert [(p.name, p.kind) for p in ours[: len(theirs)]] == [(p.name, p.kind) for p in theirs]
     for own, other in zip(ours, theirs, strict=False):

@@ -68,8 +68,15 @@ def address_space_limited(spare):
         resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
 
 
+# Only a large tensor or array needs no second copy.
 @pytest.mark.parametrize(
-    "make", [torch.ones, lambda n: np.ones(n, "f4"), lambda n: b"four" * n], ids=["t", "a", "b"]
+    "make",
+    [
+        lambda n: list(torch.ones(n).view(1024, -1).clone()),
+        lambda n: list(np.ones(n, "f4").reshape(1024, -1)),
+        lambda n: b"four" * n,
+    ],
+    ids=["t", "a", "b"],
 )
 def test_an_object_that_there_is_no_memory_to_unpack_stays_first_in_line(ranks, make):
     def body(rank):
@@ -78,7 +85,7 @@ def test_an_object_that_there_is_no_memory_to_unpack_stays_first_in_line(ranks, 
         eventually(lambda: mon.probe() == 0)
         with (
             address_space_limited(120 << 20),
-            pytest.raises(mon.MeshError, match=r"allocate 8388\d+ bytes to unpack"),
+            pytest.raises(mon.MeshError, match=r"allocate 8\d{7} bytes to unpack"),
         ):
             mon.recv_object()
         return mon.probe(), len(mon.recv_object()), mon.recv_object()

@@ -1,9 +1,10 @@
-"""Objects whose large parts travel as messages of their own. pickle gives the expected values."""
+"""Objects whose large parts are sent from where they lie. pickle gives the expected values."""
 
 import pickle
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support.system import eventually
@@ -72,18 +73,72 @@ def test_collectives_carry_objects_of_mixed_sizes(routed):
     routed(3).run(body)
 
 
+def resident_mib():
+    return psutil.Process().memory_info().rss / LARGE
+
+
 @pytest.mark.parametrize("make", [bytes, bytearray, lambda size: np.ones(size, np.uint8)])
 def test_a_large_part_is_not_copied_into_a_pickle(ranks, make):
     def body(rank):
+        if rank == 1:
+            return len(mon.recv_object(0)[0])
         value = [make(8 * LARGE)]
         tracemalloc.start()
-        if rank == 0:
-            mon.send_object(value, 1)
-        else:
-            assert len(mon.recv_object(0)[0]) == 8 * LARGE
+        mon.send_object(value, 1)
         return tracemalloc.get_traced_memory()[1] // LARGE
 
-    assert ranks(2).run(body) == [0, 8]
+    assert ranks(2).run(body) == [0, 8 * LARGE]
+
+
+def test_each_large_tensor_frees_its_own_memory_and_can_grow(ranks):
+    def body(rank):
+        if rank == 0:
+            return mon.send_object([torch.full((4 * LARGE + n,), float(n)) for n in range(4)], 1)
+        tensors = mon.recv_object(0)
+        kept, before = tensors[2], resident_mib()
+        del tensors
+        assert before - resident_mib() > 45 and kept.data_ptr() % 64 == 0
+        assert kept.resize_(8 * LARGE)[: 4 * LARGE + 2].eq(2).all()
+
+    ranks(2).run(body)
+
+
+def test_a_large_object_reaches_its_own_sender(ranks):
+    def body(rank):
+        mon.send_object(make_object(1), 0)
+        check_object(mon.recv_object(0), 1)
+
+    ranks(1).run(body)
+
+
+class InterruptsOnce:
+    """Its first unpickling keeps the array that it was given, and is interrupted."""
+
+    def __reduce__(self):
+        return self.rebuild, (np.arange(LARGE),)
+
+    @staticmethod
+    def rebuild(array):
+        if not hasattr(np, "kept_by_test"):
+            np.kept_by_test = array
+            raise KeyboardInterrupt
+        return array
+
+
+def test_an_interrupted_unpickling_loses_nothing(ranks):
+    def body(rank):
+        if rank == 0:
+            return mon.send_object([make_object(0), InterruptsOnce()], 1)
+        with pytest.raises(KeyboardInterrupt):
+            mon.recv_object(0)
+        assert mon.probe() == 0
+        first, second = mon.recv_object(0)
+        check_object(first, 0)
+        assert np.array_equal(second, np.arange(LARGE))
+        del first, second
+        assert np.array_equal(np.kept_by_test, np.arange(LARGE))
+
+    ranks(2).run(body)
 
 
 def test_an_object_whose_send_timed_out_is_never_delivered(routed, tmp_path):
@@ -92,9 +147,12 @@ def test_an_object_whose_send_timed_out_is_never_delivered(routed, tmp_path):
             with pytest.raises(mon.MeshTimeoutError):
                 mon.send_object([np.ones(8 * LARGE), np.ones(8 * LARGE)], 1, timeout=0.05)
             (tmp_path / "gave up").touch()
+            mon.barrier()
             mon.send_object(make_object(0), 1)
         else:
             eventually((tmp_path / "gave up").exists)
+            assert mon.probe() is None
+            mon.barrier()
             check_object(mon.recv_object(0), 0)
 
     routed(2, {"MESH_BUFFER_LIMIT": "0"}).run(body)

@@ -268,6 +268,8 @@ cu::Result cuStreamCreate(cu::Stream* stream, unsigned flags) {
   return current_ordinal(), *stream = new_stream(), 0;
 }
 
+cu::Result cuCtxSynchronize() { return ++sim_device_syncs, synchronize_device(), 0; }
+
 cu::Result cuStreamSynchronize(cu::Stream stream) {
   note(__func__);
   if (is_capturing(stream)) violation("the host waits for a stream during its capture");

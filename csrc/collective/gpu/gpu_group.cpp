@@ -77,7 +77,7 @@ GpuGroup::GpuGroup(GroupControl& control, Engine& engine, Workspace& workspace,
       engine_(engine),
       workspace_(workspace),
       hierarchical_(hierarchical),
-      watchdog_(control) {}
+      watchdog_(control, engine.gpu()) {}
 
 void GpuGroup::run(Caller& caller, std::span<const Collective> calls) {
   Gpu& gpu = engine_.gpu().gpu();
@@ -96,6 +96,9 @@ void GpuGroup::run(Caller& caller, std::span<const Collective> calls) {
   const bool has_data = std::ranges::any_of(calls, [](const Collective& call) {
     return call.signature.count != 0 || call.signature.kind == Kind::all_to_all;
   });
+  // A failure in another group either finds this call being prepared, or is seen here.
+  const GpuWatchdog::Preparation preparation(watchdog_, gpu_call.signature);
+  engine_.gpu().require_valid_inputs();
   if (route_ && has_data && !captures) watchdog_.follow_previous_call(gpu_call.stream);
   const bool agrees =
       !route_ || !route_->runs_ahead_of_members() || engine_.settings().agree_between_hosts;

@@ -19,6 +19,7 @@ class GpuGroup {
   void await_verdict(Caller& caller, const Signature& call);
   bool has_judged_ended_work() { return watchdog_.has_judged_ended_work(); }
   void require_intact() const { watchdog_.require_intact(); }
+  std::shared_ptr<const VoidResults> verdict() const { return watchdog_.verdict(); }
   bool has_failed() const { return watchdog_.has_failed(); }
   bool is_busy() const { return watchdog_.is_busy(); }
   bool has_graphs() const { return watchdog_.has_graphs(); }

@@ -1,11 +1,14 @@
 #pragma once
 
 #include "collective/gpu/gpu_reducer.h"
+#include "collective/gpu/void_results.h"
 #include "device/cuda/staging_pool.h"
 #include "device/nccl/launch_order.h"
 #include "transport/peer_table.h"
 
 namespace mesh {
+
+class GpuWatchdog;
 
 // One rank's GPU, and the choice of route for its messages. Until use(), CUDA is left alone.
 class GpuTransport final : public GpuAccess {
@@ -28,8 +31,18 @@ class GpuTransport final : public GpuAccess {
   std::unique_ptr<GpuDownload> make_download() override;
   std::unique_ptr<GpuPipe> make_pipe(int peer, Outbox& outbox) override;
 
+  void require_valid_inputs() override {
+    if (const auto reason = unreported.take()) throw *reason;
+  }
+
   void free_retired();
   void close();
+
+  // Until the user has been told of void results, any tensor may have been computed from them.
+  VoidResults unreported;
+  // This mutex comes before those of the watchdogs.
+  std::mutex watchdogs_mutex;
+  std::vector<GpuWatchdog*> watchdogs;
 
  private:
   PeerTable& peers_;

@@ -9,7 +9,26 @@ constexpr Duration kPatienceWithTheLiving = 1s;
 // long again, and so nobody aborts until twice this time has passed.
 constexpr Duration kLeeway = 200ms;
 
+// Waiting on would hang, and freeing the stream would hand the others garbage as a result.
+[[noreturn]] void end_process() {
+  Caller().warn(
+      "this process ends, since it cannot tell the other ranks of that failure: another of its "
+      "threads is stuck in a call of CUDA's, behind the work that has failed");
+  std::_Exit(1);
+}
+
 }  // namespace
+
+GpuWatchdog::GpuWatchdog(GroupControl& control, GpuTransport& transport)
+    : control_(control), transport_(transport), thread_([this] { return watch(); }) {
+  const std::lock_guard lock(transport_.watchdogs_mutex);
+  transport_.watchdogs.push_back(this);
+}
+
+GpuWatchdog::~GpuWatchdog() {
+  const std::lock_guard lock(transport_.watchdogs_mutex);
+  std::erase(transport_.watchdogs, this);
+}
 
 void GpuWatchdog::start(GpuRoute& route, std::shared_ptr<Completion> completion) {
   const std::lock_guard lock(mutex_);
@@ -42,6 +61,8 @@ void GpuWatchdog::launch(const GpuCall& call, Instant not_before, FunctionRef<vo
     completion_->ended.record(call.stream);
   };
   try {
+    require_intact();
+    transport_.require_valid_inputs();
     enqueue();
   } catch (...) {
     mark_end();
@@ -62,20 +83,89 @@ void GpuWatchdog::note_capture(const Signature& call) {
 
 bool GpuWatchdog::watch() {
   std::unique_lock lock(mutex_);
-  if (in_flight_.empty() && (!captured_ || failure_) && !owes_notice_) return false;
+  if (in_flight_.empty() && (!captured_ || failure_) && notice_ != Notice::owed) return false;
   inspect();
   const bool watches_only_graphs = in_flight_.empty() && captured_;
   tell_members(lock);
+  lock.unlock();
   if (watches_only_graphs) std::this_thread::sleep_for(kTick / 4);
   return true;
 }
 
+// Only once all have been told does the time until the abort begin.
 void GpuWatchdog::tell_members(std::unique_lock<std::mutex>& lock) {
-  const auto failure = std::exchange(owes_notice_, false) ? failure_ : std::nullopt;
-  lock.unlock();
+  if (notice_ != Notice::owed) return;
+  notice_ = Notice::being_sent;
+  const Error failure = *failure_;
+  bool has_spread = follows_other_group_;
+  Departure departure = departure_for(failure);
+  if (has_spread && departure.cause != Departure::lost_peer) departure.cause = Departure::voided;
   // After a cancellation the members know already, and may be in the next generation.
-  if (failure && failure->failure != Failure::cancelled)
-    control_.give_up(departure_for(*failure), &*failure);
+  if (failure.failure != Failure::cancelled) {
+    lock.unlock();
+    has_spread |= void_other_groups(failure);
+    has_spread |= give_up(departure, failure, !has_spread && has_lost_member());
+    lock.lock();
+  }
+  notice_ = Notice::none;
+
+  // The others learn of a death by themselves, and wait no longer than that.
+  const Instant now = Clock::now();
+  const Instant out_of_patience =
+      has_lost_member() || departure.cause == Departure::voided
+          ? now
+          : std::max(now, std::min(trouble_since_, now) + kPatienceWithTheLiving);
+  if (route_->runs_ahead_of_members()) {
+    free_at_ = out_of_patience + 2 * kLeeway;
+    route_->cut_short(free_at_ - now);
+  } else {
+    free_at_ = now + (has_spread ? 2 * kLeeway : 0s);
+  }
+}
+
+bool GpuWatchdog::void_other_groups(const Error& failure) {
+  const std::lock_guard lock(transport_.watchdogs_mutex);
+  bool found = false;
+  for (GpuWatchdog* other : transport_.watchdogs)
+    found |= other != this && other->void_pending_work(failure);
+  return found;
+}
+
+bool GpuWatchdog::void_pending_work(const Error& cause) {
+  const std::lock_guard lock(mutex_);
+  const size_t ended = count_ended();
+  const auto call = ended < in_flight_.size() ? in_flight_[ended].signature
+                    : captured_               ? captured_
+                                              : preparing_;
+  if (!call || !route_) return false;
+  if (failure_) return true;
+  cut_short(*call, Error(cause.failure,
+                         concat("its inputs may come from another group, and ", cause.what()),
+                         cause.rank));
+  follows_other_group_ = true;
+  return true;
+}
+
+// Returns whether sends were under way too.
+bool GpuWatchdog::give_up(Departure departure, const Error& failure, bool may_go_untold) {
+  // That takes the engine's lock, whose holder may be stuck in a call of CUDA's behind this work.
+  std::atomic<bool> has_told{false};
+  std::thread timer = start_thread("mesh-gpu-timer", [&] {
+    // It counts naps, because the clock also runs while the process is stopped.
+    for (int naps = 0; !has_told.load(); ++naps, std::this_thread::sleep_for(10ms)) {
+      if (naps < (may_go_untold ? 100 : 500)) continue;
+      if (!may_go_untold) end_process();
+      route_->cut_short(0s);
+    }
+  });
+  const bool had_sends = control_.give_up_on_gpu(departure, failure);
+  has_told.store(true);
+  timer.join();
+  return had_sends;
+}
+
+bool GpuWatchdog::has_lost_member() const {
+  return std::ranges::any_of(control_.group().ranks, [&](int r) { return control_.has_died(r); });
 }
 
 size_t GpuWatchdog::count_ended() const {
@@ -94,8 +184,8 @@ void GpuWatchdog::inspect() {
   };
   if (failure_) {
     retire_ended();
-    // Again, in case a slow member has since set its counter back.
-    if (!in_flight_.empty()) route_->cut_short(0s);
+    // This is repeated, in case a slow member has since set its counter back.
+    if (!in_flight_.empty() && Clock::now() >= free_at_) route_->cut_short(0s);
     return;
   }
   const auto oldest = [&] {
@@ -109,6 +199,7 @@ void GpuWatchdog::inspect() {
   }
   const Instant now = Clock::now();
   const bool is_due = now >= next_news_at_;
+  if (is_due) next_news_at_ = now + kTick;
   // If this process was stopped, its other threads have yet to take in what happened meanwhile.
   if (now - std::exchange(inspected_at_, now) > kLeeway) news_is_stale_until_ = now + kLeeway;
   if (is_due || !is_trusted(now)) read_news(oldest(), now);
@@ -119,10 +210,10 @@ void GpuWatchdog::inspect() {
 }
 
 void GpuWatchdog::read_news(const Signature& oldest, Instant now) {
-  next_news_at_ = now + kTick;
   const GroupControl::News news = control_.read_news(oldest);
   if (news.failure) {
     trouble_ = news.failure;
+    is_urgent_ = news.is_urgent || trouble_->failure == Failure::peer_died;
     trouble_since_ = std::min(trouble_since_, now);
   } else if (news.is_complete && now >= news_is_stale_until_) {
     untroubled_at_ = now;
@@ -130,7 +221,7 @@ void GpuWatchdog::read_news(const Signature& oldest, Instant now) {
 }
 
 Duration GpuWatchdog::patience() const {
-  return trouble_ && trouble_->failure != Failure::peer_died ? kPatienceWithTheLiving : 0s;
+  return trouble_ && !is_urgent_ ? kPatienceWithTheLiving : 0s;
 }
 
 bool GpuWatchdog::is_trusted(Instant now) const {
@@ -143,7 +234,7 @@ std::optional<Error> GpuWatchdog::find_failure(Instant now) const {
   };
   if (std::ranges::any_of(in_flight_, is_late))
     return Error(Failure::timeout, "its timeout passed before every member's GPU had got that far");
-  if (!trouble_ || trouble_->failure == Failure::peer_died || !is_trusted(now)) return trouble_;
+  if (!trouble_ || is_urgent_ || !is_trusted(now)) return trouble_;
   const auto has_left = [&](int rank) { return control_.has_left(rank); };
   const bool may_never_end =
       route_->runs_ahead_of_members() || std::ranges::any_of(control_.group().ranks, has_left);
@@ -160,20 +251,23 @@ void GpuWatchdog::cut_short(const Signature& call, const Error& cause) {
             cause.rank);
   // Before the streams go on, so that whoever reads the results has been told.
   failed_.store(true, std::memory_order_release);
-  owes_notice_ = true;
+  verdict_->set(*failure_);
+  if (cause.failure != Failure::cancelled) transport_.unreported.set(*failure_);
+  route_->mark_void();
   Caller().warn(failure_->what());
-  // The others learn of a death by themselves, and wait no longer than that.
-  const Instant now = Clock::now();
-  const bool is_a_death =
-      std::ranges::any_of(group.ranks, [&](int r) { return control_.has_died(r); });
-  const Instant out_of_patience =
-      is_a_death ? now : std::max(now, std::min(trouble_since_, now) + kPatienceWithTheLiving);
-  route_->cut_short(out_of_patience - now + 2 * kLeeway);
+  notice_ = Notice::owed;
+  thread_.kick();
 }
 
 void GpuWatchdog::throw_failure() const {
   const std::lock_guard lock(mutex_);
+  transport_.unreported.take();
   throw failure_.value_or(Error(Failure::other, "a collective on the GPU was cut short"));
+}
+
+std::shared_ptr<const VoidResults> GpuWatchdog::verdict() const {
+  const std::lock_guard lock(mutex_);
+  return verdict_;
 }
 
 bool GpuWatchdog::is_busy() const {
@@ -188,27 +282,49 @@ bool GpuWatchdog::has_graphs() const {
 
 bool GpuWatchdog::has_judged_ended_work() {
   const std::lock_guard lock(mutex_);
-  if (!failure_ && count_ended() != 0) inspect();
-  return failure_ || count_ended() == 0;
+  if (!failure_ && (captured_ || count_ended() != 0)) inspect();
+  // A replay leaves no count, so it is valid if no member can have aborted by now.
+  return failure_ || (count_ended() == 0 && (!captured_ || is_trusted(Clock::now())));
 }
 
 bool GpuWatchdog::try_finish() {
   std::unique_lock lock(mutex_);
   if (!route_ || failure_) return true;
-  if (in_flight_.empty()) return route_->flush();
+  if (in_flight_.empty()) return try_finish_graphs() && route_->flush();
   const auto completion = completion_;
   lock.unlock();
   return completion->ended.has_failed();  // Then the GPU will never get there.
 }
 
+// A replay may be on any stream. The group is watched until the whole GPU has been idle once.
+bool GpuWatchdog::try_finish_graphs() {
+  if (!captured_) return true;
+  if (!graphs_have_ended_) {
+    const auto has_ended = std::make_shared<std::atomic<bool>>(false);
+    start_thread("mesh-gpu-sync", [has_ended, &gpu = completion_->gpu] {
+      gpu.attempt(&cu::Driver::cuCtxSynchronize);
+      has_ended->store(true);
+    }).detach();
+    graphs_have_ended_ = has_ended;
+  }
+  return graphs_have_ended_->load();
+}
+
 void GpuWatchdog::reset() {
   std::unique_lock lock(mutex_);
   if (!route_) return;
-  captured_.reset();
+  if (graphs_have_ended_ && graphs_have_ended_->load()) captured_.reset();
   inspect();
-  if (!in_flight_.empty() && !failure_)
-    cut_short(in_flight_.front().signature,
+  if ((!in_flight_.empty() || captured_) && !failure_)
+    cut_short(in_flight_.empty() ? *captured_ : in_flight_.front().signature,
               Error(Failure::other, "the group was closed before its GPU had finished"));
+  // The route is about to go, so the streams must be freed now, or be sure to be freed soon.
+  const auto is_waiting = [&] {
+    return notice_ != Notice::none || (!route_->runs_ahead_of_members() && Clock::now() < free_at_);
+  };
+  for (tell_members(lock); failure_ && is_waiting(); lock.lock())
+    lock.unlock(), std::this_thread::sleep_for(1ms);
+  if (failure_) route_->cut_short(0s), transport_.unreported.take();
   Gpu& gpu = completion_->gpu;
   const auto is_idle = [completion = std::move(completion_)] { return completion->ended.over(); };
   std::exchange(route_, nullptr)->retire(is_idle);
@@ -217,7 +333,11 @@ void GpuWatchdog::reset() {
   trouble_.reset();
   trouble_since_ = kNever;
   failure_.reset();
-  owes_notice_ = false;
+  captured_.reset();
+  graphs_have_ended_.reset();
+  verdict_ = std::make_shared<VoidResults>();
+  follows_other_group_ = false;
+  free_at_ = kNever;
   failed_.store(false);
 }
 

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "base/threads.h"
+#include "collective/gpu/gpu_transport.h"
 #include "collective/gpu/route.h"
 #include "device/cuda/staging.h"
 
@@ -15,6 +16,9 @@ namespace mesh {
 // That work has ended proves little over NCCL: when one member aborts, the others' kernels may end
 // too, with garbage. So a member aborts only some time after the failure is known to all, and work
 // counts as valid only if it was seen to have ended before any member can have aborted.
+//
+// Whatever follows on a freed stream may read that garbage. So this rank's other groups and its
+// sends, as far as they have work on the GPU, fail first.
 class GpuWatchdog {
  public:
   // How far the GPU has got. The thread reads it from memory, because a call of the driver's could
@@ -30,8 +34,23 @@ class GpuWatchdog {
     uint32_t launched = 0;
   };
 
-  explicit GpuWatchdog(GroupControl& control)
-      : control_(control), thread_([this] { return watch(); }) {}
+  GpuWatchdog(GroupControl& control, GpuTransport& transport);
+  ~GpuWatchdog();
+
+  // While this lives, a call may have enqueued its inputs, and not yet have been launched.
+  class Preparation {
+   public:
+    Preparation(GpuWatchdog& watchdog, const Signature& call) : watchdog_(watchdog) { set(call); }
+    ~Preparation() { set(std::nullopt); }
+
+   private:
+    void set(const std::optional<Signature>& call) {
+      const std::lock_guard lock(watchdog_.mutex_);
+      watchdog_.preparing_ = call;
+    }
+
+    GpuWatchdog& watchdog_;
+  };
 
   // These are for the thread whose turn it is in the group.
   void start(GpuRoute& route, std::shared_ptr<Completion> completion);
@@ -52,6 +71,8 @@ class GpuWatchdog {
   void require_intact() const {
     if (has_failed()) throw_failure();
   }
+  // The verdict on all work since the last reset(), which a later reset() does not change.
+  std::shared_ptr<const VoidResults> verdict() const;
   bool has_failed() const { return failed_.load(std::memory_order_acquire); }
   bool is_busy() const;
   bool has_graphs() const;
@@ -75,20 +96,31 @@ class GpuWatchdog {
   std::optional<Error> find_failure(Instant now) const;
   void cut_short(const Signature& call, const Error& cause);
   void tell_members(std::unique_lock<std::mutex>& lock);
+  bool void_other_groups(const Error& failure);
+  bool void_pending_work(const Error& cause);
+  bool give_up(Departure departure, const Error& failure, bool may_go_untold);
+  bool has_lost_member() const;
+  bool try_finish_graphs();
 
   GroupControl& control_;
+  GpuTransport& transport_;
 
   mutable std::mutex mutex_;
   GpuRoute* route_ = nullptr;
   std::shared_ptr<Completion> completion_;
   std::deque<Operation> in_flight_;
-  std::optional<Signature> captured_;
+  std::optional<Signature> preparing_, captured_;
+  std::shared_ptr<std::atomic<bool>> graphs_have_ended_;
   std::optional<Error> trouble_;  // A member has died or has given up.
+  bool is_urgent_ = false;
   Instant trouble_since_ = kNever;
   Instant untroubled_at_{};  // The latest time at which there is known to have been none.
   Instant inspected_at_{}, next_news_at_{}, news_is_stale_until_{};
   std::optional<Error> failure_;
-  bool owes_notice_ = false;
+  std::shared_ptr<VoidResults> verdict_ = std::make_shared<VoidResults>();
+  enum class Notice { none, owed, being_sent } notice_ = Notice::none;
+  bool follows_other_group_ = false;  // The failure began there.
+  Instant free_at_ = kNever;          // When the streams may go on.
   std::atomic<bool> failed_{false};
   ProgressThread thread_;
 };

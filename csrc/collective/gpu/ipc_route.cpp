@@ -158,9 +158,9 @@ void IpcRoute::check() {
   }
 }
 
+void IpcRoute::mark_void() { has_cut_short(*counters_).store(true); }
+
 void IpcRoute::cut_short(Duration) {
-  // First, since the counters release the other members' streams too.
-  has_cut_short(*counters_).store(true);
   for (const auto& other : others_) {
     if (other && !other->counters.has_reached(kFilled, other->awaited_fill))
       other->counters.set_now(kFilled, other->awaited_fill);

@@ -26,6 +26,7 @@ class IpcRoute final : public GpuRoute {
   bool flush() override;
   void retire(std::function<bool()> is_idle) override;
   void check() override;
+  void mark_void() override;
   void cut_short(Duration notice) override;
   bool runs_ahead_of_members() const override { return false; }
 

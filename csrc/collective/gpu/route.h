@@ -81,9 +81,11 @@ class GpuRoute {
   // The rest may be called on any thread, also during run().
   // Throws if what was enqueued cannot be trusted.
   virtual void check() = 0;
-  // Lets the streams go on, with or without their data. If the other members' streams could go on
-  // too, without check() telling them so, it first gives them `notice` to learn of the failure.
-  virtual void cut_short(Duration notice) = 0;
+  // Has check() throw on the other members, where the route can do that by itself.
+  virtual void mark_void() {}
+  // Lets the streams go on after this delay, with or without their data. Only a route that runs
+  // ahead of its members can wait.
+  virtual void cut_short(Duration delay) = 0;
   // Whether the GPUs wait for each other by themselves. A launch then needs no rendezvous, can be
   // captured, and may wait for one that a member has yet to make.
   virtual bool runs_ahead_of_members() const = 0;

@@ -60,6 +60,7 @@ struct Uuid {
   _(cuCtxPushCurrent, cuCtxPushCurrent_v2, Context)                                             \
   _(cuCtxPopCurrent, cuCtxPopCurrent_v2, Context*)                                              \
   _(cuStreamCreate, cuStreamCreate, Stream*, unsigned)                                          \
+  _(cuCtxSynchronize, cuCtxSynchronize)                                                         \
   _(cuStreamSynchronize, cuStreamSynchronize, Stream)                                           \
   _(cuStreamIsCapturing, cuStreamIsCapturing, Stream, int*)                                     \
   _(cuStreamWaitEvent, cuStreamWaitEvent, Stream, Event, unsigned)                              \

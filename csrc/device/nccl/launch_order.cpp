@@ -14,8 +14,7 @@ void LaunchOrder::enforce_on_device() {
   setenv("NCCL_LAUNCH_RACE_FATAL", "0", 0);
 }
 
-LaunchOrder::Turn::Turn(LaunchOrder& order, bool is_early)
-    : order_(order), lapses_at_(is_early ? Clock::now() + kLapse : kNever) {
+LaunchOrder::Turn::Turn(LaunchOrder& order, bool is_early) : order_(order), is_early_(is_early) {
   const std::lock_guard lock(order.mutex_);
   place_ = order.waiting_.emplace(++order.clock_ << kRankBits | order.rank_, this);
 }
@@ -35,23 +34,30 @@ void LaunchOrder::Turn::settle(uint64_t highest) {
 }
 
 bool LaunchOrder::Turn::has_come() {
-  constexpr Duration kNoticeable = 5ms;
+  constexpr Duration kLongestGap = 100ms;
   const std::lock_guard lock(order_.mutex_);
   if (!is_settled_) return false;
   for (auto ahead = order_.waiting_.begin(); ahead != place_; ++ahead) {
     Turn& other = *ahead->second;
-    if (other.is_settled_ || other.lapses_at_ == kNever) return false;
+    if (other.is_settled_ || !other.is_early_) return false;
+    if (other.has_lapsed_) continue;
+    // Time in which this process was stopped does not count, since the other could not settle.
     const Instant now = Clock::now();
-    held_up_since_ = std::min(held_up_since_, now);
-    other.was_in_the_way_ |= now - held_up_since_ > kNoticeable;
-    if (now < other.lapses_at_) return false;
+    other.in_the_way_for_ += std::min<Duration>(now - other.noticed_at_.value_or(now), kLongestGap);
+    other.noticed_at_ = now;
+    if (!(other.has_lapsed_ = other.in_the_way_for_ >= kLapse)) return false;
   }
   return true;
 }
 
+bool LaunchOrder::Turn::has_lapsed() const {
+  const std::lock_guard lock(order_.mutex_);
+  return has_lapsed_;
+}
+
 bool LaunchOrder::Turn::was_in_the_way() const {
   const std::lock_guard lock(order_.mutex_);
-  return was_in_the_way_;
+  return in_the_way_for_ > 5ms;
 }
 
 }  // namespace mesh

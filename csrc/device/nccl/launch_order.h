@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "base/clock.h"
 
@@ -16,9 +17,9 @@ namespace mesh {
 // that is still only a proposal holds up the higher ones, since it may stay below them.
 //
 // A collective saves an exchange by proposing *early*, before the other members have arrived. One
-// of them may first need a launch that this proposal holds up, so an early proposal lapses after
-// kLapse. No member uses the early proposals of a call whose members arrived over kLongestSpread
-// apart, which is far less. They then propose again.
+// of them may first need a launch that this proposal holds up, so an early proposal lapses once
+// it has been in the way for kLapse. No member uses the early proposals of a call whose members
+// arrived over kLongestSpread apart, which is far less. They then propose again.
 class LaunchOrder {
  public:
   static constexpr Duration kLapse = 1s, kLongestSpread = 250ms;
@@ -42,14 +43,16 @@ class LaunchOrder {
     bool has_come();
     // Whether another launch has had to wait for this early proposal for a noticeable time.
     bool was_in_the_way() const;
+    bool has_lapsed() const;
 
    private:
     LaunchOrder& order_;
     std::multimap<uint64_t, Turn*>::iterator place_;
-    const Instant lapses_at_;
-    Instant held_up_since_ = kNever;
+    const bool is_early_;
+    std::optional<Instant> noticed_at_;  // A launch behind this one last looked at it then.
+    Duration in_the_way_for_{};
     bool is_settled_ = false;
-    bool was_in_the_way_ = false;
+    bool has_lapsed_ = false;
   };
 
  private:
