@@ -25,9 +25,11 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + part)));
     }
   };
-  // The processor prefetches within a page, so copying several pages at once is a quarter faster.
+  // Intel's processors prefetch within a page, so copying several pages at once is a quarter
+  // faster. On AMD's it is as much slower.
   constexpr size_t kWays = 4;
-  for (size_t way; (way = std::min(kPage, round_down((bytes - done) / kWays, 2 * kCacheLine))) != 0;
+  for (size_t way; !is_amd() &&
+                   (way = std::min(kPage, round_down((bytes - done) / kWays, 2 * kCacheLine))) != 0;
        done += kWays * way) {
     for (size_t offset = done; offset < done + way; offset += 2 * kCacheLine) {
       for (size_t at = offset; at < offset + kWays * way; at += way)
@@ -40,21 +42,25 @@ void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes) {
   copy_bytes(to + done, from + done, bytes - done);
 }
 
+void prefer_huge_pages(Block block) {
+  const auto start = reinterpret_cast<uintptr_t>(block.data());
+  const uintptr_t first = round_up(start, kHugePage);
+  const uintptr_t last = round_down(start + block.size(), kHugePage);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+}
+
 Bytes::Bytes(size_t size) : size_(size) {
-  constexpr size_t kHugePage = 2 << 20;
   if (size == 0) return;
-  // Page faults cost more than the copy that fills a fresh buffer, so large ones take huge pages.
-  const bool huge = size >= 2 * kHugePage;
-  // Tensors may come to lie in a large buffer, and torch aligns those to a cache line.
-  const size_t unit = huge ? kHugePage : kCacheLine;
-  void* data =
-      size >= 16 * kPage ? std::aligned_alloc(unit, round_up(size, unit)) : std::malloc(size);
-  if (data == nullptr) {
+  // Tensors may come to lie in a large buffer, and torch aligns those to a cache line. It is
+  // aligned here, because glibc reuses a large block of malloc's, but never one of aligned_alloc's.
+  const size_t unit = size >= 2 * kHugePage ? kHugePage : size >= 16 * kPage ? kCacheLine : 1;
+  data_.reset(static_cast<std::byte*>(std::malloc(size + unit - 1)));
+  if (!data_) {
     errno = ENOMEM;
     fail_system(concat("allocate ", size, " bytes"));
   }
-  if (huge) madvise(data, size, MADV_HUGEPAGE);
-  data_.reset(static_cast<std::byte*>(data));
+  offset_ = -reinterpret_cast<uintptr_t>(data_.get()) & (unit - 1);
+  if (unit == kHugePage) prefer_huge_pages(block());
 }
 
 }  // namespace mesh

@@ -12,6 +12,7 @@ namespace mesh {
 inline constexpr size_t kCacheLine = 64;
 // The unit in which shared memory is laid out, on every host. ARM kernels may have larger pages.
 inline constexpr size_t kPage = 4096;
+inline constexpr size_t kHugePage = 2 << 20;
 
 using Block = std::span<std::byte>;
 
@@ -40,6 +41,15 @@ inline void copy_bytes(void* to, const void* from, size_t bytes) {
   if (bytes != 0) std::memcpy(to, from, bytes);
 }
 
+// The fastest way to copy differs between the makers of processors.
+inline bool is_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Copies one piece of a destination of `total` bytes. Where that is too large to stay in cache, the
 // stores go past it, which saves reading each line before it is overwritten.
 void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes);
@@ -47,13 +57,16 @@ inline void copy_piece(std::byte* to, const std::byte* from, size_t bytes, size_
   total >= (12 << 20) ? copy_past_cache(to, from, bytes) : copy_bytes(to, from, bytes);
 }
 
+// Page faults cost more than the copy that fills fresh memory, so large buffers take huge pages.
+void prefer_huge_pages(Block block);
+
 // Uninitialised private memory.
 class Bytes {
  public:
   Bytes() = default;
   explicit Bytes(size_t size);
 
-  std::byte* data() const { return data_.get(); }
+  std::byte* data() const { return data_ ? data_.get() + offset_ : nullptr; }
   size_t size() const { return data_ ? size_ : 0; }
   Block block() const { return {data(), size()}; }
 
@@ -62,7 +75,7 @@ class Bytes {
     void operator()(std::byte* data) const { std::free(data); }
   };
   std::unique_ptr<std::byte, Free> data_;
-  size_t size_ = 0;
+  size_t size_ = 0, offset_ = 0;
 };
 
 }  // namespace mesh

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "memory/huge_pages.h"
 #include "p2p/direct_copy.h"
 #include "transport/shm/shm_connection.h"
 
@@ -31,9 +32,10 @@ size_t eager_limit(const Tuning& tuning, size_t ring_capacity, bool is_remote) {
 Outbox::Outbox(int rank, Connection& connection, const Context& context)
     : gpu(context.gpu, rank),
       connection_(connection),
-      tuning_(context.tuning),
+      tuning_(context.settings.tuning),
       completions_(context.completions),
       busy_(context.busy),
+      is_crowded_(context.settings.crowded),
       frame_bytes_(frame_bytes_for(tuning_, connection.out.capacity(), connection.is_remote())),
       eager_bytes_(eager_limit(tuning_, connection.out.capacity(), connection.is_remote())) {}
 
@@ -82,15 +84,21 @@ bool Outbox::try_name_scope(const Request& request) {
   return true;
 }
 
+// Staging needs the sender to take part, which an asynchronous one may be too busy for.
+bool Outbox::prefers_direct_copy(const Request& request) const {
+  if (!connection_.local()->copies_directly()) return false;
+  if (is_crowded_ || request.self) return true;
+  return request.gathered ? !is_amd() : suits_direct_copy(request.data);
+}
+
 bool Outbox::try_bounce(Request& request) {
   const Block data = request.data;
   BounceBuffers& buffers = connection_.bounce_buffers;
   if (data.size() <= frame_bytes_ / 4 || data.size() > buffers.bytes()) return false;
   // The peer can copy from a shared buffer by itself, and so only once.
   if (data.size() > eager_bytes_ && connection_.local()->locate(data).shared()) return false;
-  // A collective's block gets no answer that would bring the buffer back, so it is copied directly.
-  if (data.size() > eager_bytes_ && is_step(request.tag) && connection_.local()->copies_directly())
-    return false;
+  // A collective's block gets no answer that would bring the buffer back.
+  if (data.size() > eager_bytes_ && is_step(request.tag)) return false;
   if (!connection_.out.has_room(divide_up(data.size(), frame_bytes_), sizeof(BounceBuffers::Piece)))
     return false;
   const int buffer = buffers.take();
@@ -150,7 +158,8 @@ bool Outbox::try_announce(Request& request) {
     announcement.source =
         local->locate(request.gathered ? request.gathered->table() : request.data);
     announcement.gathered = request.gathered ? request.gathered->count() : 0;
-    if (local->reaches(announcement.source)) announcement.copy = take_copy_state();
+    if (announcement.source.shared() || prefers_direct_copy(request))
+      announcement.copy = take_copy_state();
   }
   request.order = announcement.id;
   rendezvous_.emplace(announcement.id, Rendezvous{&request, announcement.copy});

@@ -19,7 +19,7 @@ class Outbox {
  public:
   // What all the outboxes of a rank share.
   struct Context {
-    const Tuning& tuning;
+    const Settings& settings;
     Completions& completions;
     GpuAccess& gpu;
     std::vector<Outbox*>& busy;  // An outbox adds itself when it needs calls of progress().
@@ -73,6 +73,7 @@ class Outbox {
   void list_if_busy();
   bool try_send(Request& request);
   bool try_name_scope(const Request& request);
+  bool prefers_direct_copy(const Request& request) const;
   bool try_bounce(Request& request);
   bool try_send_eagerly(Request& request);
   bool try_announce(Request& request);
@@ -90,6 +91,7 @@ class Outbox {
   const Tuning& tuning_;
   Completions& completions_;
   std::vector<Outbox*>& busy_;
+  const bool is_crowded_;
   const size_t frame_bytes_;
   const size_t eager_bytes_;
   const Instant since_ = Clock::now();

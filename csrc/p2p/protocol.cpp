@@ -11,7 +11,7 @@ Protocol::Protocol(int rank, int world_size, Poller& poller, const Settings& set
       rank_(rank),
       poller_(poller),
       listener_(listener),
-      context_{settings.tuning, completions, gpu, busy_outboxes_},
+      context_{settings, completions, gpu, busy_outboxes_},
       by_rank_(world_size),
       is_dropped_(world_size) {}
 

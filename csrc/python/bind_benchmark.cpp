@@ -69,6 +69,7 @@ void repeat_sum(std::string_view instructions, pybind11::handle total, pybind11:
 }  // namespace
 
 void bind_benchmark(pybind11::module_& module) {
+  module.def("is_amd", &is_amd);
   module.def("repeat_sum", &repeat_sum);
   module.def("pass_cache_line", &pass_cache_line);
   module.def("bare_send", &transfer_all<::send>);

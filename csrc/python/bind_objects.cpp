@@ -1,7 +1,5 @@
 // What lets Python objects travel quickly. mesh/_runtime/pickling.py has their format.
 
-#include <sys/mman.h>
-
 #include "python/arguments.h"
 #include "python/bindings.h"
 #include "torch/message_call.h"
@@ -35,22 +33,14 @@ PyObject* is_plain_value(PyObject*, PyObject* value) {
   return PyBool_FromLong(is_plain(value, budget));
 }
 
-// Page faults cost more than the copy that fills fresh memory, so large parts take huge pages.
-void prefer_huge_pages(void* data, size_t bytes) {
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const auto start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = round_up(start, kHugePage), last = round_down(start + bytes, kHugePage);
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-}
-
 // Returns uninitialised bytes or a bytearray, and a tensor through which that can be filled.
 py::tuple make_blank(size_t size, bool is_mutable) {
   const auto made = py::reinterpret_steal<py::object>(
       (is_mutable ? PyByteArray_FromStringAndSize : PyBytes_FromStringAndSize)(nullptr, size));
   if (!made) throw py::error_already_set();
   char* data = is_mutable ? PyByteArray_AS_STRING(made.ptr()) : PyBytes_AS_STRING(made.ptr());
-  prefer_huge_pages(data, size);
   const Block block(reinterpret_cast<std::byte*>(data), size);
+  prefer_huge_pages(block);
   return py::make_tuple(made, wrap_memory(block, kOnHost, hold(made.ptr())));
 }
 
@@ -136,7 +126,7 @@ void bind_objects(py::module_& module) {
   if (PyModule_AddFunctions(module.ptr(), functions) != 0) throw py::error_already_set();
   module.def("make_blank", &make_blank);
   module.def("prefer_huge_pages", [](uintptr_t address, size_t bytes) {
-    prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
+    prefer_huge_pages({reinterpret_cast<std::byte*>(address), bytes});
   });
   module.def("start_attached", &start_attached);
   module.def("gather_sizes", &gather_sizes);

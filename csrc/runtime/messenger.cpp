@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "memory/huge_pages.h"
+
 namespace mesh {
 
 using Lock = Progress::Lock;
@@ -14,8 +16,18 @@ void Messenger::fail_inherited() {
        "Communicate from the process that called init()");
 }
 
+inline void Messenger::count_transfer(Caller& caller, const Request& request) const {
+  if (request.data.size() < kLeastForHugePages || request.side) [[likely]]
+    return;
+  if (request.peer != kAnySource && !progress_.peers().world().is_local(request.peer)) return;
+  caller.release();
+  note_transfer(request.data);
+}
+
 void Messenger::run(Caller& caller, Request& request, Request* second) {
   caller.before_copy(request.bytes() + (second ? second->data.size() : 0));
+  count_transfer(caller, request);
+  if (second) count_transfer(caller, *second);
   const auto ended = [&] { return request.done() && (!second || second->done()); };
   const auto cancel_both = [&](std::exception_ptr reason) {
     caller.release();
@@ -55,6 +67,7 @@ void Messenger::run(Caller& caller, Request& request, Request* second) {
 
 void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request) {
   if (request->peer == rank_ || !request->is_send()) caller.before_copy(request->data.size());
+  count_transfer(caller, *request);
   {
     const Lock lock(progress_, &caller);
     Completions& completions = lock->protocol.completions;

@@ -61,14 +61,14 @@ def _execute() -> int:
     staged = "staged in shared memory"
     print("\nroutes")
     _show(f"messages up to {bounced}", f"{staged}, while there is room")
-    _show(
-        "larger messages",
-        "one direct copy" if direct else "a shared-memory ring, pipelined (slower)",
-    )
+    larger = "one direct copy" if direct else "a shared-memory ring, pipelined (slower)"
+    if direct and importlib.import_module("mesh._native").C.is_amd():
+        larger = "a shared-memory ring; one direct copy for isend, or a reused buffer from 4 MiB"
+    _show("larger messages", larger)
     _show("reductions", staged)
     _show(
         "other collectives",
-        f"{staged}; direct for a large broadcast in a pair, and scatter" if direct else staged,
+        f"{staged}; large blocks of a pair or a scatter go as messages do" if direct else staged,
     )
     _show("tensors from mesh.empty", "read and reduced in place")
     _show("between hosts", between_hosts)

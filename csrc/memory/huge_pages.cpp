@@ -1,0 +1,84 @@
+#include "memory/huge_pages.h"
+
+#include <sys/mman.h>
+
+#include <array>
+#include <bit>
+#include <fstream>
+#include <mutex>
+
+namespace mesh {
+namespace {
+
+constexpr int kCollapse = 25;  // This is MADV_COLLAPSE, of Linux 6.1, which older headers lack.
+
+// The latest buffers. The least recently used one of a set makes way for a new one.
+class TransferCounts {
+ public:
+  struct Entry {
+    Block buffer;
+    uint64_t transfers = 0, used_at = 0;
+    bool is_huge = false;
+  };
+
+  Entry& find(Block buffer) {
+    const uint64_t hash = reinterpret_cast<uintptr_t>(buffer.data()) * 0x9E3779B97F4A7C15;
+    auto& set = sets_[(hash >> 32) % sets_.size()];
+    auto entry = std::ranges::find_if(set, [&](const Entry& known) {
+      return known.buffer.data() == buffer.data() && known.buffer.size() == buffer.size();
+    });
+    if (entry == set.end())
+      *(entry = std::ranges::min_element(set, {}, &Entry::used_at)) = {buffer};
+    entry->used_at = ++clock_;
+    return *entry;
+  }
+
+  std::mutex mutex;
+
+ private:
+  std::array<std::array<Entry, 8>, 64> sets_{};
+  uint64_t clock_ = 0;
+};
+
+TransferCounts transfer_counts;
+
+// The kernel would collapse pages even against the administrator's choice.
+bool are_huge_pages_allowed() {
+  std::string modes;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
+  return !modes.empty() && modes.find("[never]") == std::string::npos;
+}
+
+bool collapse(Block buffer) {
+  static const bool is_allowed = are_huge_pages_allowed();
+  const auto start = reinterpret_cast<uintptr_t>(buffer.data());
+  const uintptr_t first = round_up(start, kHugePage);
+  const uintptr_t last = round_down(start + buffer.size(), kHugePage);
+  return is_allowed && madvise(reinterpret_cast<void*>(first), last - first, kCollapse) == 0;
+}
+
+}  // namespace
+
+void note_transfer(Block buffer) {
+  if (buffer.size() < kLeastForHugePages) return;
+  // A forked child may find this locked for good, and the counts are only advice.
+  std::unique_lock lock(transfer_counts.mutex, std::try_to_lock);
+  if (!lock) return;
+  // By the fourth transfer, small pages have cost as much as moving will. The address may later
+  // belong to fresh pages, so that is repeated, but ever more rarely.
+  const uint64_t transfers = ++transfer_counts.find(buffer).transfers;
+  if (transfers < 4 || !std::has_single_bit(transfers)) return;
+  lock.unlock();
+  const bool is_huge = collapse(buffer);
+  if (lock.try_lock()) transfer_counts.find(buffer).is_huge = is_huge;
+}
+
+bool suits_direct_copy(Block buffer) {
+  // AMD's cores pass data to each other quickly enough to beat the pinning of small pages.
+  if (buffer.size() <= (32 << 10) || !is_amd()) return true;
+  if (buffer.size() < kLeastForHugePages) return false;
+  const std::unique_lock lock(transfer_counts.mutex, std::try_to_lock);
+  return lock && transfer_counts.find(buffer).is_huge;
+}
+
+}  // namespace mesh

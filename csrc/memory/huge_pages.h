@@ -1,0 +1,20 @@
+#pragma once
+
+// A direct copy pins each page of the peer's buffer, which with 4 KiB pages takes as long as the
+// copy itself. So a large buffer that is used again and again is moved to huge pages, much as an
+// MPI library keeps the registration of such a buffer. Its address and its contents stay the same.
+
+#include "base/bytes.h"
+
+namespace mesh {
+
+inline constexpr size_t kLeastForHugePages = 4 << 20;
+
+// Counts a transfer between ranks of one host. This may take as long as copying the buffer twice.
+void note_transfer(Block buffer);
+
+// Whether a direct copy from this buffer is likely to beat two copies through shared memory, given
+// that both ranks have a core for it.
+bool suits_direct_copy(Block buffer);
+
+}  // namespace mesh
