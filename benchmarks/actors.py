@@ -18,7 +18,7 @@ ROUNDS, STARTS, IN_FLIGHT = 15, 7, 500
 LIBRARIES = ["mesh", *(["monarch"] if importlib.util.find_spec("monarch") else [])]
 
 
-def start(library):
+def start(library, count=4):
     api = importlib.import_module(f"{library}.actor")
 
     class Worker(api.Actor):
@@ -33,9 +33,9 @@ def start(library):
         def last(self, tensor):
             return tensor[-1].item()
 
-    procs = api.this_host().spawn_procs({"gpus": 4})
+    procs = api.this_host().spawn_procs({"gpus": count})
     actors = procs.spawn("workers", Worker)
-    assert list(actors.add_one.call(0).get().values()) == [1] * 4
+    assert list(actors.add_one.call(0).get().values()) == [1] * count
     return procs, actors
 
 
@@ -109,14 +109,26 @@ def idle_share():
     return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / 10
 
 
+def time_beside_crowd(actors):
+    """One call, by turns alone and beside 256 idle actors that its caller has also called."""
+    step, alone, beside = cases(actors)["one call, there and back"], [], []
+    for _ in range(3):
+        alone += [time_round(*step) for _ in range(5)]
+        crowd, idle = start("mesh", 256)
+        beside += [time_round(*step) for _ in range(5)]
+        crowd.stop().get()
+        del idle
+    return np.median(beside) / np.median(alone)
+
+
 def main():
     imports, *starts = np.transpose(
         [[time_import(), *map(time_start, LIBRARIES)] for _ in range(STARTS)]
     )
     meshes = [start("mesh")]
-    idle = idle_share()
+    idle, crowded = idle_share(), time_beside_crowd(meshes[0][1])
     meshes += map(start, LIBRARIES[1:])
-    print("| | mesh | Monarch | times as fast as Monarch |\n| --- | --- | --- | --- |")
+    print("| | mesh | Monarch | lead over Monarch |\n| --- | --- | --- | --- |")
     contenders = [cases(actors) for _, actors in meshes]
     for name in contenders[0]:
         rounds = [[time_round(*steps[name]) for steps in contenders] for _ in range(ROUNDS)]
@@ -124,6 +136,7 @@ def main():
     print_row("start, with torch imported in each", starts)
     print(f"\nA process that only imports torch takes {np.median(imports) * 1e3:,.0f} ms.")
     print(f"Idle for 10 s, mesh's four actors together use {idle:.2%} of a core.")
+    print(f"Beside 256 idle actors, a call takes {crowded:.2f} times as long as alone.")
     for procs, _ in meshes:
         procs.stop().get()
 

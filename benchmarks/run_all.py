@@ -155,6 +155,7 @@ SECTIONS = {
     "weights": weights_table,
     "elastic recovery": lambda: run_script("elastic_recovery.py"),
     "elastic step": lambda: run_script("elastic_step.py", ranks=2),
+    "first use": lambda: run_script("first_use.py"),
     "training memory": lambda: run_script("training_memory.py"),
     # These come last because they need root.
     "system calls": between_hosts.system_calls_table,

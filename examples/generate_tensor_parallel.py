@@ -11,7 +11,7 @@ import time
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoTokenizer, GPT2LMHeadModel
+from transformers import AutoConfig, AutoTokenizer, GPT2LMHeadModel
 
 import mesh as mon
 
@@ -91,9 +91,14 @@ def main():
     parser.add_argument("--tokens", type=int, default=32, help="how many to generate")
     options = parser.parse_args()
 
+    try:
+        config = AutoConfig.from_pretrained(options.model)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot load {options.model}: {error}")
+    if config.model_type != "gpt2":
+        parser.error(f"{options.model} is a {config.model_type}, and not of GPT-2's family")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = GPT2LMHeadModel.from_pretrained(options.model)
-    prompt, limit = tokenizer(options.prompt, verbose=False).input_ids, model.config.n_positions
+    prompt, limit = tokenizer(options.prompt, verbose=False).input_ids, config.n_positions
     if not prompt or not 0 < options.tokens <= limit - len(prompt):
         parser.error(
             f"the prompt has {len(prompt)} tokens and --tokens is {options.tokens}; "
@@ -101,6 +106,7 @@ def main():
         )
 
     mon.init()
+    model = GPT2LMHeadModel.from_pretrained(options.model)
     sharded = ShardedGPT2(model, mon.get_rank(), mon.get_world_size(), mon.all_reduce)
     del model
     mon.barrier()
@@ -109,7 +115,7 @@ def main():
     seconds = time.perf_counter() - start
     if mon.get_rank() == 0:
         print(options.prompt + tokenizer.decode(tokens))
-        print(f"{len(tokens) / seconds:.1f} tokens per second on {mon.get_world_size()} ranks")
+        print(f"{len(tokens) / seconds:.1f} tokens per second")
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ class Error : public std::runtime_error {
   // All members of a collective throw this at the same point, so their group stays in step.
   bool unanimous = failure == Failure::mismatch;
   bool may_be_a_death = false;      // NCCL can notice a death before mesh does.
+  bool voids_results = false;       // Results that are already on the GPU are not valid.
   bool peer_left_in_order = false;  // For peer_died: that rank has shut down, and did not fail.
 };
 

@@ -123,7 +123,7 @@ std::shared_ptr<Communicator> Engine::open(uint64_t context, std::vector<int> ra
   const std::lock_guard lock(mutex_);
   if (shut_down_) fail(Failure::other, "mesh has been shut down");
   if (communicators_.contains(context)) fail(Failure::bad_value, "this group exists already");
-  gpu_.unreported.take();  // A program that makes a group after a failure is recovering from it.
+  gpu_.unreported.clear();  // A program that makes a group after a failure is recovering from it.
   return communicators_[context] = std::make_shared<Communicator>(
              shared_from_this(), Group{context, std::move(ranks), static_cast<int>(me)}, timeout);
 }

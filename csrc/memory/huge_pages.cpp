@@ -7,6 +7,8 @@
 #include <fstream>
 #include <mutex>
 
+#include "base/clock.h"
+
 namespace mesh {
 namespace {
 
@@ -18,7 +20,8 @@ class TransferCounts {
   struct Entry {
     Block buffer;
     uint64_t transfers = 0, used_at = 0;
-    bool is_huge = false;
+    size_t moved = 0;  // These are bytes, in the present pass over the buffer.
+    bool is_moving = false, is_huge = false;
   };
 
   Entry& find(Block buffer) {
@@ -49,28 +52,34 @@ bool are_huge_pages_allowed() {
   return !modes.empty() && modes.find("[never]") == std::string::npos;
 }
 
-bool collapse(Block buffer) {
+// Goes on for a moment only, since the caller may have a timeout, or expect to return at once.
+void move_some_pages(TransferCounts::Entry& entry) {
   static const bool is_allowed = are_huge_pages_allowed();
-  const auto start = reinterpret_cast<uintptr_t>(buffer.data());
+  const auto start = reinterpret_cast<uintptr_t>(entry.buffer.data());
   const uintptr_t first = round_up(start, kHugePage);
-  const uintptr_t last = round_down(start + buffer.size(), kHugePage);
-  return is_allowed && madvise(reinterpret_cast<void*>(first), last - first, kCollapse) == 0;
+  const size_t total = round_down(start + entry.buffer.size(), kHugePage) - first;
+  for (const Instant end = Clock::now() + 2ms; entry.is_moving && Clock::now() < end;) {
+    void* page = reinterpret_cast<void*>(first + entry.moved);
+    const bool has_moved = is_allowed && madvise(page, kHugePage, kCollapse) == 0;
+    entry.moved += kHugePage;
+    entry.is_moving = has_moved && entry.moved < total;
+    if (!entry.is_moving) entry.is_huge = has_moved;
+  }
 }
 
 }  // namespace
 
 void note_transfer(Block buffer) {
   if (buffer.size() < kLeastForHugePages) return;
-  // A forked child may find this locked for good, and the counts are only advice.
+  // The counts are only advice, so no thread waits for another, nor a forked child for ever.
   std::unique_lock lock(transfer_counts.mutex, std::try_to_lock);
   if (!lock) return;
   // By the fourth transfer, small pages have cost as much as moving will. The address may later
   // belong to fresh pages, so that is repeated, but ever more rarely.
-  const uint64_t transfers = ++transfer_counts.find(buffer).transfers;
-  if (transfers < 4 || !std::has_single_bit(transfers)) return;
-  lock.unlock();
-  const bool is_huge = collapse(buffer);
-  if (lock.try_lock()) transfer_counts.find(buffer).is_huge = is_huge;
+  TransferCounts::Entry& entry = transfer_counts.find(buffer);
+  if (++entry.transfers >= 4 && std::has_single_bit(entry.transfers) && !entry.is_moving)
+    entry.is_moving = true, entry.moved = 0;
+  move_some_pages(entry);
 }
 
 bool suits_direct_copy(Block buffer) {

@@ -10,7 +10,7 @@ namespace mesh {
 
 inline constexpr size_t kLeastForHugePages = 4 << 20;
 
-// Counts a transfer between ranks of one host. This may take as long as copying the buffer twice.
+// Counts a transfer between ranks of one host. This may take a few milliseconds.
 void note_transfer(Block buffer);
 
 // Whether a direct copy from this buffer is likely to beat two copies through shared memory, given

@@ -77,10 +77,11 @@ class GpuAccess {
   virtual std::unique_ptr<GpuBuffer> allocate(size_t bytes) = 0;
   virtual std::unique_ptr<GpuDownload> make_download() = 0;
   virtual std::unique_ptr<GpuPipe> make_pipe(int peer, Outbox& outbox) = 0;
-  // Throws, once, if a collective has left garbage that the user may now pass on unawares.
+  // Throws if a collective has left garbage that the user may now pass on unawares.
   virtual void require_valid_inputs() {}
 
-  std::vector<int> linked_ranks;  // The peers that have a pipe. The engine's lock guards this.
+  std::atomic<bool> has_sent{false};  // To another rank, ever.
+  std::vector<int> linked_ranks;      // The peers that have a pipe. The engine's lock guards this.
 
  protected:
   ~GpuAccess() = default;

@@ -38,6 +38,7 @@ bool is_busy(const Peer& peer) {
 void GpuMessages::send(Request& request, Peer& peer) {
   Completions& completions = protocol_.completions;
   try {
+    gpu_.has_sent.store(true);
     gpu_.require_valid_inputs();
     peer.outbox.open_pipe();
   } catch (const Error& error) {

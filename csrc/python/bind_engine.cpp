@@ -1,6 +1,7 @@
 // The engine, its errors and its work handles, as Python sees them.
 
 #include <pybind11/stl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "python/arguments.h"
@@ -16,7 +17,8 @@ bool exiting = false;  // Guarded by the GIL.
 
 void set_python_error(const Error& error) {
   // A daemon thread that printed a traceback now could abort the interpreter on its way out.
-  if (exiting && gettid() != getpid()) return PyErr_SetNone(PyExc_SystemExit);
+  if (exiting && syscall(SYS_gettid) != getpid()) return PyErr_SetNone(PyExc_SystemExit);
+  if (error.voids_results) GpuTransport::unreported.clear();
   if (error.failure == Failure::bad_type) return PyErr_SetString(PyExc_TypeError, error.what());
   if (error.failure == Failure::bad_value) return PyErr_SetString(PyExc_ValueError, error.what());
   // Text that was cut short may end inside a character.

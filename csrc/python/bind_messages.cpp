@@ -256,6 +256,7 @@ py::object probe(const Invocation& invocation) {
 void bind_messages(py::module_& module) {
   py::class_<ReceivedObject>(module, "ReceivedObject", py::buffer_protocol())
       .def("view", &ReceivedObject::view)
+      .def("take_back", [](ReceivedObject& object) { return ReceivedObject(object.take_back()); })
       .def("hand_over", &ReceivedObject::hand_over)
       .def_buffer([](ReceivedObject& object) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(object.block().data()),

@@ -48,9 +48,7 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
 
   std::exception_ptr late_failure() override {
     const auto reason = verdict ? verdict->get() : std::nullopt;
-    if (!reason) return nullptr;
-    if (const auto group = communicator.lock()) group->engine().gpu().unreported.take();
-    return std::make_exception_ptr(*reason);
+    return reason ? std::make_exception_ptr(*reason) : nullptr;
   }
 
   bool poll(Caller& caller) override {
@@ -89,9 +87,7 @@ class GpuWork final : public Work, public std::enable_shared_from_this<GpuWork> 
   const std::shared_ptr<const c10::Stream> assigned;
   const c10::Stream side;
   std::shared_ptr<Work> host_part;
-  // These are for a collective.
-  std::weak_ptr<Communicator> communicator;
-  std::shared_ptr<const VoidResults> verdict;
+  std::shared_ptr<const VoidResults> verdict;  // For a collective.
 
  private:
   // An event inside a CUDA graph may not be asked.
@@ -211,7 +207,6 @@ std::shared_ptr<Work> start_procedure(Communicator& communicator, Caller& caller
   const auto work =
       std::make_shared<GpuWork>(gpu, StreamUser{StreamUser::group, communicator.group().context},
                                 std::move(procedure), is_captured);
-  work->communicator = communicator.weak_from_this();
   inner.for_each_operand(
       [&](Operand& operand) { work->resize_locks.push_back(operand.take_resize_lock()); });
   // Without the agreement there is nothing to wait for, and the order of the calls must be that of

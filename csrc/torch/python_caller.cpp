@@ -1,6 +1,7 @@
 #include "torch/python_caller.h"
 
 #include <pybind11/pybind11.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <utility>
@@ -17,7 +18,7 @@ void acquire_or_park(Acquire acquire) {
   }
 }
 
-bool is_main_thread() { return gettid() == getpid(); }
+bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 
 }  // namespace
 

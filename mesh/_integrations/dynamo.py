@@ -25,7 +25,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 def _require_graph(tensor: Any, async_op: bool, timeout: Any) -> None:
     if async_op or timeout is not None or not isinstance(tensor, torch.Tensor):
-        torch._dynamo.graph_break("a graph has only blocking collectives of tensors, untimed")
+        torch._dynamo.graph_break(msg="mesh cannot compile timeout=, async_op=True or an array")
 
 
 def _op(op: Any) -> Any:
@@ -49,6 +49,9 @@ def broadcast(
     timeout: Any = None,
 ) -> None:
     _require_graph(tensor, async_op, timeout)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        # torch's functional broadcast would give a gradient of zero.
+        torch._dynamo.graph_break(msg="mesh cannot compile a broadcast that requires grad")
     if group is None:
         group, root = dist.group.WORLD, group_src if src is None else src
     else:
@@ -62,7 +65,7 @@ def all_gather(
     _require_graph(tensor, async_op, timeout)
     for other in tensor_list:
         if other.shape != tensor.shape:
-            torch._dynamo.graph_break("a graph gathers only tensors of one shape")
+            torch._dynamo.graph_break(msg="mesh cannot compile an all_gather of unequal shapes")
     dist.all_gather(tensor_list, tensor, group=group)
 
 

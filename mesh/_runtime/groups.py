@@ -34,10 +34,11 @@ def new_group(
 
     The members pair their calls up by ranks, by name, and by how many such groups they made before.
     A non-member gets torch's NON_GROUP_MEMBER. The arguments between `timeout` and `sort_ranks` are
-    there for torch's signature; none of them is needed.
+    there for torch's signature; none of them is needed. As in init_process_group, the group runs on
+    mesh also if `backend` is "gloo" or "nccl".
     """
     session = current_session("new_group")
-    if backend not in (None, BACKEND):
+    if backend not in (None, BACKEND, "gloo", "nccl"):
         raise ValueError(
             f"mesh.new_group runs on mesh; for backend={backend!r} use torch's new_group"
         )

@@ -142,7 +142,7 @@ def recv_object_list(
 def _unpack_or_keep(host: C.ReceivedObject, gpu: Any, sender: int, group: Group, tag: int) -> Any:
     """After Ctrl-C or a lack of memory, the object is still there for the next receive."""
     try:
-        return unpack_message(host, gpu)
+        value, views = unpack_message(host, gpu)
     except BaseException as error:
         lacks_memory = _is_out_of_memory(error, memoryview(host).nbytes)
         if isinstance(error, Exception) and not lacks_memory:
@@ -154,7 +154,7 @@ def _unpack_or_keep(host: C.ReceivedObject, gpu: Any, sender: int, group: Group,
         if gpu is None:
             C.put_back_object(members, host, sender, tag)
         else:
-            kept = (members.context, tag, (host, sender, gpu))
+            kept = (members.context, tag, (host.take_back(), sender, gpu))
             current_session("recv_object").half_received.insert(0, kept)
         if not lacks_memory:
             raise
@@ -162,6 +162,9 @@ def _unpack_or_keep(host: C.ReceivedObject, gpu: Any, sender: int, group: Group,
             f"could not allocate {size} bytes to unpack the object from rank {sender}; check free "
             "memory and ulimit -v. It is still there for the next receive"
         ) from error
+    if views:
+        host.hand_over()
+    return value
 
 
 def _is_out_of_memory(error: BaseException, size: int) -> bool:

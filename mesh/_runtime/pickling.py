@@ -267,16 +267,19 @@ def unpack(host: Any, gpu: torch.Tensor | None = None, large: Sequence[Part] = (
     return copy_out(host, gpu, large=large).load() if _has_header(host) else pickle.loads(host)
 
 
-def unpack_message(message: C.ReceivedObject, gpu: torch.Tensor | None) -> Any:
-    """Large tensors and arrays stay where they have arrived."""
+def unpack_message(
+    message: C.ReceivedObject, gpu: torch.Tensor | None
+) -> tuple[Any, list[torch.Tensor]]:
+    """Large tensors and arrays stay where they have arrived.
+
+    Returns the value, and views that must live until the message's hand_over().
+    """
     if not (parts := list_large_parts(message)):
-        return unpack(message, gpu)
+        return unpack(message, gpu), []
     # The pages of each view are freed with it, so the bytes before the first part get one too.
     views = [message.view(0, parts[0][1]), *(message.view(*part[1:]) for part in parts)]
     large = [_as_part(kind, view) for (kind, _, _), view in zip(parts, views[1:], strict=True)]
-    value = unpack(message, gpu, large)
-    message.hand_over()
-    return value
+    return unpack(message, gpu, large), views
 
 
 def _as_part(kind: int, view: torch.Tensor) -> Any:

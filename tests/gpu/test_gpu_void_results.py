@@ -63,6 +63,8 @@ def test_it_does_not_travel_in_a_message(on_gpus, is_sent_late):
 
     def look(rank):
         torch.accelerator.synchronize()
+        if rank == 0:
+            mon.isend(gpu.kept, 2)  # Its error tells nobody, since nobody waits for it.
         with pytest.raises(mon.MeshError, match="the results of all_reduce"):
             mon.send(gpu.kept, 2) if rank == 0 else mon.recv(filled(0), 0)
 

@@ -396,7 +396,7 @@ def test_a_buffer_that_is_reused_moves_to_huge_pages_with_its_contents(ranks):
 
     def body(rank):
         data, sizes = make_buffer()[1], []
-        for turn in range(6):
+        for turn in range(12):
             expected = np.arange(len(data), dtype=np.int32) + turn
             data[:] = expected * (rank == 0)
             (mon.send if rank == 0 else mon.recv)(data, 1 - rank)
@@ -413,4 +413,4 @@ def test_a_buffer_that_is_reused_moves_to_huge_pages_with_its_contents(ranks):
     if "[madvise]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
         pytest.skip("this system gives huge pages always, or never")
     for sizes in ranks(2).run(body):
-        assert sizes[3] - sizes[2] >= 14 << 10 and sizes[0] == sizes[2]
+        assert sizes[-1] - sizes[2] >= 14 << 10 and sizes[0] == sizes[2]

@@ -32,14 +32,14 @@ class GpuTransport final : public GpuAccess {
   std::unique_ptr<GpuPipe> make_pipe(int peer, Outbox& outbox) override;
 
   void require_valid_inputs() override {
-    if (const auto reason = unreported.take()) throw *reason;
+    if (const auto reason = unreported.get()) throw *reason;
   }
 
   void free_retired();
   void close();
 
-  // Until the user has been told of void results, any tensor may have been computed from them.
-  VoidResults unreported;
+  // Until Python code has been given the error, any tensor may have been made from void results.
+  static inline VoidResults& unreported = *new VoidResults;
   // This mutex comes before those of the watchdogs.
   std::mutex watchdogs_mutex;
   std::vector<GpuWatchdog*> watchdogs;

@@ -103,8 +103,7 @@ void GpuWatchdog::tell_members(std::unique_lock<std::mutex>& lock) {
   // After a cancellation the members know already, and may be in the next generation.
   if (failure.failure != Failure::cancelled) {
     lock.unlock();
-    has_spread |= void_other_groups(failure);
-    has_spread |= give_up(departure, failure, !has_spread && has_lost_member());
+    has_spread |= spread_news(departure, failure, has_spread);
     lock.lock();
   }
   notice_ = Notice::none;
@@ -146,22 +145,24 @@ bool GpuWatchdog::void_pending_work(const Error& cause) {
   return true;
 }
 
-// Returns whether sends were under way too.
-bool GpuWatchdog::give_up(Departure departure, const Error& failure, bool may_go_untold) {
-  // That takes the engine's lock, whose holder may be stuck in a call of CUDA's behind this work.
-  std::atomic<bool> has_told{false};
+// Returns whether other groups or sends had work under way too.
+bool GpuWatchdog::spread_news(Departure departure, const Error& failure, bool is_owed) {
+  // That takes locks, whose holders may be stuck in a call of CUDA's behind this very work.
+  std::atomic<bool> has_told{false}, may_go_untold{false};
   std::thread timer = start_thread("mesh-gpu-timer", [&] {
     // It counts naps, because the clock also runs while the process is stopped.
     for (int naps = 0; !has_told.load(); ++naps, std::this_thread::sleep_for(10ms)) {
-      if (naps < (may_go_untold ? 100 : 500)) continue;
-      if (!may_go_untold) end_process();
-      route_->cut_short(0s);
+      if (!may_go_untold.load() && naps >= 500) end_process();
+      if (may_go_untold.load() && naps >= 100) route_->cut_short(0s);
     }
   });
+  const bool had_groups = void_other_groups(failure);
+  // The members of this group learn of a death by themselves.
+  may_go_untold.store(!is_owed && !had_groups && !transport_.has_sent.load() && has_lost_member());
   const bool had_sends = control_.give_up_on_gpu(departure, failure);
   has_told.store(true);
   timer.join();
-  return had_sends;
+  return had_groups || had_sends;
 }
 
 bool GpuWatchdog::has_lost_member() const {
@@ -249,6 +250,7 @@ void GpuWatchdog::cut_short(const Signature& call, const Error& cause) {
                    " and of the group's later collectives",
                    captured_ ? ", also in CUDA graphs," : "", " are not valid: ", cause.what()),
             cause.rank);
+  failure_->voids_results = true;
   // Before the streams go on, so that whoever reads the results has been told.
   failed_.store(true, std::memory_order_release);
   verdict_->set(*failure_);
@@ -261,7 +263,6 @@ void GpuWatchdog::cut_short(const Signature& call, const Error& cause) {
 
 void GpuWatchdog::throw_failure() const {
   const std::lock_guard lock(mutex_);
-  transport_.unreported.take();
   throw failure_.value_or(Error(Failure::other, "a collective on the GPU was cut short"));
 }
 
@@ -324,7 +325,7 @@ void GpuWatchdog::reset() {
   };
   for (tell_members(lock); failure_ && is_waiting(); lock.lock())
     lock.unlock(), std::this_thread::sleep_for(1ms);
-  if (failure_) route_->cut_short(0s), transport_.unreported.take();
+  if (failure_) route_->cut_short(0s), transport_.unreported.clear();
   Gpu& gpu = completion_->gpu;
   const auto is_idle = [completion = std::move(completion_)] { return completion->ended.over(); };
   std::exchange(route_, nullptr)->retire(is_idle);

@@ -98,7 +98,7 @@ class GpuWatchdog {
   void tell_members(std::unique_lock<std::mutex>& lock);
   bool void_other_groups(const Error& failure);
   bool void_pending_work(const Error& cause);
-  bool give_up(Departure departure, const Error& failure, bool may_go_untold);
+  bool spread_news(Departure departure, const Error& failure, bool is_owed);
   bool has_lost_member() const;
   bool try_finish_graphs();
 

@@ -68,8 +68,8 @@ void NcclRoute::await_turn(GpuCall& gpu_call) {
   // The others go by a proposal that this rank has passed over, so the GPUs could deadlock.
   if (gpu_call.turn->has_lapsed()) {
     fail(Failure::other, describe(gpu_call.signature, group_),
-         " has lost its place in the order of NCCL's launches: a message took most of a second, or "
-         "the hosts' clocks differ by that much. Synchronise the clocks");
+         " has lost its place in the order of NCCL's launches: a message or this thread was held "
+         "up for most of a second, or the hosts' clocks differ by that much");
   }
   gpu_call.control.poll_until(gpu_call.caller, gpu_call.signature,
                               [&] { return gpu_call.turn->has_come(); });

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <mutex>
 #include <optional>
-#include <utility>
 
 #include "base/error.h"
 
@@ -24,12 +23,7 @@ class VoidResults {
     return reason_;
   }
 
-  std::optional<Error> take() {
-    if (!is_set_.load(std::memory_order_acquire)) return std::nullopt;
-    const std::lock_guard lock(mutex_);
-    is_set_.store(false);
-    return std::exchange(reason_, std::nullopt);
-  }
+  void clear() { is_set_.store(false); }
 
  private:
   mutable std::mutex mutex_;
