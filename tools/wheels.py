@@ -47,7 +47,7 @@ def build_for_this_python(releases, scratch):
     tools = conda_environment("compiler", COMPILER) / "bin"
     libstdcxx = conda_environment("libstdcxx", OLDEST_LIBSTDCXX) / "lib" / "libstdc++.so.6"
     os.environ["CXX"] = str(tools / "x86_64-conda-linux-gnu-g++")
-    os.environ["PATH"] += os.pathsep + str(tools)
+    os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ['PATH']}"
     for flags in ("CXXFLAGS", "LDFLAGS"):  # They may tie the code to this machine.
         os.environ.pop(flags, None)
 

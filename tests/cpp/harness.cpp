@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -148,6 +149,12 @@ bool throws(Failure failure, int rank, const std::function<void()>& call) {
   const bool is_expected = error && error->failure == failure && error->rank == rank;
   if (error && !is_expected) std::fprintf(stderr, "got: %s\n", error->what());
   return is_expected;
+}
+
+void skip_without_direct_copies() {
+  if (process_vm_readv(getpid(), nullptr, 0, nullptr, 0, 0) == 0 || errno != ENOSYS) return;
+  std::puts("The next test is skipped, since this system has no process_vm_readv.");
+  std::exit(0);
 }
 
 int run_tests(std::span<char*> arguments) {

@@ -42,6 +42,9 @@ class Trace {
 // These sizes are so small that a few kilobytes reach every algorithm.
 Settings tiny_settings(bool direct_copy = true);
 
+// Ends the test, and says so, where process_vm_readv does not exist, as under qemu.
+void skip_without_direct_copies();
+
 // Forks a process that runs `body`. It ends with its parent at the latest.
 pid_t start_process(const std::function<void()>& body);
 // Waits for the process, and returns whether it exited with 0.

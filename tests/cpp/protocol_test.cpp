@@ -123,6 +123,7 @@ TEST(bounce_buffers_come_back_when_traffic_is_one_way) {
 }
 
 TEST(a_direct_copy_needs_nothing_more_from_its_sender) {
+  skip_without_direct_copies();
   ScriptedWorld world(2, Route::direct_copy);
   // There are more rounds than copy states, so those must be reused.
   for (size_t round = 0; round < Ring::kCopies + 5; ++round) {
@@ -137,6 +138,7 @@ TEST(a_direct_copy_needs_nothing_more_from_its_sender) {
 }
 
 TEST(the_sender_helps_with_a_direct_copy_unless_the_receive_has_a_timeout) {
+  skip_without_direct_copies();
   for (const bool has_timeout : {false, true}) {
     ScriptedWorld world(2, Route::direct_copy);
     world[0].send(1, numbers(kLarge, 0));
