@@ -136,3 +136,8 @@ def test_no_folder_has_too_many_files(top):
         if len(files) > MOST_FILES and Path(folder).name != "__pycache__"
     }
     assert crowded == {}
+
+
+def test_nothing_needs_what_the_pythons_of_conda_lack():
+    for path in (ROOT / "mesh").rglob("*.py"):
+        assert not re.search(r"\bos\.(memfd_create|pidfd_open)\(", path.read_text()), path

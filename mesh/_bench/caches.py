@@ -16,6 +16,7 @@ from typing import Any
 
 import mesh
 from mesh._bootstrap.cores import usable_cores
+from mesh._bootstrap.memory_file import create_memory_file
 from mesh._native import C
 from mesh._runtime.world import current_session
 
@@ -34,7 +35,7 @@ class CacheProbe:
         is_bound_apart = cores[0].isdisjoint(cores[1])
         if self._rank > 1 or hosts[0] != hosts[1] or len(hosts) > len(set().union(*cores)):
             return
-        with open(os.memfd_create("mesh-bench"), "r+b") as file:
+        with open(create_memory_file("mesh-bench"), "r+b") as file:
             file.truncate(mmap.PAGESIZE)
             own = (f"/proc/{os.getpid()}/fd/{file.fileno()}", is_bound_apart or usable_cores() > 1)
             mesh.send_object(own, 1 - self._rank)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from mesh._bootstrap import network, sockets
 from mesh._bootstrap.deadline import StartupDeadline
+from mesh._bootstrap.memory_file import create_memory_file
 from mesh._bootstrap.placement import Placement, master_address
 from mesh._errors import MeshError, PeerDiedError
 
@@ -62,7 +63,7 @@ def _hand_out_file(name: str, world_size: int, deadline: StartupDeadline) -> int
             if error.errno != errno.EADDRINUSE:
                 raise
             raise MeshError("two processes of this job say that they are rank 0") from None
-        file = os.memfd_create("mesh-store")
+        file = create_memory_file("mesh-store")
         cleanup = stack.enter_context(ExitStack())
         cleanup.callback(os.close, file)
         while missing:

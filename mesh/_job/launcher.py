@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import mesh
+from mesh._bootstrap.memory_file import create_memory_file
 from mesh._errors import MeshError
 from mesh._launch.process import Process, describe_exit
 
@@ -45,7 +46,7 @@ class Command:
 
     def __init__(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
         self._name = name
-        self._log = os.memfd_create("mesh-job")
+        self._log = create_memory_file("mesh-job")
         try:
             self._process = Process(command, env, output=self._log)
         except OSError as error:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from mesh._bootstrap import network, sockets
 from mesh._bootstrap.cores import usable_cores
 from mesh._bootstrap.job_log import LAUNCHER_VARIABLE, JobLog
+from mesh._bootstrap.memory_file import create_memory_file
 from mesh._bootstrap.placement import JOB_VARIABLE, end_marker
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
@@ -57,7 +58,7 @@ class JobEnvironment:
             port = self._reservation.getsockname()[1]
             place = NodePlace(secrets.token_hex(16), 0, 1, 0, size, "127.0.0.1", port)
         self._place = place
-        self._log_file = os.memfd_create("mesh-job-log")
+        self._log_file = create_memory_file("mesh-job-log")
         self.log = JobLog(f"/proc/{os.readlink('/proc/self')}/fd/{self._log_file}")
         self.ranks = range(place.first_rank, place.first_rank + size)
 

@@ -16,6 +16,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from mesh._bootstrap.memory_file import create_memory_file
 from mesh._errors import MeshError
 from mesh._launch.process import Process, close_private, keep_from_forks, make_parent_death_pipe
 from mesh._launch.signals import signal_rank
@@ -39,7 +40,7 @@ class ForkServer:
             f"import gc, sys; gc.disable(); sys.path = [*filter(None, sys.path), {home!r}]; "
             "from mesh._launch.fork_server_main import main; main()"
         )
-        self._log = os.memfd_create("mesh-fork-server")  # Its output is shown only if it fails.
+        self._log = create_memory_file("mesh-fork-server")  # Its output is shown only if it fails.
         with theirs:
             command = [sys.executable, "-c", start, str(theirs.fileno()), program]
             self._server = Process(command, env, pass_fds=[theirs.fileno()], output=self._log)

@@ -24,6 +24,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from mesh._bootstrap import sockets
+from mesh._bootstrap.memory_file import create_memory_file
 from mesh._runtime import by_value
 from mesh._runtime.state import process
 
@@ -91,7 +92,7 @@ def _fetch(name: str) -> None:
             or (rank := sockets.connect(address)) is None
         ):
             return
-        with rank, open(os.memfd_create("mesh-script"), "w+b") as file:
+        with rank, open(create_memory_file("mesh-script"), "w+b") as file:
             held = dict(process.script.definitions)
             pickle.dump((name, set(held)), file)
             file.flush()

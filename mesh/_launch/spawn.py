@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from mesh import _portable
+from mesh._bootstrap.memory_file import create_memory_file
 from mesh._bootstrap.procfs import read_process
 from mesh._errors import MeshError, PeerDiedError, RemoteTraceback
 from mesh._runtime import by_value
@@ -134,7 +135,7 @@ def _forwarding_signals(supervisor: Supervisor) -> Iterator[None]:
 
 
 def _memory_file() -> BinaryIO:
-    return open(os.memfd_create("mesh-spawn"), "w+b")
+    return open(create_memory_file("mesh-spawn"), "w+b")
 
 
 def _read_outcome(file: BinaryIO) -> Outcome | None:
