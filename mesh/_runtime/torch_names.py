@@ -24,8 +24,12 @@ def init_process_group(
     group_name: str = "",
     pg_options: object = None,
     device_id: torch.device | int | None = None,
+    enable_reconfigure: bool = False,
 ) -> None:
-    """As init(), with torch's arguments. The world runs on mesh whatever `backend` names."""
+    """As init(), with torch's arguments. The world runs on mesh whatever `backend` names.
+
+    `enable_reconfigure` is ignored, as by any backend of torch's that lacks that mode.
+    """
     if init_method is not None and store is not None:
         raise ValueError("give 'init_method' or 'store', not both")
     if init_method not in (None, "env://"):

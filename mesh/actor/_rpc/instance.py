@@ -97,11 +97,16 @@ class Instance:
 
     def call_outside_loop(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Hides the running loop, so that a plain `def` may use asyncio.run()."""
+        # From Python 3.14 on, the current task belongs to the thread, and so is hidden too.
+        if task := asyncio.current_task(self.loop):
+            asyncio._leave_task(self.loop, task)
         _set_running_loop(None)
         try:
             return function(*args, **kwargs)
         finally:
             _set_running_loop(self.loop)
+            if task:
+                asyncio._enter_task(self.loop, task)
 
     def start_task(self, function: Callable[..., Any], *args: Any) -> None:
         """Runs a coroutine function on the actor's loop. It is for any thread."""
