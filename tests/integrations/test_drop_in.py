@@ -56,7 +56,7 @@ def test_lightning_knows_the_strategy_by_name(tmp_path, script, program):
     """)
     start = [*MESH_RUN, "-n", 2, importing]
     ours, theirs = (
-        results_of(tmp_path / s, start, *program.split(), s)[0] for s in ("mesh", "ddp")
+        results_of(tmp_path / f"on {s}", start, *program.split(), s)[0] for s in ("mesh", "ddp")
     )
     compare(ours, theirs, "mesh")
 
