@@ -12,7 +12,7 @@ from pathlib import Path
 from tables import ROOT, table
 from torch.utils.cpp_extension import include_paths
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 def compile_mesh(folder):

@@ -52,13 +52,12 @@ bool are_huge_pages_allowed() {
   return !modes.empty() && modes.find("[never]") == std::string::npos;
 }
 
-// Goes on for a moment only, since the caller may have a timeout, or expect to return at once.
-void move_some_pages(TransferCounts::Entry& entry) {
+void move_some_pages(TransferCounts::Entry& entry, Duration budget) {
   static const bool is_allowed = are_huge_pages_allowed();
   const auto start = reinterpret_cast<uintptr_t>(entry.buffer.data());
   const uintptr_t first = round_up(start, kHugePage);
   const size_t total = round_down(start + entry.buffer.size(), kHugePage) - first;
-  for (const Instant end = Clock::now() + 2ms; entry.is_moving && Clock::now() < end;) {
+  for (const Instant end = Clock::now() + budget; entry.is_moving && Clock::now() < end;) {
     void* page = reinterpret_cast<void*>(first + entry.moved);
     const bool has_moved = is_allowed && madvise(page, kHugePage, kCollapse) == 0;
     entry.moved += kHugePage;
@@ -69,7 +68,7 @@ void move_some_pages(TransferCounts::Entry& entry) {
 
 }  // namespace
 
-void note_transfer(Block buffer) {
+void note_transfer(Block buffer, bool is_hurried) {
   if (buffer.size() < kLeastForHugePages) return;
   // The counts are only advice, so no thread waits for another, nor a forked child for ever.
   std::unique_lock lock(transfer_counts.mutex, std::try_to_lock);
@@ -79,7 +78,7 @@ void note_transfer(Block buffer) {
   TransferCounts::Entry& entry = transfer_counts.find(buffer);
   if (++entry.transfers >= 4 && std::has_single_bit(entry.transfers) && !entry.is_moving)
     entry.is_moving = true, entry.moved = 0;
-  move_some_pages(entry);
+  move_some_pages(entry, is_hurried ? 2ms : 250ms);
 }
 
 bool suits_direct_copy(Block buffer) {

@@ -10,8 +10,9 @@ namespace mesh {
 
 inline constexpr size_t kLeastForHugePages = 4 << 20;
 
-// Counts a transfer between ranks of one host. This may take a few milliseconds.
-void note_transfer(Block buffer);
+// Counts a transfer between ranks of one host. This may take a quarter of a second, or a few
+// milliseconds for a call that is asynchronous or has a timeout, and so `is_hurried`.
+void note_transfer(Block buffer, bool is_hurried);
 
 // Whether a direct copy from this buffer is likely to beat two copies through shared memory, given
 // that both ranks have a core for it.

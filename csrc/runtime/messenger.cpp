@@ -16,18 +16,18 @@ void Messenger::fail_inherited() {
        "Communicate from the process that called init()");
 }
 
-inline void Messenger::count_transfer(Caller& caller, const Request& request) const {
+inline void Messenger::count_transfer(Caller& caller, const Request& request, bool blocks) const {
   if (request.data.size() < kLeastForHugePages || request.side) [[likely]]
     return;
   if (request.peer != kAnySource && !progress_.peers().world().is_local(request.peer)) return;
   caller.release();
-  note_transfer(request.data);
+  note_transfer(request.data, !blocks || caller.has_timeout());
 }
 
 void Messenger::run(Caller& caller, Request& request, Request* second) {
   caller.before_copy(request.bytes() + (second ? second->data.size() : 0));
-  count_transfer(caller, request);
-  if (second) count_transfer(caller, *second);
+  count_transfer(caller, request, true);
+  if (second) count_transfer(caller, *second, true);
   const auto ended = [&] { return request.done() && (!second || second->done()); };
   const auto cancel_both = [&](std::exception_ptr reason) {
     caller.release();
@@ -67,7 +67,7 @@ void Messenger::run(Caller& caller, Request& request, Request* second) {
 
 void Messenger::start(Caller& caller, const std::shared_ptr<Request>& request) {
   if (request->peer == rank_ || !request->is_send()) caller.before_copy(request->data.size());
-  count_transfer(caller, *request);
+  count_transfer(caller, *request, false);
   {
     const Lock lock(progress_, &caller);
     Completions& completions = lock->protocol.completions;

@@ -47,7 +47,7 @@ class Messenger final : public RequestDriver {
   };
 
   [[noreturn]] static void fail_inherited();
-  void count_transfer(Caller& caller, const Request& request) const;
+  void count_transfer(Caller& caller, const Request& request, bool blocks) const;
   void note_route(Caller& caller, const Request& request) const;
   void post_receive(const Progress::Lock& lock, Request& request);
   void post_send(const Progress::Lock& lock, Request& request);

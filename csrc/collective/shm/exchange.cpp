@@ -63,7 +63,7 @@ class Exchange {
     if (size < least || !(is_pair || (personal_ && one_way))) return false;
     // An all_gather reads its input once for both copies, which pays when that comes from memory.
     if (call_.signature.kind == Kind::all_gather && size > 8 * least) return false;
-    std::ranges::for_each(call_.inputs, note_transfer);
+    for (const Block input : call_.inputs) note_transfer(input, workspace_.caller().has_timeout());
     if (!std::ranges::all_of(call_.inputs, suits_direct_copy)) return false;
     for (int member = 0; member < workspace_.size(); ++member) {
       if (member != workspace_.me() && !workspace_.peer(member).copies_directly()) return false;
@@ -131,7 +131,7 @@ void exchange_as_message(Workspace& workspace, const Collective& call) {
   const bool receives = !call.outputs.empty(), gathers = call.outputs.size() == 2;
   const GroupControl::Swap swap{workspace.rank_of(other), receives ? Block{} : call.inputs[0],
                                 receives ? call.outputs[gathers ? other : 0] : Block{}};
-  note_transfer(receives ? swap.incoming : swap.outgoing);
+  note_transfer(receives ? swap.incoming : swap.outgoing, workspace.caller().has_timeout());
   workspace.swap({&swap, 1}, kBlockTag);
   if (const Block own = gathers ? call.inputs[0] : Block{};
       gathers && own.data() != call.outputs[me].data())
