@@ -131,3 +131,25 @@ def test_collectives_compile_into_one_graph_in_both_spellings(ranks):
         assert torch.equal(torch.compile(in_the_world, backend="eager")(x, timeout=30), total)
 
     ranks(3).run(body)
+
+
+def test_a_group_that_asks_for_gloo_runs_on_mesh(ranks):
+    def body(rank):
+        group, data = mon.new_group(backend="gloo"), torch.tensor([rank + 1.0])
+        mon.all_reduce(data, group=group)
+        return data.item(), torch.distributed.get_backend(group)
+
+    assert ranks(2).run(body) == [(3, "mesh")] * 2
+
+
+def test_a_compiled_broadcast_keeps_the_gradient_of_an_eager_one(ranks):
+    def body(rank):
+        def total(x):
+            mon.broadcast(y := x.square(), 0)
+            return y.sum()
+
+        x = torch.ones(2, requires_grad=True)
+        torch.compile(total, backend="aot_eager")(x).backward()
+        return x.grad.tolist()
+
+    assert ranks(2).run(body) == [[2, 2]] * 2
