@@ -34,7 +34,7 @@ class Tuning:
     gpu_stage_bytes: int = 32 * MIB  # Each of a rank's two stage buffers on a shared GPU.
     gpu_bucket_bytes: int = 16 * MIB  # On a GPU, smaller gradients are packed together.
     piggyback_bytes: int = 256 * KIB  # Between hosts, the most data that rides with the signatures.
-    network_piece_bytes: int = 1 * MIB  # The pieces of a large collective between hosts.
+    network_piece_bytes: int = 512 * KIB  # The pieces of a large collective between hosts.
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ Settings real_settings() {
   tuning.frame_bytes = 16 << 10;
   tuning.network_bytes = 4 << 20;
   tuning.piggyback_bytes = 256 << 10;
-  tuning.network_piece_bytes = 1 << 20;
+  tuning.network_piece_bytes = 512 << 10;
   return settings;
 }
 

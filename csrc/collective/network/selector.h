@@ -28,7 +28,7 @@ class Selector {
   // How much of each member's block is handled at a time, where that needs scratch memory.
   size_t block_piece_bytes() const;
   // Whether blocks of this size are worth a message each, and are not packed together.
-  bool moves_blocks_singly(size_t bytes) const { return bytes >= piece_bytes() / 16; }
+  bool moves_blocks_singly(size_t bytes) const { return bytes >= piece_bytes() / 8; }
 
  private:
   const HostMap& hosts_;

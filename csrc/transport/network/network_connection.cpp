@@ -19,8 +19,8 @@ constexpr size_t kReadBytes = 8 << 10;  // One call reads many small frames.
 static_assert(sizeof(WireHeader) + ControlMessage::kMostBytes <= kReadBytes);
 // After this much, the other connections get their turn, and a waiting thread sees its timeout.
 constexpr size_t kBytesPerTurn = 1 << 20;
-// The kernel moves 1 MiB in one call in little more than half the time of eight calls.
-constexpr size_t kFramesPerWrite = 8;
+// A write for each frame takes nearly twice as long. Beyond half a MiB, writes get slower again.
+constexpr size_t kFramesPerWrite = 4;
 constexpr size_t kMostUnsentControls = 4096;
 
 // These frames are the connection's own business, and never pass through a ring.
@@ -163,8 +163,8 @@ size_t NetworkConnection::stream(const FrameHeader& header, Block data, size_t f
   transmit();
   if (outbound_.has_frame() || !out.has_room(kFramesPerWrite, 0) || !out.has_room(1, frame_bytes))
     return 0;
-  const Block front = clip(data, 0, kFramesPerWrite * frame_bytes);
-  return write_through(header, front, frame_bytes, front.size() < data.size());
+  // These writes are large, and holding back their last segment with MSG_MORE only stalls the peer.
+  return write_through(header, clip(data, 0, kFramesPerWrite * frame_bytes), frame_bytes, false);
 }
 
 size_t NetworkConnection::stream_file(const FrameHeader& header, Block data, FilePlace from,
