@@ -1,6 +1,8 @@
 """Objects whose large parts are sent from where they lie. pickle gives the expected values."""
 
+import os
 import pickle
+import signal
 import tracemalloc
 
 import numpy as np
@@ -139,6 +141,30 @@ def test_an_interrupted_unpickling_loses_nothing(ranks):
         assert np.array_equal(np.kept_by_test, np.arange(LARGE))
 
     ranks(2).run(body)
+
+
+def test_ctrl_c_loses_no_large_object_whose_sender_is_stopped(routed):
+    """The receive has matched the object, and has at most a part of it, when the signal comes."""
+
+    def body(rank):
+        if rank == 0:
+            mon.send_object(os.getpid(), 1)
+            return mon.send_object([np.arange(8 * LARGE), np.arange(8 * LARGE)], 1)
+        sender = psutil.Process(mon.recv_object(0))
+        eventually(lambda: mon.probe() == 0)
+        sender.suspend()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        received = []
+        with pytest.raises(KeyboardInterrupt):
+            received = mon.recv_object(0)  # A direct copy needs no sender, and so may end.
+            signal.pause()
+        sender.resume()
+        first, second = received or mon.recv_object(0)
+        assert np.array_equal(first, np.arange(8 * LARGE)) and np.array_equal(first, second)
+        assert mon.probe() is None
+
+    routed(2).run(body)
 
 
 def test_an_object_whose_send_timed_out_is_never_delivered(routed, tmp_path):
