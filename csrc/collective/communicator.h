@@ -5,7 +5,7 @@
 namespace mesh {
 
 // One group's messages and collectives. mon.*, the torch backend and gradient sync all call this.
-class Communicator : public std::enable_shared_from_this<Communicator> {
+class Communicator {
  public:
   Communicator(std::shared_ptr<Engine> engine, Group group, Duration timeout);
 

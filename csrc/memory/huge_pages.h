@@ -1,21 +1,23 @@
 #pragma once
 
 // A direct copy pins each page of the peer's buffer, which with 4 KiB pages takes as long as the
-// copy itself. So a large buffer that is used again and again is moved to huge pages, much as an
+// copy itself. So a buffer that is used again and again is moved to huge pages, much as an
 // MPI library keeps the registration of such a buffer. Its address and its contents stay the same.
 
 #include "base/bytes.h"
+#include "base/caller.h"
 
 namespace mesh {
 
-inline constexpr size_t kLeastForHugePages = 4 << 20;
+// Smaller messages go through a bounce buffer.
+inline constexpr size_t kLeastForHugePages = (128 << 10) + 1;
 
 // Counts a transfer between ranks of one host. This may take a quarter of a second, or a few
-// milliseconds for a call that is asynchronous or has a timeout, and so `is_hurried`.
-void note_transfer(Block buffer, bool is_hurried);
+// milliseconds for a call that is asynchronous or has a timeout.
+void note_transfer(Caller& caller, Block buffer, bool blocks = true);
 
 // Whether a direct copy from this buffer is likely to beat two copies through shared memory, given
-// that both ranks have a core for it.
+// that both ranks have a core for it. An empty block stands for many scattered buffers.
 bool suits_direct_copy(Block buffer);
 
 }  // namespace mesh

@@ -37,6 +37,13 @@ class GatherList {
     return {reinterpret_cast<std::byte*>(entry->address + offset - start), entry->end - offset};
   }
 
+  // The buffer that holds more than half of the message, or nothing if none does.
+  Block main_buffer() const {
+    const auto entry = std::ranges::upper_bound(entries_, bytes() / 2, {}, &Entry::end);
+    const Block buffer = from(entry == entries_.begin() ? 0 : entry[-1].end);
+    return buffer.size() > bytes() / 2 ? buffer : Block{};
+  }
+
   // Calls `copy(offset, part)` for the parts of a range, until that returns an errno.
   template <class Copy>
   int for_each(size_t offset, size_t bytes, Copy copy) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "memory/huge_pages.h"
 #include "p2p/direct_copy.h"
 #include "transport/shm/shm_connection.h"
 
@@ -250,8 +251,10 @@ void Inbox::start(const ArrivalPtr& arrival) {
   // A buffered message gets no help, because a receive may redirect it at any moment.
   if (!arrival->receive || arrival->receive->has_timeout) return;
   const ShmConnection& local = *peer.connection->local();
-  if (const Location target = local.locate(arrival->target); local.reaches(target))
-    peer.outbox.notify({.kind = FrameKind::help, .count = id}, &target, sizeof target);
+  const Location target = local.locate(arrival->target);
+  if (!local.reaches(target)) return;
+  const bool suits = target.shared() || suits_direct_copy(arrival->target);
+  peer.outbox.notify({.kind = FrameKind::help, .tag = suits, .count = id}, &target, sizeof target);
 }
 
 bool Inbox::take_in() {

@@ -88,7 +88,14 @@ bool Outbox::try_name_scope(const Request& request) {
 bool Outbox::prefers_direct_copy(const Request& request) const {
   if (!connection_.local()->copies_directly()) return false;
   if (is_crowded_ || request.self) return true;
-  return request.gathered ? !is_amd() : suits_direct_copy(request.data);
+  return suits_direct_copy(request.main_buffer());
+}
+
+// With only one chunk for each side, the slower side decides. Pinning the receiver's small pages
+// for half the message takes longer than it takes the receiver to read all of it from huge ones.
+bool Outbox::would_help_delay(const Request& request, bool target_suits) const {
+  return !target_suits && request.bytes() <= 2 * tuning_.chunk_bytes &&
+         suits_direct_copy(request.main_buffer());
 }
 
 bool Outbox::try_bounce(Request& request) {
@@ -194,6 +201,7 @@ void Outbox::on_reply(const Frame& frame) {
     rendezvous.to_gpu = frame.header.tag == 1;
     (request->side ? gpu_streams_ : streams_).push_back(id);
   } else if (frame.header.kind == FrameKind::help && direct) {
+    if (request && would_help_delay(*request, frame.header.tag == 1)) return;
     rendezvous.target = frame.payload_as<Location>();
     try {
       if (request) connection_.local()->map(rendezvous.target, request->bytes());
@@ -241,6 +249,14 @@ bool Outbox::send_queued() {
   return moved;
 }
 
+// Larger frames are copied faster, but the receiver waits longer for the first.
+size_t Outbox::stream_frame_bytes(const Request& request) const {
+  if (connection_.is_remote()) return frame_bytes_;
+  const size_t frames = request.bytes() / frame_bytes_;
+  const size_t factor = frames >= 64 ? 4 : frames >= 12 ? 2 : 1;
+  return std::min(factor * frame_bytes_, connection_.out.largest_payload());
+}
+
 bool Outbox::stream() {
   bool moved = false;
   for (size_t sent = 0; !streams_.empty() && sent < connection_.out.capacity();) {
@@ -255,12 +271,8 @@ bool Outbox::stream() {
     const Block next = request.gathered ? request.gathered->from(rendezvous.moved)
                                         : request.data.subspan(rendezvous.moved);
     const uint64_t frames = connection_.out.frames_written();
-    // In a long stream, the time to fill the pipeline no longer matters.
-    const bool is_long = connection_.local() && request.bytes() >= 128 * frame_bytes_;
-    const size_t frame_bytes =
-        is_long ? std::min(2 * frame_bytes_, connection_.out.largest_payload()) : frame_bytes_;
-    const size_t taken =
-        connection_.stream({.kind = FrameKind::data, .count = id}, next, frame_bytes);
+    const size_t taken = connection_.stream({.kind = FrameKind::data, .count = id}, next,
+                                            stream_frame_bytes(request));
     // An empty message that the receiver's limit has held back still needs its one frame.
     if (connection_.out.frames_written() == frames) break;
     moved = true;

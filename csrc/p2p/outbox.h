@@ -74,6 +74,7 @@ class Outbox {
   bool try_send(Request& request);
   bool try_name_scope(const Request& request);
   bool prefers_direct_copy(const Request& request) const;
+  bool would_help_delay(const Request& request, bool target_suits) const;
   bool try_bounce(Request& request);
   bool try_send_eagerly(Request& request);
   bool try_announce(Request& request);
@@ -82,6 +83,7 @@ class Outbox {
   void all_written(Request& request);
   bool finish_departed();
   bool send_queued();
+  size_t stream_frame_bytes(const Request& request) const;
   bool stream();
   bool help();
   bool push_piece(uint64_t id, Rendezvous& rendezvous);

@@ -54,6 +54,7 @@ class Request final : public Work {
 
   bool is_send() const { return direction == Direction::send; }
   size_t bytes() const { return gathered ? gathered->bytes() : data.size(); }
+  Block main_buffer() const { return gathered ? gathered->main_buffer() : data; }
   uint64_t count() const { return bytes() / size_of(dtype); }
   FrameHeader header(FrameKind kind) const {
     return {kind, dtype, generation, tag, group->context, count()};

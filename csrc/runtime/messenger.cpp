@@ -17,11 +17,10 @@ void Messenger::fail_inherited() {
 }
 
 inline void Messenger::count_transfer(Caller& caller, const Request& request, bool blocks) const {
-  if (request.data.size() < kLeastForHugePages || request.side) [[likely]]
+  if (request.bytes() < kLeastForHugePages || request.side) [[likely]]
     return;
   if (request.peer != kAnySource && !progress_.peers().world().is_local(request.peer)) return;
-  caller.release();
-  note_transfer(request.data, !blocks || caller.has_timeout());
+  note_transfer(caller, request.main_buffer(), blocks);
 }
 
 void Messenger::run(Caller& caller, Request& request, Request* second) {

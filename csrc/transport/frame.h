@@ -21,7 +21,8 @@ enum class FrameKind : uint8_t {
   clear_to_send,  // Asks the sender to stream the bytes; with tag 1, from GPU to GPU.
   data,           // Streamed bytes.
   placed,         // Stands for `data` that is in its target already, up to the byte `context`.
-  help,           // Asks the sender to copy chunks straight into the receiver's buffer.
+  help,           // Asks the sender to copy chunks straight into the receiver's buffer. A tag
+                  // of 1 says that this buffer suits a direct copy.
   finished,       // The receiver no longer needs the sender's buffer.
   withdraw,       // The sender takes the message back.
 

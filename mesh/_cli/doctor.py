@@ -63,7 +63,7 @@ def _execute() -> int:
     _show(f"messages up to {bounced}", f"{staged}, while there is room")
     larger = "one direct copy" if direct else "a shared-memory ring, pipelined (slower)"
     if direct and importlib.import_module("mesh._native").C.is_amd():
-        larger = "a shared-memory ring; one direct copy for isend, or a reused buffer from 4 MiB"
+        larger = "a shared-memory ring; one direct copy for isend, or once a reused buffer is on huge pages"
     _show("larger messages", larger)
     _show("reductions", staged)
     _show(

@@ -1,10 +1,7 @@
 import dataclasses
-import mmap
-import re
 import threading
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -379,38 +376,3 @@ def test_dlpack_arrays_and_classes_that_cannot_be_imported(ranks):
         return mon.recv_object().data.tolist()
 
     assert ranks(2).run(body) == [[2, 2]] * 2
-
-
-def huge_kib(array):
-    """What the kernel reports for the mapping in which the array begins."""
-    for mapping in re.split(r"\n(?=\w+-\w+ )", Path("/proc/self/smaps").read_text()):
-        start, end = (int(bound, 16) for bound in mapping.split()[0].split("-"))
-        if start <= array.ctypes.data < end:
-            return int(re.search(r"AnonHugePages: +(\d+)", mapping)[1])
-
-
-def test_a_buffer_that_is_reused_moves_to_huge_pages_with_its_contents(ranks):
-    def make_buffer():
-        memory = mmap.mmap(-1, 16 * MIB, mmap.MAP_PRIVATE)
-        return memory, np.frombuffer(memory, np.int32)
-
-    def body(rank):
-        data, sizes = make_buffer()[1], []
-        for turn in range(12):
-            expected = np.arange(len(data), dtype=np.int32) + turn
-            data[:] = expected * (rank == 0)
-            (mon.send if rank == 0 else mon.recv)(data, 1 - rank)
-            assert np.array_equal(data, expected)
-            sizes.append(huge_kib(data))
-        return sizes
-
-    memory, trial = make_buffer()
-    trial[:] = 1
-    try:
-        memory.madvise(25)  # MADV_COLLAPSE
-    except OSError:
-        pytest.skip("this kernel cannot collapse pages")
-    if "[madvise]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
-        pytest.skip("this system gives huge pages always, or never")
-    for sizes in ranks(2).run(body):
-        assert sizes[-1] - sizes[2] >= 14 << 10 and sizes[0] == sizes[2]

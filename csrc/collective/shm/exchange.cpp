@@ -63,7 +63,7 @@ class Exchange {
     if (size < least || !(is_pair || (personal_ && one_way))) return false;
     // An all_gather reads its input once for both copies, which pays when that comes from memory.
     if (call_.signature.kind == Kind::all_gather && size > 8 * least) return false;
-    for (const Block input : call_.inputs) note_transfer(input, workspace_.caller().has_timeout());
+    for (const Block input : call_.inputs) note_transfer(workspace_.caller(), input);
     if (!std::ranges::all_of(call_.inputs, suits_direct_copy)) return false;
     for (int member = 0; member < workspace_.size(); ++member) {
       if (member != workspace_.me() && !workspace_.peer(member).copies_directly()) return false;
@@ -128,14 +128,24 @@ class Exchange {
 void exchange_as_message(Workspace& workspace, const Collective& call) {
   workspace.open(call.signature);
   const int me = workspace.me(), other = 1 - me;
-  const bool receives = !call.outputs.empty(), gathers = call.outputs.size() == 2;
-  const GroupControl::Swap swap{workspace.rank_of(other), receives ? Block{} : call.inputs[0],
-                                receives ? call.outputs[gathers ? other : 0] : Block{}};
-  note_transfer(receives ? swap.incoming : swap.outgoing, workspace.caller().has_timeout());
-  workspace.swap({&swap, 1}, kBlockTag);
-  if (const Block own = gathers ? call.inputs[0] : Block{};
-      gathers && own.data() != call.outputs[me].data())
-    copy_piece(call.outputs[me].data(), own.data(), own.size(), 2 * own.size());
+  const bool gathers = call.signature.kind == Kind::gather, receives = !call.outputs.empty();
+  const Block block = receives ? call.outputs[gathers ? other : 0] : call.inputs[0];
+  note_transfer(workspace.caller(), block);
+  const RunningCall running = workspace.running_call();
+  Transfers transfers(running, kBlockTag);
+  receives ? transfers.receive(workspace.rank_of(other), block)
+           : transfers.send(workspace.rank_of(other), block);
+  transfers.start();
+  if (gathers) {
+    // After this round the message has been announced. The root answers, so that the sender can
+    // work on it while the root copies its own block.
+    workspace.sync();
+    if (const Block own = call.inputs[0]; receives && own.data() != call.outputs[me].data()) {
+      running.control.progress().poll(workspace.caller());
+      copy_piece(call.outputs[me].data(), own.data(), own.size(), 2 * own.size());
+    }
+  }
+  transfers.finish();
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "collective/group_control.h"
+#include "collective/transfers.h"
 #include "transport/shm/shm_connection.h"
 
 namespace mesh {
@@ -99,6 +100,9 @@ class Workspace {
   void swap(std::span<const GroupControl::Swap> swaps, int tag) {
     control_.swap(*caller_, *reported_, tag, swaps);
   }
+
+  // What a list of transfers needs to be part of the current call.
+  RunningCall running_call() const { return {control_, caller_, reported_}; }
 
   // Brackets writes into the other members' own buffers. Throws if one has given up on them.
   void begin_writing();
