@@ -49,11 +49,21 @@ void prefer_huge_pages(Block block) {
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 }
 
+// Tensors may come to lie in a large buffer, and torch aligns those to a cache line.
+size_t Bytes::alignment() const {
+  return size_ >= 2 * kHugePage ? kHugePage : size_ >= 16 * kPage ? kCacheLine : 1;
+}
+
+std::array<Block, 2> Bytes::padding() const {
+  if (!data_) return {};
+  return {Block{data_.get(), offset_}, Block{data() + size_, alignment() - 1 - offset_}};
+}
+
 Bytes::Bytes(size_t size) : size_(size) {
   if (size == 0) return;
-  // Tensors may come to lie in a large buffer, and torch aligns those to a cache line. It is
-  // aligned here, because glibc reuses a large block of malloc's, but never one of aligned_alloc's.
-  const size_t unit = size >= 2 * kHugePage ? kHugePage : size >= 16 * kPage ? kCacheLine : 1;
+  // It is aligned here, because glibc reuses a large block of malloc's, but never one of
+  // aligned_alloc's.
+  const size_t unit = alignment();
   data_.reset(static_cast<std::byte*>(std::malloc(size + unit - 1)));
   if (!data_) {
     errno = ENOMEM;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -69,8 +70,12 @@ class Bytes {
   std::byte* data() const { return data_ ? data_.get() + offset_ : nullptr; }
   size_t size() const { return data_ ? size_ : 0; }
   Block block() const { return {data(), size()}; }
+  // What was allocated on either side of the block in order to align it.
+  std::array<Block, 2> padding() const;
 
  private:
+  size_t alignment() const;
+
   struct Free {
     void operator()(std::byte* data) const { std::free(data); }
   };

@@ -34,6 +34,8 @@ py::object ReceivedObject::view(size_t offset, size_t bytes) const {
 }
 
 void ReceivedObject::hand_over() {
+  // The padding may be resident from an earlier use, and would stay so as long as any view lives.
+  for (const Block padding : memory_->bytes.padding()) release_whole_pages(padding);
   std::exchange(memory_, std::make_shared<Memory>())->is_handed_over.store(true);
 }
 

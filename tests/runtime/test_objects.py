@@ -105,6 +105,17 @@ def test_each_large_tensor_frees_its_own_memory_and_can_grow(ranks):
     ranks(2).run(body)
 
 
+def test_a_tensor_kept_from_each_object_holds_little_more_than_its_size(ranks):
+    def body(rank):
+        value = {"kept": torch.ones(LARGE // 16), "dropped": bytearray(4 * LARGE)}
+        kept, before = [], resident_mib()
+        for _ in range(100):
+            mon.send_object(value, 1) if rank == 0 else kept.append(mon.recv_object(0)["kept"])
+        return resident_mib() - before
+
+    assert ranks(2).run(body)[1] < 60  # The tensors are 25 MiB.
+
+
 def test_a_large_object_reaches_its_own_sender(ranks):
     def body(rank):
         mon.send_object(make_object(1), 0)
