@@ -13,11 +13,12 @@ namespace mesh {
 inline constexpr size_t kLeastForHugePages = (128 << 10) + 1;
 
 // Counts a transfer between ranks of one host. This may take a quarter of a second, or a few
-// milliseconds for a call that is asynchronous or has a timeout.
+// milliseconds for a call that is asynchronous or has a timeout. Each move first reads the
+// process's list of mappings, which adds a millisecond or two for every thousand of them.
 void note_transfer(Caller& caller, Block buffer, bool blocks = true);
 
 // Whether a direct copy from this buffer is likely to beat two copies through shared memory, given
-// that both ranks have a core for it. An empty block stands for many scattered buffers.
+// that both ranks have a core for it.
 bool suits_direct_copy(Block buffer);
 
 }  // namespace mesh

@@ -21,6 +21,12 @@ size_t frame_bytes_for(const Tuning& tuning, size_t ring_capacity, bool is_remot
   return std::min<size_t>(tuning.frame_bytes * (is_remote ? kNetworkScale : 1), ring_capacity / 4);
 }
 
+// A message without a main buffer is taken to lie on small pages.
+bool source_suits_direct_copy(const Request& send) {
+  const Block buffer = send.main_buffer();
+  return buffer.empty() ? !is_amd() : suits_direct_copy(buffer);
+}
+
 }  // namespace
 
 // An eager message must fit into the ring whole, so that it never has to be taken back.
@@ -88,14 +94,14 @@ bool Outbox::try_name_scope(const Request& request) {
 bool Outbox::prefers_direct_copy(const Request& request) const {
   if (!connection_.local()->copies_directly()) return false;
   if (is_crowded_ || request.self) return true;
-  return suits_direct_copy(request.main_buffer());
+  return source_suits_direct_copy(request);
 }
 
 // With only one chunk for each side, the slower side decides. Pinning the receiver's small pages
 // for half the message takes longer than it takes the receiver to read all of it from huge ones.
 bool Outbox::would_help_delay(const Request& request, bool target_suits) const {
   return !target_suits && request.bytes() <= 2 * tuning_.chunk_bytes &&
-         suits_direct_copy(request.main_buffer());
+         source_suits_direct_copy(request);
 }
 
 bool Outbox::try_bounce(Request& request) {

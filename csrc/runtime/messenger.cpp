@@ -19,8 +19,10 @@ void Messenger::fail_inherited() {
 inline void Messenger::count_transfer(Caller& caller, const Request& request, bool blocks) const {
   if (request.bytes() < kLeastForHugePages || request.side) [[likely]]
     return;
-  if (request.peer != kAnySource && !progress_.peers().world().is_local(request.peer)) return;
-  note_transfer(caller, request.main_buffer(), blocks);
+  const bool is_local =
+      request.peer == kAnySource || progress_.peers().world().is_local(request.peer);
+  if (is_local && progress_.settings().direct_copy)
+    note_transfer(caller, request.main_buffer(), blocks);
 }
 
 void Messenger::run(Caller& caller, Request& request, Request* second) {

@@ -44,7 +44,8 @@ def _execute() -> int:
     _show("vector instructions", native.simd())
     between_hosts = _describe_ucx(native) if settings.transport == "ucx" else "TCP"
     _show("address for other hosts", _describe_address(settings.address))
-    _show("MESH_SECRET", "set" if secret.is_set() else "not set: whoever reaches a job can join it")
+    no_secret = "not set: whoever reaches a job on several hosts can join it"
+    _show("MESH_SECRET", "set" if secret.is_set() else no_secret)
 
     _show(
         "GPUs",

@@ -1,6 +1,8 @@
 """Buffers that are used again and again move to huge pages, which changes their route."""
 
+import ctypes
 import mmap
+import os
 import re
 from pathlib import Path
 
@@ -75,6 +77,54 @@ def test_a_small_buffer_takes_its_neighbours_along_unchanged(ranks):
         return huge_kib(memory) - before
 
     assert ranks(2).run(body) == [4 << 10] * 2
+
+
+def test_untouched_neighbours_stay_out_of_memory(ranks):
+    def body(rank):
+        memory = np.frombuffer(mmap.mmap(-1, 8 * MIB, mmap.MAP_PRIVATE), np.int32)
+        data, before = memory[MIB:][: 64 * KIB], huge_kib(memory)
+        pass_messages(rank, data, 300)
+        return huge_kib(memory) - before
+
+    assert ranks(2).run(body) == [0, 0]
+
+
+def test_nothing_moves_without_direct_copies(ranks):
+    def body(rank):
+        data = make_memory(16 * MIB)
+        before = huge_kib(data)
+        pass_messages(rank, data, 5)
+        for _ in range(5):
+            mon.broadcast(data, 0)
+        return huge_kib(data) - before
+
+    assert ranks(2, {"MESH_DIRECT_COPY": "0"}).run(body) == [0, 0]
+
+
+def test_many_smaller_buffers_do_not_keep_a_large_one_from_moving(ranks):
+    def body(rank):
+        data, others = make_memory(16 * MIB), np.ones(MIB, np.int32)
+        before = huge_kib(data)
+        for _ in range(4):
+            pass_messages(rank, data, 1)
+            for start in range(2000):
+                (mon.send if rank == 0 else mon.recv)(others[start:][: 33 * KIB], 1 - rank)
+        return huge_kib(data) - before
+
+    assert min(ranks(2).run(body)) >= 16 << 10
+
+
+def test_a_neighbours_pinned_page_keeps_only_its_own_huge_page_from_moving(ranks):
+    def body(rank):
+        memory = make_memory(18 * MIB)
+        data, before = memory[: 17 * MIB // 4], huge_kib(memory)
+        # A pipe holds on to a page that was spliced into it.
+        iovec = (ctypes.c_size_t * 2)(memory[-1024:].ctypes.data, 4096)
+        assert ctypes.CDLL(None).vmsplice(os.pipe()[1], iovec, 1, 0) == 4096
+        pass_messages(rank, data, 12)
+        return huge_kib(memory) - before
+
+    assert min(ranks(2).run(body)) >= 16 << 10
 
 
 @pytest.mark.parametrize("size", [300 * KIB, 3 * MIB])

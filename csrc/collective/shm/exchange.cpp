@@ -63,12 +63,11 @@ class Exchange {
     if (size < least || !(is_pair || (personal_ && one_way))) return false;
     // An all_gather reads its input once for both copies, which pays when that comes from memory.
     if (call_.signature.kind == Kind::all_gather && size > 8 * least) return false;
-    for (const Block input : call_.inputs) note_transfer(workspace_.caller(), input);
-    if (!std::ranges::all_of(call_.inputs, suits_direct_copy)) return false;
     for (int member = 0; member < workspace_.size(); ++member) {
       if (member != workspace_.me() && !workspace_.peer(member).copies_directly()) return false;
     }
-    return true;
+    for (const Block input : call_.inputs) note_transfer(workspace_.caller(), input);
+    return std::ranges::all_of(call_.inputs, suits_direct_copy);
   }
 
   // Where the block from `member` goes; empty if there is none.
@@ -130,7 +129,7 @@ void exchange_as_message(Workspace& workspace, const Collective& call) {
   const int me = workspace.me(), other = 1 - me;
   const bool gathers = call.signature.kind == Kind::gather, receives = !call.outputs.empty();
   const Block block = receives ? call.outputs[gathers ? other : 0] : call.inputs[0];
-  note_transfer(workspace.caller(), block);
+  if (workspace.peer(other).copies_directly()) note_transfer(workspace.caller(), block);
   const RunningCall running = workspace.running_call();
   Transfers transfers(running, kBlockTag);
   receives ? transfers.receive(workspace.rank_of(other), block)
