@@ -9,7 +9,7 @@
 
 namespace mesh {
 
-// Smaller messages go through a bounce buffer.
+// Up to here, two copies through shared memory beat any direct copy.
 inline constexpr size_t kLeastForHugePages = (128 << 10) + 1;
 
 // Counts a transfer between ranks of one host. This may take a quarter of a second, or a few

@@ -107,23 +107,30 @@ bool Outbox::would_help_delay(const Request& request, bool target_suits) const {
 bool Outbox::try_bounce(Request& request) {
   const Block data = request.data;
   BounceBuffers& buffers = connection_.bounce_buffers;
-  if (data.size() <= frame_bytes_ / 4 || data.size() > buffers.bytes()) return false;
+  if (data.size() <= frame_bytes_ / 4 || !buffers.can_carry(data.size())) return false;
   // The peer can copy from a shared buffer by itself, and so only once.
   if (data.size() > eager_bytes_ && connection_.local()->locate(data).shared()) return false;
   // A collective's block gets no answer that would bring the buffer back.
   if (data.size() > eager_bytes_ && is_step(request.tag)) return false;
-  if (!connection_.out.has_room(divide_up(data.size(), frame_bytes_), sizeof(BounceBuffers::Piece)))
+  // A piece never spans two buffers, which can take one more frame.
+  if (!connection_.out.has_room(divide_up(data.size(), frame_bytes_) + 1,
+                                sizeof(BounceBuffers::Piece)))
     return false;
-  const int buffer = buffers.take();
-  if (buffer == BounceBuffers::kNone) return false;
-  for (uint32_t offset = 0; offset < data.size();) {
-    const Block part = clip(data, offset, frame_bytes_);
-    buffers.fill(buffer, offset, part);
-    const auto bytes = static_cast<uint32_t>(part.size());
-    const BounceBuffers::Piece piece{BounceBuffers::translate(buffer), offset, bytes,
-                                     offset + bytes == data.size()};
-    connection_.out.push(request.header(FrameKind::bounced), &piece, sizeof piece);
-    offset += bytes;
+  // The shares are equal, so that an answer of this size finds either buffer warm throughout.
+  const size_t count = divide_up(data.size(), buffers.bytes());
+  const size_t share = round_up(divide_up(data.size(), count), kCacheLine);
+  for (size_t start = 0; start < data.size(); start += share) {
+    const Block contents = clip(data, start, share);
+    const int buffer = buffers.take();
+    for (uint32_t offset = 0; offset < contents.size();) {
+      const Block part = clip(contents, offset, frame_bytes_);
+      buffers.fill(buffer, offset, part);
+      const auto bytes = static_cast<uint32_t>(part.size());
+      const BounceBuffers::Piece piece{BounceBuffers::translate(buffer), offset, bytes,
+                                       start + offset == 0, offset + bytes == contents.size()};
+      connection_.out.push(request.header(FrameKind::bounced), &piece, sizeof piece);
+      offset += bytes;
+    }
   }
   all_written(request);
   return true;

@@ -123,7 +123,7 @@ void Protocol::dispatch(Peer& peer, const Frame& frame) {
       BounceBuffers& buffers = peer.connection->bounce_buffers;
       BounceBuffers::Piece piece;
       inbox.on_frame(peer, buffers.unpack(frame, piece));
-      if (piece.is_last) buffers.keep(piece);
+      if (piece.ends_buffer) buffers.keep(piece);
       return;
     }
     case FrameKind::clear_to_send:

@@ -160,7 +160,7 @@ void Messenger::refuse_send(const Lock& lock, Request& request) {
   const bool is_local = lock->peers.world().is_local(request.peer);
   const size_t largest =
       std::max(eager_limit(tuning, capacity, !is_local),
-               is_local && !request.side ? BounceBuffers::bytes_for(capacity) : 0);
+               is_local && !request.side ? BounceBuffers::largest_message(capacity) : 0);
   if (state != PeerState::alive && !is_death(state) && bytes <= largest) {
     if (is_step(request.tag)) return lock->protocol.completions.finish(request);
     Discarded& discarded = discarded_[request.peer];

@@ -16,15 +16,15 @@ namespace mesh {
 class BounceBuffers {
  public:
   static constexpr int kEach = 2;
-  static constexpr int kNone = -1;
 
   // The payload of a `bounced` frame.
   struct Piece {
     uint32_t buffer, offset, bytes;
-    uint32_t is_last;
+    uint16_t begins_message, ends_buffer;  // A message may take all buffers of one side.
   };
 
   static size_t bytes_for(size_t ring_capacity) { return ring_capacity / 4; }
+  static size_t largest_message(size_t ring_capacity) { return kEach * bytes_for(ring_capacity); }
 
   BounceBuffers() = default;
   // Those that this side starts with lie behind the data of its outbound ring.
@@ -49,23 +49,26 @@ class BounceBuffers {
   // What the peer calls one of ours, and the reverse.
   static uint32_t translate(uint32_t buffer) { return buffer ^ kEach; }
 
-  int take() {
-    if (count_ == 0 && out_->returned_buffers.load(std::memory_order_relaxed) != 0) {
+  // Whether this side holds enough buffers for a message of that size.
+  bool can_carry(size_t bytes) {
+    if (bytes > kEach * bytes_) return false;
+    if (bytes > count_ * bytes_ && out_->returned_buffers.load(std::memory_order_relaxed) != 0) {
       // Acquire: the peer has finished reading them.
       const uint32_t returned = out_->returned_buffers.exchange(0, std::memory_order_acquire);
       for (int buffer = 0; buffer < 2 * kEach; ++buffer) {
         if (returned >> buffer & 1) held_[count_++] = buffer, warm_bytes_[buffer] = 0;
       }
     }
-    return count_ == 0 ? kNone : held_[--count_];
+    return bytes <= count_ * bytes_;
   }
+  int take() { return held_[--count_]; }
 
   Frame unpack(const Frame& frame, Piece& piece) const {
     piece = frame.payload_as<Piece>();
     if (bytes_ == 0 || piece.buffer >= 2 * kEach || uint64_t{piece.offset} + piece.bytes > bytes_)
       throw ProtocolError("a piece lies outside its buffer");
     Frame inner{frame.header, buffers_[piece.buffer] + piece.offset, piece.bytes};
-    inner.header.kind = piece.offset == 0 ? FrameKind::message : FrameKind::more;
+    inner.header.kind = piece.begins_message ? FrameKind::message : FrameKind::more;
     return inner;
   }
 

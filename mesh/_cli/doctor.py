@@ -58,13 +58,13 @@ def _execute() -> int:
         _show(name, value)
     why_not = "the system forbids them" if settings.direct_copy else "MESH_DIRECT_COPY=0"
     _show("process_vm_readv, _writev", "in use" if direct else f"not in use: {why_not}")
-    bounced = format_size(settings.tuning.ring_bytes // 4)  # As in csrc/transport/bounce_buffers.h.
+    bounced = format_size(settings.tuning.ring_bytes // 2)  # As in csrc/transport/bounce_buffers.h.
     staged = "staged in shared memory"
     print("\nroutes")
     _show(f"messages up to {bounced}", f"{staged}, while there is room")
     larger = "one direct copy" if direct else "a shared-memory ring, pipelined (slower)"
     if direct and importlib.import_module("mesh._native").C.is_amd():
-        larger = "a shared-memory ring; one direct copy for isend, or once a reused buffer is on huge pages"
+        larger = "a shared-memory ring; one direct copy for isend, or from huge pages"
     _show("larger messages", larger)
     _show("reductions", staged)
     _show(
