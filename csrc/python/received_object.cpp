@@ -35,7 +35,7 @@ py::object ReceivedObject::view(size_t offset, size_t bytes) const {
 
 void ReceivedObject::hand_over() {
   // The padding may be resident from an earlier use, and would stay so as long as any view lives.
-  for (const Block padding : memory_->bytes.padding()) release_whole_pages(padding);
+  if (memory_.use_count() > 1) std::ranges::for_each(memory_->bytes.padding(), release_whole_pages);
   std::exchange(memory_, std::make_shared<Memory>())->is_handed_over.store(true);
 }
 

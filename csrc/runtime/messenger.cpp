@@ -158,9 +158,9 @@ void Messenger::refuse_send(const Lock& lock, Request& request) {
   const Tuning& tuning = progress_.settings().tuning;
   const size_t bytes = request.bytes(), capacity = ring_capacity(tuning, 1);
   const bool is_local = lock->peers.world().is_local(request.peer);
-  const size_t largest =
-      std::max(eager_limit(tuning, capacity, !is_local),
-               is_local && !request.side ? BounceBuffers::largest_message(capacity) : 0);
+  const bool may_bounce = is_local && !request.side && !is_step(request.tag);
+  const size_t largest = std::max(eager_limit(tuning, capacity, !is_local),
+                                  may_bounce ? BounceBuffers::largest_message(capacity) : 0);
   if (state != PeerState::alive && !is_death(state) && bytes <= largest) {
     if (is_step(request.tag)) return lock->protocol.completions.finish(request);
     Discarded& discarded = discarded_[request.peer];

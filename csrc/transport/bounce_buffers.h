@@ -52,13 +52,9 @@ class BounceBuffers {
   // Whether this side holds enough buffers for a message of that size.
   bool can_carry(size_t bytes) {
     if (bytes > kEach * bytes_) return false;
-    if (bytes > count_ * bytes_ && out_->returned_buffers.load(std::memory_order_relaxed) != 0) {
-      // Acquire: the peer has finished reading them.
-      const uint32_t returned = out_->returned_buffers.exchange(0, std::memory_order_acquire);
-      for (int buffer = 0; buffer < 2 * kEach; ++buffer) {
-        if (returned >> buffer & 1) held_[count_++] = buffer, warm_bytes_[buffer] = 0;
-      }
-    }
+    if (bytes > count_ * bytes_) claim(out_->returned_buffers, 0);
+    // After a round trip with both buffers, the peer would otherwise keep all four to itself.
+    if (bytes > count_ * bytes_) claim(in_->returned_buffers, kEach);
     return bytes <= count_ * bytes_;
   }
   int take() { return held_[--count_]; }
@@ -85,6 +81,17 @@ class BounceBuffers {
   }
 
  private:
+  // Takes the buffers that one side has returned and the other has not claimed. The exchange gives
+  // each one owner. `naming` translates their numbers.
+  void claim(std::atomic<uint32_t>& returned, int naming) {
+    if (returned.load(std::memory_order_relaxed) == 0) return;
+    // Acquire: whoever returned them has finished reading them.
+    const uint32_t bits = returned.exchange(0, std::memory_order_acquire);
+    for (int buffer = 0; buffer < 2 * kEach; ++buffer) {
+      if (bits >> (buffer ^ naming) & 1) held_[count_++] = buffer, warm_bytes_[buffer] = 0;
+    }
+  }
+
   Ring* out_ = nullptr;
   Ring* in_ = nullptr;
   size_t bytes_ = 0;

@@ -122,26 +122,21 @@ TEST(bounce_buffers_come_back_when_traffic_is_one_way) {
   }
 }
 
-TEST(a_message_may_take_two_bounce_buffers_and_its_answer_then_takes_them_too) {
+TEST(a_message_finds_its_bounce_buffers_whichever_way_the_last_ones_went) {
   ScriptedWorld world(2, Route::shm);
   const size_t one = BounceBuffers::bytes_for(world[0].connection(1).out.capacity()) / 4;
-  const auto is_bounced = [&](int from, const std::vector<int32_t>& values) {
-    const Operation& send = world[from].send(1 - from, values);
-    const FrameKind kind = next_frame_from(from, world[1 - from]);
-    const Operation& receive = world[1 - from].receive(from, values.size());
-    world.settle();
-    CHECK(send.succeeded() && receive.got(values));
-    return kind == FrameKind::bounced;
-  };
-  int bounced = 0;
-  for (int turn = 0; turn < 60; ++turn) {
-    const int from = turn / 3 % 2;
-    const size_t count = std::array{one + 1, 2 * one, one, 2 * one - 17}[turn % 4];
-    if (!is_bounced(from, numbers(count, turn)) || turn % 5 == 0) continue;
-    CHECK(is_bounced(1 - from, numbers(count, -turn)));
-    bounced += count > one;
+  // The bits of `pattern` give the directions of five messages in a row.
+  for (int pattern = 0; pattern < 32; ++pattern) {
+    for (int i = 0; i < 5; ++i) {
+      const int from = pattern >> i & 1, to = 1 - from;
+      const size_t count = std::array{one + 1, 2 * one, one, 2 * one - 17}[(pattern + i) % 4];
+      const auto sent = numbers(count, pattern + i);
+      CHECK(world[from].send(to, sent).succeeded());
+      CHECK(next_frame_from(from, world[to]) == FrameKind::bounced);
+      world.settle();
+      CHECK(world[to].receive(from, count).got(sent));
+    }
   }
-  CHECK(bounced >= 10);
 }
 
 TEST(a_direct_copy_needs_nothing_more_from_its_sender) {
