@@ -16,7 +16,14 @@ from mesh._elastic.states import States
 from mesh._elastic.transfer import copy_states
 from mesh._elastic.view_change import ViewChange
 from mesh._elastic.views import View
-from mesh._errors import ActorError, DeadlockError, MeshError, MeshTimeoutError, MismatchError
+from mesh._errors import (
+    ActorError,
+    DeadlockError,
+    MeshError,
+    MeshTimeoutError,
+    MismatchError,
+    PeerDiedError,
+)
 from mesh._runtime import collectives, object_collectives, world
 from mesh._runtime.ranks import current_placement
 from mesh._runtime.state import process
@@ -37,6 +44,7 @@ class _Standing(NamedTuple):
     progress: Progress | None  # A replacement has none.
     has_returned: bool
     has_reason: bool  # It was held up, had a replacement to take in, or has lost a new world.
+    failed_first: bool  # It met an error while no rank was gone.
 
 
 class Recovery:
@@ -88,7 +96,7 @@ class Recovery:
         """Returns once this rank is in a new world. Raises `cause` if no change explains it."""
         moved_at, before = self.commits.moved_at, self.member.views.established.members
         # Unless the others give a reason, this is a misuse, or a call's own timeout.
-        suspect = None if _is_any_rank_gone() else cause
+        failed_first = cause is not None and not _is_any_rank_gone()
         has_reason = cause is None
         self.commits.failed_at = getattr(cause, "_raised_at", 0.0)
         while True:
@@ -101,14 +109,17 @@ class Recovery:
             proposal = ViewChange(self.member, held_since, self.has_returned).run()
             moved_at = time.monotonic()
             try:
-                standings = self._enter(proposal, self.commits.progress, has_reason)
+                standings = self._enter(proposal, self.commits.progress, has_reason, failed_first)
             except MeshError as error:
                 cause, has_reason = error, True
                 self._count_meeting(proposal.view, cause)
                 continue
             is_same = before == proposal.view.members
-            if suspect is not None and is_same and not any(s.has_reason for s in standings):
-                raise suspect
+            if cause is not None and is_same and not any(s.has_reason for s in standings):
+                # A rank that made the same mistake a moment later found the first one gone.
+                is_own = isinstance(cause, MeshError) and not isinstance(cause, PeerDiedError)
+                if failed_first or (is_own and any(s.failed_first for s in standings)):
+                    raise cause
             return self._count_meeting(proposal.view, cause)
 
     def end(self) -> None:
@@ -121,7 +132,7 @@ class Recovery:
         while True:
             proposal = seek_admission(self.member, self._log)
             try:
-                self._enter(proposal, None, False)
+                self._enter(proposal, None, has_reason=False, failed_first=False)
                 return
             except MeshError as error:
                 if not self.is_change_of_ranks(error):
@@ -151,14 +162,18 @@ class Recovery:
         for sync in list(process.training.syncs):
             sync.forget_backward()
 
-    def _enter(self, proposal: Proposal, own: Progress | None, has_reason: bool) -> list[_Standing]:
+    def _enter(
+        self, proposal: Proposal, own: Progress | None, has_reason: bool, failed_first: bool
+    ) -> list[_Standing]:
         rules, view = self._rules, proposal.view
         timeout = min(self._own_timeout, rules.timeout)
         try:
             world.form(proposal.offer, proposal.descriptions, self._local_rank, timeout)
         finally:
             proposal.offer.close()
-        standings = [_Standing(own, self.has_returned, has_reason)] * len(view.members)
+        standings = [_Standing(own, self.has_returned, has_reason, failed_first)] * len(
+            view.members
+        )
         object_collectives.all_gather_object(standings, standings[0])
         if all(standing.has_returned for standing in standings):
             for model in self._states.distributed:

@@ -59,6 +59,21 @@ def test_bad_arguments_are_named_and_leave_the_world_usable(ranks):
     assert first[1] == second[1]
 
 
+def test_a_rank_raises_its_own_misuse_although_another_has_left_for_the_same(ranks):
+    def body(rank):
+        def train():
+            if rank == 0:
+                with pytest.raises(mon.PeerDiedError):
+                    mon.recv_object(1)
+            mon.elastic(print)
+
+        with pytest.raises(mon.MeshError, match="cannot be called inside elastic"):
+            mon.elastic(train)
+        return mon.elastic(mon.get_world_size)
+
+    assert ranks(2).run(body) == [2, 2]
+
+
 def test_changes_of_ranks_leave_nothing_behind(job):
     def body(rank, folder):
         counts, world = [], [None]
