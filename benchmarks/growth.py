@@ -21,6 +21,7 @@ import numpy as np
 
 import mesh as mon
 from mesh._bench import harness, ranks
+from mesh._bench.caches import CacheProbe
 from mesh._bench.contenders import CONTENDERS
 from mesh._bench.plan import Plan
 from mesh._bench.trial import Trial
@@ -52,7 +53,7 @@ def run_rank(plan, variables, cores, output):
         trials[name] = Trial(plan, "all_reduce", 4, CONTENDERS[name]())
         assert trials[name].count_wrong() == 0
         sockets[name], before = count_sockets() - before, count_sockets()
-    rows = ranks.measure(plan, "all_reduce", 4, trials)
+    rows = ranks.measure(plan, "all_reduce", 4, trials, CacheProbe())
     for row in rows:
         mon.all_reduce(most := np.array(sockets[row["contender"]]), "max")
         row["sockets"] = int(most)
