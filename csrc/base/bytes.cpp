@@ -1,6 +1,7 @@
 #include "base/bytes.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -47,6 +48,24 @@ void prefer_huge_pages(Block block) {
   const uintptr_t first = round_up(start, kHugePage);
   const uintptr_t last = round_down(start + block.size(), kHugePage);
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+}
+
+void release_whole_pages(Block range) {
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  const auto start = reinterpret_cast<uintptr_t>(range.data());
+  const uintptr_t first = round_up(start, page), last = round_down(start + range.size(), page);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+}
+
+void Bytes::Free::operator()(std::byte* data) const {
+  if (!to_release.empty()) release_whole_pages(to_release);
+  std::free(data);
+}
+
+Bytes Bytes::temporary(size_t size) {
+  Bytes bytes(size);
+  if (bytes.alignment() == kHugePage) bytes.data_.get_deleter().to_release = bytes.block();
+  return bytes;
 }
 
 // Tensors may come to lie in a large buffer, and torch aligns those to a cache line.

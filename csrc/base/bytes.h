@@ -61,11 +61,16 @@ inline void copy_piece(std::byte* to, const std::byte* from, size_t bytes, size_
 // Page faults cost more than the copy that fills fresh memory, so large buffers take huge pages.
 void prefer_huge_pages(Block block);
 
+// Gives the pages that lie wholly within this range back to the system.
+void release_whole_pages(Block range);
+
 // Uninitialised private memory.
 class Bytes {
  public:
   Bytes() = default;
   explicit Bytes(size_t size);
+  // For a rare need. When these are freed, malloc does not get to keep a large block resident.
+  static Bytes temporary(size_t size);
 
   std::byte* data() const { return data_ ? data_.get() + offset_ : nullptr; }
   size_t size() const { return data_ ? size_ : 0; }
@@ -77,7 +82,8 @@ class Bytes {
   size_t alignment() const;
 
   struct Free {
-    void operator()(std::byte* data) const { std::free(data); }
+    void operator()(std::byte* data) const;
+    Block to_release;
   };
   std::unique_ptr<std::byte, Free> data_;
   size_t size_ = 0, offset_ = 0;

@@ -47,7 +47,8 @@ void Arrival::buffer(GpuAccess& gpu) {
   if (on_gpu) return buffer_on_gpu(gpu);
   if (storage.size() == bytes) return;
   stop_placing();
-  storage = Bytes(bytes);
+  // An object's buffer goes to its receiver, and the next object can use it again.
+  storage = header.dtype == DType::object ? Bytes(bytes) : Bytes::temporary(bytes);
   copy_bytes(storage.data(), target.data(), received);
   target = storage.block();
 }

@@ -2,22 +2,10 @@
 
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "python/arguments.h"
 
 namespace mesh {
-namespace {
-
-void release_whole_pages(Block range) {
-  static const size_t page = sysconf(_SC_PAGESIZE);
-  const auto start = reinterpret_cast<uintptr_t>(range.data());
-  const uintptr_t first = round_up(start, page), last = round_down(start + range.size(), page);
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
-}
-
-}  // namespace
 
 py::object ReceivedObject::view(size_t offset, size_t bytes) const {
   const Block range = clip(block(), offset, bytes);

@@ -376,3 +376,23 @@ def test_dlpack_arrays_and_classes_that_cannot_be_imported(ranks):
         return mon.recv_object().data.tolist()
 
     assert ranks(2).run(body) == [[2, 2]] * 2
+
+
+def test_the_memory_of_buffered_messages_goes_back_to_the_system(ranks):
+    def resident():
+        usage = psutil.Process().memory_info()
+        return usage.rss - usage.shared
+
+    def body(rank):
+        data = torch.ones(2 * MIB)
+        before = resident()
+        for _ in range(3):
+            # The sends end only once the receiver, which waits in the barrier, has buffered them.
+            for _ in range(3 * (rank == 0)):
+                mon.send(data, 1)
+            mon.barrier()
+            for _ in range(3 * (rank == 1)):
+                mon.recv(data, 0)
+        return resident() - before
+
+    assert ranks(2).run(body)[1] < 6 * MIB
